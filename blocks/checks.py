@@ -1,0 +1,67 @@
+"""The argument checks of every public function. Kernels use raw pointers, so nothing reaches one without them."""
+
+import math
+from collections.abc import Collection
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+BACKENDS = ("auto", "fused", "reference")
+DTYPES = frozenset({torch.float32, torch.float64, torch.bfloat16, torch.float16})
+_MIXES = ({torch.float32, torch.bfloat16}, {torch.float32, torch.float16})
+
+
+def check_tensors(x: Tensor, s: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> bool:
+    """Raise unless the tensors fit together. Returns whether they mix float32 with a half type."""
+    if not isinstance(x, Tensor):
+        raise not_a_tensor("x", x)
+    shape, dtype, device = x.shape, x.dtype, x.device
+    if not shape or shape[-1] == 0:
+        raise ValueError(f"x needs a last axis of at least one feature, got shape {tuple(shape)}. Pass [..., D].")
+    if dtype not in DTYPES:
+        raise TypeError(f"x must be float32, float64, bfloat16 or float16, got {dtype}. Convert it with x.float().")
+    mixed, features = False, (shape[-1],)
+    for name, tensor, expected in ("sublayer_output", s, shape), ("weight", weight, features), ("bias", bias, features):
+        if tensor is None:
+            continue
+        if not isinstance(tensor, Tensor):
+            raise not_a_tensor(name, tensor)
+        if tensor.shape != expected:
+            raise ValueError(
+                f"{name} must have shape {tuple(expected)} for x of shape {tuple(shape)}, got {tuple(tensor.shape)}. "
+                "Nothing is broadcast, and features go on the last axis."
+            )
+        if tensor.device != device:
+            raise ValueError(f"{name} must be on the device of x, {device}, got {tensor.device}. Move it with .to().")
+        if tensor.dtype != dtype:
+            mixed = True
+    if mixed and {tensor.dtype for tensor in (x, s, weight, bias) if tensor is not None} not in _MIXES:
+        named = {"x": x, "sublayer_output": s, "weight": weight, "bias": bias}
+        found = ", ".join(f"{name} {tensor.dtype}" for name, tensor in named.items() if tensor is not None)
+        raise TypeError(f"Tensors must share a dtype or mix float32 with one half type, got {found}. Use .to(dtype).")
+    return mixed
+
+
+def check_eps(eps: float) -> float:
+    if isinstance(eps, bool) or not isinstance(eps, (float, int, Real)):
+        raise TypeError(f"eps must be a number, got {eps!r}. The usual value is 1e-5.")
+    if not 0 < eps < math.inf:
+        raise ValueError(f"eps must be positive and finite, got {eps!r}. The usual value is 1e-5.")
+    return float(eps)
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}.")
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}.")
+    if value.__index__() < least:
+        raise ValueError(f"{name} must be at least {least}, got {value!r}.")
+
+
+def not_a_tensor(name: str, value: object) -> TypeError:
+    return TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}. Convert it with torch.as_tensor().")

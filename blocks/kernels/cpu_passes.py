@@ -1,0 +1,226 @@
+"""The CPU kernels: LayerNorm and RMSNorm, forward and backward, for every dtype.
+
+Each token takes two passes: one that sums, and one that writes while the token is still in cache. The backward pass
+measures the token again, which costs two more sums and leaves no statistics to store.
+
+A token is read as `deviation = z * scale - shift`, starting from scale 1 and shift 0. Only a token whose squares
+overflow, or whose mean is large beside its spread, is summed again with a better scale or shift.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from numba.extending import register_jitable
+
+from .simd import (
+    LANES,
+    in_lane_order,
+    advance,
+    as_float,
+    clear,
+    fma,
+    fold,
+    join,
+    lane,
+    prefetch,
+    present,
+    rounded_like,
+    row_at,
+    single,
+    wide,
+    zeros,
+)
+
+Kernel = Callable[[int, int, Any], None]
+RUN = 16 * LANES  # Longer sums drift, so each run of this many numbers is added to a compensated total.
+ATTEMPTS = 5  # One to find an overflow, three to find the float nearest the mean, one to measure from there.
+# Prefetching a longer token than these would push the current one out of the first-level cache.
+PREFETCHED_WIDTH = {"float64": 1024, "float32": 2048, "bfloat16": 4096, "float16": 4096}
+inline = register_jitable(forceinline=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
+
+
+def each_column(step: Any) -> Any:
+    """Turn `step(at, *arguments)` into a loop over a token."""
+
+    def sweep(token: Any, width: int, arguments: Any) -> None:
+        body = width - width % LANES
+        for column in range(0, body, LANES):
+            step(wide(token, column), *arguments)
+        for column in range(body, width):
+            step(single(column), *arguments)
+
+    sweep.__qualname__ = f"each_column_{step.__name__}"
+    return inline(sweep)
+
+
+def measuring(terms: Any, count: int) -> Any:
+    """Turn `terms(at, scale, shift, z, ...)`, which joins deviation, its square and more, into a token's statistics."""
+    lanes = count * LANES
+
+    def measure(width: int, eps: float, center: bool, rows: Any) -> Any:
+        z, body = rows[0], width - width % LANES
+        scale, shift = 1.0, 0.0
+        for attempt in range(ATTEMPTS):
+            total = lost = zeros(eps, count)
+            for column in range(body, width):
+                total = total + fold(terms(single(column), scale, shift, *rows), count)
+            for start in range(0, body, RUN):
+                sums = zeros(z, lanes)
+                for column in range(start, min(start + RUN, body), LANES):
+                    sums = sums + terms(wide(z, column), scale, shift, *rows)
+                total, lost = add_compensated(total, lost, fold(sums, count))
+            means = total * (1 / width)
+            offset = lane(means, 0) if center else 0.0
+            variance = lane(means, 1) - offset * offset
+            if attempt == 0 and not math.isfinite(variance):
+                scale = 2.0**-80 if math.isinf(rounded_like(z, 1e300)) else 2.0**-560
+                continue
+            nearer = rounded_like(z, shift + offset)
+            if offset * offset < variance / 4 or nearer == shift or attempt == ATTEMPTS - 1:
+                break
+            shift = nearer
+        if variance <= 0:  # Only eps is left under the root, and scaled it could underflow.
+            scale, shift, variance = 1.0, shift / scale, 0.0
+        return scale, shift, offset, 1 / math.sqrt(variance + eps * scale * scale), means
+
+    measure.__qualname__ = f"measuring_{terms.__name__}"
+    return inline(measure)
+
+
+@inline
+def add_compensated(total: Any, lost: Any, term: Any) -> Any:
+    """Kahan's summation: what rounding lost from the total is added to the next term."""
+    term = term + lost
+    new_total = total + term
+    return new_total, term - (new_total - total)
+
+
+@inline
+def moments(at: Any, scale: float, shift: float, z: Any) -> Any:
+    deviation = fma(z[at], scale, -shift)
+    return join(deviation, deviation * deviation)
+
+
+@inline
+def add_then_moments(at: Any, scale: float, shift: float, z: Any, x: Any, s: Any) -> Any:
+    z[at] = x[at] + s[at]  # Reading it back rounds the sum as `x + s` does.
+    deviation = fma(z[at], scale, -shift)
+    return join(deviation, deviation * deviation)
+
+
+@inline
+def gradient_moments(at: Any, scale: float, shift: float, z: Any, grad_y: Any, weight: Any) -> Any:
+    deviation = fma(z[at], scale, -shift)
+    grad_unit = grad_y[at] * weight[at] if present(weight) else grad_y[at]
+    return join(join(deviation, deviation * deviation), join(grad_unit, grad_unit * deviation))
+
+
+@inline
+def write_output(at: Any, statistics: Any, z: Any, weight: Any, bias: Any, y: Any, streams: Any, ahead: int) -> None:
+    prefetch(streams[0], at, ahead)  # Keeps memory busy with the next token while this one is computed.
+    prefetch(streams[1], at, ahead)
+    scale, shift, offset, rstd, _ = statistics
+    value = fma(fma(z[at], scale, -shift), rstd, -offset * rstd)
+    if present(weight):
+        y[at] = fma(value, weight[at], bias[at]) if present(bias) else value * weight[at]
+    else:
+        y[at] = value + bias[at] if present(bias) else value
+
+
+@inline
+def write_gradients(at: Any, statistics: Any, center: bool, rows: Any, outputs: Any, ahead: int) -> None:
+    z, grad_y, weight, grad_sum = rows
+    grad_z, weight_sums, bias_sums = outputs
+    prefetch(z, at, ahead)
+    prefetch(grad_y, at, ahead)
+    scale, shift, offset, rstd, means = statistics
+    along_ones = lane(means, 2) if center else 0.0
+    along_unit = (lane(means, 3) - offset * lane(means, 2)) * rstd
+    unit, grad = fma(fma(z[at], scale, -shift), rstd, -offset * rstd), grad_y[at]
+    grad_unit = grad * weight[at] if present(weight) else grad
+    value = fma(unit, -along_unit, grad_unit - along_ones) * rstd * scale
+    grad_z[at] = value + grad_sum[at] if present(grad_sum) else value
+    slot = in_lane_order(at)
+    if present(weight_sums):
+        weight_sums[slot] = fma(grad, unit, weight_sums[slot])
+    if present(bias_sums):
+        bias_sums[slot] = bias_sums[slot] + grad
+
+
+@inline
+def add_up_blocks(at: Any, sums: Any, blocks: int, stride: int, result: Any) -> None:
+    slot = in_lane_order(at)
+    total = sums[slot]
+    lost = total - total
+    for block in range(1, blocks):
+        total, lost = add_compensated(total, lost, advance(sums, block * stride)[slot])
+    result[at] = total
+
+
+measure, add_and_measure = measuring(moments, 2), measuring(add_then_moments, 2)
+measure_gradient = measuring(gradient_moments, 4)
+write_token, write_token_gradients = each_column(write_output), each_column(write_gradients)
+write_parameter_gradient = each_column(add_up_blocks)
+
+
+def forward(token: str, residual: str, parameter: str) -> Kernel:
+    """The kernel over tokens, for these dtypes. `residual` is empty when nothing is added."""
+    adds, residual = bool(residual), residual or token
+    prefetched_width = PREFETCHED_WIDTH[token]
+
+    def kernel(begin: int, end: int, args: Any) -> None:
+        width, eps, center = args[0], as_float(args[1]), args[2] != 0
+        weight, bias = row_at(parameter, args[5], 0), row_at(parameter, args[6], 0)
+        ahead = width if width <= prefetched_width else 0
+        for index in range(begin, end):
+            at = index * width
+            x, s = row_at(token, args[3], at), row_at(residual, args[4], at)
+            y, z = row_at(token, args[7], at), row_at(token, args[8], at)
+            if adds:
+                statistics = add_and_measure(width, eps, center, (z, x, s))
+                write_token(z, width, (statistics, z, weight, bias, y, (x, s), ahead))
+            else:
+                statistics = measure(width, eps, center, (z,))
+                write_token(z, width, (statistics, z, weight, bias, y, (x, y), ahead))
+
+    return kernel
+
+
+def backward(token: str, parameter: str) -> Kernel:
+    """The kernel over blocks of tokens. Each block has its own row of sums for the parameters' gradients."""
+    number = "float64" if token == "float64" else "float32"
+    prefetched_width = PREFETCHED_WIDTH[token]
+
+    def kernel(begin: int, end: int, args: Any) -> None:
+        width, eps, center, tokens, block_size = args[0], as_float(args[1]), args[2] != 0, args[3], args[4]
+        weight = row_at(parameter, args[7], 0)
+        ahead = width if width <= prefetched_width else 0
+        for block in range(begin, end):
+            weight_sums, bias_sums = row_at(number, args[10], block * width), row_at(number, args[11], block * width)
+            clear(weight_sums, width)
+            clear(bias_sums, width)
+            for index in range(block * block_size, min((block + 1) * block_size, tokens)):
+                at = index * width
+                z, grad_y = row_at(token, args[5], at), row_at(token, args[6], at)
+                grad_sum, grad_z = row_at(token, args[8], at), row_at(token, args[9], at)
+                statistics = measure_gradient(width, eps, center, (z, grad_y, weight))
+                rows, outputs = (z, grad_y, weight, grad_sum), (grad_z, weight_sums, bias_sums)
+                write_token_gradients(z, width, (statistics, center, rows, outputs, ahead))
+
+    return kernel
+
+
+def parameter_gradients(token: str, parameter: str) -> Kernel:
+    """The kernel over groups of LANES columns that adds up the blocks' sums, in one order whatever the number of threads."""
+    number = "float64" if parameter == "float64" else "float32"
+
+    def kernel(begin: int, end: int, args: Any) -> None:
+        width, blocks = args[0], args[1]
+        begin, end = begin * LANES, min(end * LANES, width)
+        for which in range(2):
+            sums, result = row_at(number, args[2 + which], begin), row_at(parameter, args[4 + which], begin)
+            if present(result):
+                write_parameter_gradient(row_at(token, 0, 0), end - begin, (sums, blocks, width, result))
+
+    return kernel

@@ -1,0 +1,166 @@
+"""Norm modules. They subclass PyTorch's for parameter handling only, because weight-decay and initialisation code
+finds norms with `isinstance`; every forward pass is ours."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .checks import BACKENDS, check_choice, check_count, check_eps, not_a_tensor
+from .functional import normalize
+
+
+class _Norm:
+    """What LayerNorm and RMSNorm share."""
+
+    weight: Any
+    eps: Any
+    normalized_shape: tuple[int, ...]
+    backend: str
+
+    @property
+    def gamma(self) -> Tensor | None:
+        return self.weight
+
+    @property
+    def beta(self) -> Tensor | None:
+        return getattr(self, "bias", None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("gamma", "beta"):
+            raise AttributeError(f"{name} is a read-only alias. Set {'weight' if name == 'gamma' else 'bias'}.")
+        super().__setattr__(name, value)
+
+    def _normalize(self, x: Tensor, s: Tensor | None, bias: Tensor | None, center: bool) -> Tensor:
+        return _normalize_axes(self.normalized_shape, x, s, self.weight, bias, self.eps, center, self.backend)
+
+
+class LayerNorm(_Norm, nn.LayerNorm):
+    """weight * (x - mean) / sqrt(var + eps) + bias over the trailing axes `normalized_shape`."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        backend: str = "auto",
+    ) -> None:
+        check_choice("backend", backend, BACKENDS)
+        super().__init__(_as_shape(normalized_shape), check_eps(eps), elementwise_affine, bias, device, dtype)
+        self.backend = backend
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._normalize(input, None, self.bias, center=True)
+
+
+class RMSNorm(_Norm, nn.RMSNorm):
+    """weight * x / sqrt(mean(x^2) + eps) over the trailing axes `normalized_shape`."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        backend: str = "auto",
+    ) -> None:
+        check_choice("backend", backend, BACKENDS)
+        eps = None if eps is None else check_eps(eps)
+        super().__init__(_as_shape(normalized_shape), eps, elementwise_affine, device, dtype)
+        self.backend = backend
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._normalize(x, None, None, center=False)
+
+
+class PostNormResidual(LayerNorm):
+    """LayerNorm(x + sublayer_output) in one pass: the original Transformer's Add & Norm. Both are [..., dim]."""
+
+    def __init__(
+        self,
+        dim: int,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(dim, eps, elementwise_affine, bias, device, dtype, backend=backend)
+
+    def forward(self, x: Tensor, sublayer_output: Tensor) -> Tensor:  # type: ignore[override]
+        if sublayer_output is None:
+            raise not_a_tensor("sublayer_output", None)
+        return self._normalize(x, sublayer_output, self.bias, center=True)
+
+
+class PostRMSResidual(RMSNorm):
+    """RMSNorm(x + sublayer_output) in one pass."""
+
+    def forward(self, x: Tensor, sublayer_output: Tensor) -> Tensor:  # type: ignore[override]
+        return self._normalize(x, sublayer_output, None, center=False)
+
+
+class DynamicTanh(nn.Module):
+    """weight * tanh(alpha * x) + bias, a stand-in for a norm that takes no statistics (arXiv 2503.10622)."""
+
+    def __init__(self, dim: int, bias: bool = True, device: Any = None, dtype: torch.dtype | None = None) -> None:
+        super().__init__()
+        self.alpha = nn.Parameter(torch.empty(1, device=device, dtype=dtype))
+        self.weight = nn.Parameter(torch.empty(dim, device=device, dtype=dtype))
+        self.bias = nn.Parameter(torch.empty(dim, device=device, dtype=dtype)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.constant_(self.alpha, 0.5)
+        nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.weight * torch.tanh(self.alpha * x)
+        return (y if self.bias is None else y + self.bias).to(x.dtype)
+
+
+def _as_shape(normalized_shape: int | Sequence[int]) -> list[int]:
+    shape = list(normalized_shape) if isinstance(normalized_shape, Sequence) else [normalized_shape]
+    check_count("The number of axes in normalized_shape", len(shape))
+    for size in shape:
+        check_count("The number of features", size)
+    return shape
+
+
+@torch.fx.wrap
+def _normalize_axes(
+    shape: tuple[int, ...],
+    x: Tensor,
+    s: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+    center: bool,
+    backend: str,
+) -> Tensor:
+    axes = len(shape)
+    if axes == 1 and weight is not None:  # The weight's shape is the check.
+        return normalize(x, s, weight, bias, eps, center, backend, False)[0]
+    for name, tensor in {"x": x, "sublayer_output": x if s is None else s}.items():
+        if not isinstance(tensor, Tensor):
+            raise not_a_tensor(name, tensor)
+        if not torch.jit.is_tracing():
+            trailing = tuple(tensor.size(axis) for axis in range(-min(axes, tensor.dim()), 0))
+            if trailing != tuple(shape):
+                raise ValueError(f"The last axes of {name} must be {tuple(shape)}, got {trailing}. Features go last.")
+    if axes == 1:
+        return normalize(x, s, weight, bias, eps, center, backend, False)[0]
+    s, weight, bias = (None if tensor is None else tensor.flatten(-axes) for tensor in (s, weight, bias))
+    y = normalize(x.flatten(-axes), s, weight, bias, eps, center, backend, False)[0]
+    return y.unflatten(-1, shape)

@@ -1,0 +1,94 @@
+"""Where the norm goes. Every ordering is a case of
+
+y = norm_out(residual_scale * x + gate * norm_branch(F(input_scale * norm_in(x))))
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .checks import check_choice, check_count
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ordering:
+    """Which terms of the equation a sublayer has. Those left out are the identity."""
+
+    norm_in: bool = False
+    norm_branch: bool = False
+    norm_out: bool = False
+    final_norm: bool = False
+    """Whether a stack ends with one more norm."""
+    residual_scale: float = 1.0
+    input_scale: float = 1.0
+    init_scale: float = 1.0
+    """Multiplies the initial value, output and feed-forward weights, but not the query and key."""
+    gate: float | None = None
+    """The starting value of a learned scalar, which the two sublayers of a block share."""
+
+
+class Position:
+    """Where a block sits. Reading `layer` (from 0) or `depth` raises if the caller did not give it."""
+
+    def __init__(self, layer: int | None = None, depth: int | None = None) -> None:
+        if depth is not None:
+            check_count("depth", depth)
+        if layer is not None:
+            check_count("layer", layer, least=0)
+            if depth is not None and layer >= depth:
+                raise ValueError(f"layer counts from 0 and must be below depth={depth}, got {layer}.")
+        self._layer, self._depth = layer, depth
+
+    @property
+    def layer(self) -> int:
+        if self._layer is None:
+            raise ValueError("This ordering depends on the block's place. Pass layer=, counted from 0.")
+        return self._layer
+
+    @property
+    def depth(self) -> int:
+        if self._depth is None:
+            raise ValueError("This ordering depends on the number of blocks. Pass depth=.")
+        return self._depth
+
+
+OrderingLike = str | Ordering | Callable[[Position], Ordering]
+
+
+def deepnorm(at: Position) -> Ordering:
+    """Norm(a * x + F(x)), with smaller initial weights (arXiv 2203.00555)."""
+    return Ordering(norm_out=True, residual_scale=(2 * at.depth) ** 0.25, init_scale=(8 * at.depth) ** -0.25)
+
+
+def mix(at: Position) -> Ordering:
+    """`post` in the first quarter of the blocks, then `pre` (arXiv 2412.13795)."""
+    early = at.layer < at.depth // 4
+    return Ordering(norm_out=early, norm_in=not early, final_norm=True)
+
+
+def scaled_pre(at: Position) -> Ordering:
+    """x + F(Norm(x) / sqrt(l)), with l counted from 1 (arXiv 2502.05795)."""
+    return Ordering(norm_in=True, input_scale=(at.layer + 1) ** -0.5, final_norm=True)
+
+
+ORDERINGS: dict[str, Ordering | Callable[[Position], Ordering]] = {
+    "post": Ordering(norm_out=True),  # Norm(x + F(x)), arXiv 1706.03762
+    "pre": Ordering(norm_in=True, final_norm=True),  # x + F(Norm(x)), arXiv 2002.04745
+    "sandwich": Ordering(norm_in=True, norm_branch=True, final_norm=True),  # x + Norm(F(Norm(x))), arXiv 2502.02732
+    "branch": Ordering(norm_branch=True, final_norm=True),  # x + Norm(F(x)), arXiv 2111.09883
+    "deepnorm": deepnorm,
+    "mix": mix,
+    "scaled_pre": scaled_pre,
+    "rezero": Ordering(gate=0.0),  # x + b * F(x), arXiv 2003.04887
+}
+
+
+def resolve(ordering: OrderingLike, layer: int | None, depth: int | None) -> Ordering:
+    """The terms that a name, or a user's own object, stands for at this place."""
+    if isinstance(ordering, str):
+        check_choice("ordering", ordering, ORDERINGS)
+        ordering = ORDERINGS[ordering]
+    position = Position(layer, depth)
+    terms = ordering(position) if callable(ordering) else ordering
+    if not isinstance(terms, Ordering):
+        raise TypeError(f"ordering must be a name, an Ordering or a function that returns one, got {terms!r}.")
+    return terms

@@ -1,0 +1,144 @@
+"""The residual step around a sublayer, and the norm that ends a stack of them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .checks import BACKENDS, check_choice, check_count, check_eps, check_tensors, not_a_tensor
+from .norms import DynamicTanh, LayerNorm, PostNormResidual, PostRMSResidual, RMSNorm
+from .orderings import OrderingLike, resolve
+
+NORMS = ("layer", "rms", "dyt")
+NormLike = str | Callable[..., nn.Module]
+
+
+class SublayerWrapper(nn.Module):
+    """A residual connection and its norms around any sublayer F, for tokens [..., dim].
+
+        y = norm_out(residual_scale * x + gate * dropout(norm_branch(F(input_scale * norm_in(x)))))
+
+    `ordering` says which terms exist: a name, an `Ordering`, or a function from `Position` to one.
+    `norm` is "layer", "rms", "dyt", or a callable that builds a module from `(dim, eps=eps)`.
+    `layer` (from 0) and `depth` count blocks. `residual_scale` and `init_scale` replace the ordering's own.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        ordering: OrderingLike = "post",
+        norm: NormLike = "layer",
+        *,
+        eps: float = 1e-5,
+        dropout: float = 0.0,
+        layer: int | None = None,
+        depth: int | None = None,
+        residual_scale: float | None = None,
+        init_scale: float | None = None,
+        bias: bool = True,
+        backend: str = "auto",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        given = {"residual_scale": residual_scale, "init_scale": init_scale}
+        scales: dict[str, Any] = {name: scale for name, scale in given.items() if scale is not None}
+        if not all(map(math.isfinite, scales.values())):
+            raise ValueError(f"Scales must be finite, got {scales}. Leave one out to use the ordering's own.")
+        self.ordering = terms = replace(resolve(ordering, layer, depth), **scales)
+        build = norm_builder(dim, norm, eps, bias, backend, device, dtype)
+        self.norm_in = build() if terms.norm_in else None
+        self.norm_branch = build() if terms.norm_branch else None
+        self.norm_out = build(adds=True) if terms.norm_out else None
+        self.dropout = nn.Dropout(dropout) if dropout else None
+        self.gate = None if terms.gate is None else nn.Parameter(torch.empty(1, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.gate is not None and self.ordering.gate is not None:
+            nn.init.constant_(self.gate, self.ordering.gate)
+
+    @torch.no_grad()
+    def scale_init_(self, *weights: Tensor) -> None:
+        """Apply the ordering's initialisation rule, once, to a sublayer's value, output or feed-forward weights."""
+        for weight in weights:
+            weight.mul_(self.ordering.init_scale)
+
+    def forward(self, x: Tensor, sublayer: Tensor | Callable[[Tensor], Any], *, gate: Tensor | None = None) -> Any:
+        """`sublayer` is a callable of one tensor, or its precomputed output. `gate` replaces the wrapper's own.
+
+        If the callable returns a tuple, the residual applies to its first item and the rest pass through.
+        """
+        terms = self.ordering
+        if callable(sublayer):
+            inner = x if self.norm_in is None else self.norm_in(x)
+            result = sublayer(inner if terms.input_scale == 1 else inner * terms.input_scale)
+        elif self.norm_in is None and terms.input_scale == 1:
+            result = sublayer
+        else:
+            raise ValueError(
+                "This ordering normalizes or scales the sublayer's input, so it cannot use a precomputed output. "
+                "Pass the sublayer itself: wrapper(x, sublayer)."
+            )
+        branch = result[0] if isinstance(result, tuple) else result
+        if not isinstance(branch, Tensor):
+            raise not_a_tensor("The sublayer's output", branch)
+        if not torch.jit.is_tracing() and not branch.is_nested:
+            check_tensors(x, branch, None, None)
+        if self.norm_branch is not None:
+            branch = self.norm_branch(branch)
+        if self.dropout is not None:
+            branch = self.dropout(branch)
+        if (gate := self.gate if gate is None else gate) is not None:
+            branch = gate.to(branch.dtype) * branch
+        if terms.residual_scale != 1:
+            x = terms.residual_scale * x
+        if isinstance(self.norm_out, (PostNormResidual, PostRMSResidual)):
+            y = self.norm_out(x, branch)
+        else:
+            y = x + branch if self.norm_out is None else self.norm_out(x + branch)
+        return (y, *result[1:]) if isinstance(result, tuple) else y
+
+
+def final_norm(
+    dim: int,
+    ordering: OrderingLike = "post",
+    norm: NormLike = "layer",
+    *,
+    eps: float = 1e-5,
+    depth: int = 1,
+    bias: bool = True,
+    backend: str = "auto",
+    device: Any = None,
+    dtype: torch.dtype | None = None,
+) -> nn.Module:
+    """The norm that ends a stack of this ordering, or an identity. The ordering of the last block decides."""
+    build = norm_builder(dim, norm, eps, bias, backend, device, dtype)
+    return build() if resolve(ordering, depth - 1, depth).final_norm else nn.Identity()
+
+
+def norm_builder(
+    dim: int, norm: NormLike, eps: float, bias: bool, backend: str, device: Any, dtype: torch.dtype | None
+) -> Callable[..., nn.Module]:
+    """Checks the options at once, so that a mistake shows even in an ordering that builds no norm."""
+    check_count("dim", dim)
+    check_eps(eps)
+    check_choice("backend", backend, BACKENDS)
+    if isinstance(norm, nn.Module):
+        raise TypeError(f"norm must build a new module for each place, got an instance of {type(norm).__name__}.")
+    if not callable(norm):
+        check_choice("norm", norm, NORMS)
+
+    def build(adds: bool = False) -> nn.Module:
+        if callable(norm):
+            return norm(dim, eps=eps).to(device=device, dtype=dtype)
+        if norm == "layer":
+            return (PostNormResidual if adds else LayerNorm)(dim, eps, True, bias, device, dtype, backend=backend)
+        if norm == "rms":
+            return (PostRMSResidual if adds else RMSNorm)(dim, eps, True, device, dtype, backend=backend)
+        return DynamicTanh(dim, bias, device, dtype)
+
+    return build

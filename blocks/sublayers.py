@@ -1,0 +1,78 @@
+"""Self-attention and feed-forward: the F that a residual step wraps."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+INITS = ("xavier", "normal")
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": nn.ReLU, "gelu": nn.GELU}
+
+
+class Projection(nn.Linear):
+    """A linear map that knows its initialisation, so `reset_parameters` is right in any order of modules.
+
+    Its rows are `len(scales)` matrices side by side, each initialised on its own and multiplied by its scale.
+    """
+
+    def __init__(self, inputs: int, outputs: int, scales: tuple[float, ...], init: str, **options: Any) -> None:
+        self.scales, self.init = scales, init
+        super().__init__(inputs, outputs * len(scales), **options)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        outputs = self.out_features // len(self.scales)
+        std = 0.02 if self.init == "normal" else (2 / (self.in_features + outputs)) ** 0.5
+        if len(set(self.scales)) == 1:
+            self.weight.normal_(std=std).mul_(self.scales[0])
+        else:
+            for matrix, scale in zip(self.weight.normal_(std=std).split(outputs), self.scales, strict=True):
+                matrix.mul_(scale)
+        if self.bias is not None:
+            self.bias.zero_()
+
+
+class SelfAttention(nn.Module):
+    """Multi-head self-attention over [batch, tokens, dim]. `head_norm` builds the norms of QK-norm."""
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        causal: bool,
+        head_norm: Callable[[], nn.Module] | None,
+        init_scale: float,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self.heads, self.causal = heads, causal
+        self.qkv = Projection(dim, dim, (1.0, 1.0, init_scale), **options)
+        self.output = Projection(dim, dim, (init_scale,), **options)
+        self.query_norm = head_norm() if head_norm else None
+        self.key_norm = head_norm() if head_norm else None
+
+    def forward(self, x: Tensor, padding_mask: Tensor | None = None) -> Tensor:
+        query, key, value = (part.unflatten(-1, (self.heads, -1)) for part in self.qkv(x).chunk(3, -1))
+        if self.query_norm is not None and self.key_norm is not None:
+            query, key = self.query_norm(query), self.key_norm(key)
+        visible = None if padding_mask is None else ~padding_mask[..., None, None, :]
+        if visible is not None and self.causal:
+            visible = visible & visible.new_ones(x.shape[-2], x.shape[-2]).tril()
+        query, key, value = (part.transpose(-3, -2) for part in (query, key, value))
+        mixed = F.scaled_dot_product_attention(query, key, value, visible, is_causal=self.causal and visible is None)
+        return self.output(mixed.transpose(-3, -2).flatten(-2))
+
+
+class FeedForward(nn.Module):
+    """output(activation(hidden(x))) for each token."""
+
+    def __init__(self, dim: int, hidden_dim: int, activation: str, init_scale: float, **options: Any) -> None:
+        super().__init__()
+        self.hidden = Projection(dim, hidden_dim, (init_scale,), **options)
+        self.activation = ACTIVATIONS[activation]()
+        self.output = Projection(hidden_dim, dim, (init_scale,), **options)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.output(self.activation(self.hidden(x)))

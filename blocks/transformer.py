@@ -1,0 +1,124 @@
+"""A Transformer block and a stack of them, for every ordering."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .checks import check_choice, check_count, not_a_tensor
+from .orderings import OrderingLike
+from .residual import NormLike, SublayerWrapper, final_norm, norm_builder
+from .sublayers import ACTIVATIONS, INITS, FeedForward, SelfAttention
+
+
+class TransformerBlock(nn.Module):
+    """Self-attention, then feed-forward, each inside a `SublayerWrapper`. Maps [batch, tokens, dim] to the same.
+
+    `ff_dim` defaults to 4 * dim. `init` is "xavier" or "normal" (deviation 0.02), before the ordering's scale.
+    `qk_norm` normalizes each head's queries and keys. The other options are `SublayerWrapper`'s.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        ordering: OrderingLike = "post",
+        norm: NormLike = "layer",
+        *,
+        causal: bool = False,
+        ff_dim: int | None = None,
+        activation: str = "relu",
+        init: str = "xavier",
+        qk_norm: bool = False,
+        eps: float = 1e-5,
+        dropout: float = 0.0,
+        layer: int | None = None,
+        depth: int | None = None,
+        residual_scale: float | None = None,
+        init_scale: float | None = None,
+        bias: bool = True,
+        backend: str = "auto",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_count("dim", dim)
+        ff_dim = 4 * dim if ff_dim is None else ff_dim
+        check_count("heads", heads)
+        check_count("ff_dim", ff_dim)
+        if dim % heads:
+            raise ValueError(f"heads must divide dim={dim}, got {heads}.")
+        check_choice("activation", activation, ACTIVATIONS)
+        check_choice("init", init, INITS)
+        self.dim = dim
+        shared: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
+        wrapping = dict(shared, eps=eps, dropout=dropout, layer=layer, depth=depth, backend=backend)
+        wrapping.update(residual_scale=residual_scale, init_scale=init_scale)
+        self.attention_residual = SublayerWrapper(dim, ordering, norm, **wrapping)
+        self.feed_forward_residual = SublayerWrapper(dim, ordering, norm, **wrapping)
+
+        scale = self.attention_residual.ordering.init_scale
+        head_norm = norm_builder(dim // heads, norm, eps, bias, backend, device, dtype) if qk_norm else None
+        self.attention = SelfAttention(dim, heads, causal, head_norm, scale, init=init, **shared)
+        self.feed_forward = FeedForward(dim, ff_dim, activation, scale, init=init, **shared)
+
+        # The gate spans both sublayers, so the block owns it and it has one state-dict key.
+        self.gate = self.attention_residual.gate
+        self.attention_residual.gate = self.feed_forward_residual.gate = None
+
+    def reset_parameters(self) -> None:
+        if self.gate is not None and (start := self.attention_residual.ordering.gate) is not None:
+            nn.init.constant_(self.gate, start)
+
+    def forward(self, x: Tensor, *, padding_mask: Tensor | None = None) -> Tensor:
+        """`padding_mask` is [batch, tokens], True at padding."""
+        if not torch.jit.is_tracing():
+            _check_input(x, padding_mask, self.dim)
+        x = self.attention_residual(x, lambda inner: self.attention(inner, padding_mask), gate=self.gate)
+        return self.feed_forward_residual(x, self.feed_forward, gate=self.gate)
+
+
+class TransformerStack(nn.Module):
+    """`depth` blocks and the ordering's final norm. It takes `TransformerBlock`'s options, except `layer`."""
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        depth: int,
+        ordering: OrderingLike = "post",
+        norm: NormLike = "layer",
+        *,
+        causal: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        check_count("depth", depth)
+        self.blocks = nn.ModuleList(
+            TransformerBlock(dim, heads, ordering, norm, causal=causal, layer=layer, depth=depth, **options)
+            for layer in range(depth)
+        )
+        norm_options = {name: options[name] for name in options.keys() & {"eps", "bias", "backend", "device", "dtype"}}
+        self.final_norm = final_norm(dim, ordering, norm, depth=depth, **norm_options)
+
+    def forward(self, x: Tensor, *, padding_mask: Tensor | None = None) -> Tensor:
+        for block in self.blocks:
+            x = block(x, padding_mask=padding_mask)
+        return self.final_norm(x)
+
+
+def _check_input(x: Tensor, padding_mask: Tensor | None, dim: int) -> None:
+    if not isinstance(x, Tensor):
+        raise not_a_tensor("x", x)
+    if x.dim() < 2 or x.shape[-1] != dim:
+        raise ValueError(f"x must be [batch, tokens, {dim}], got {tuple(x.shape)}.")
+    if padding_mask is None:
+        return
+    if not isinstance(padding_mask, Tensor):
+        raise not_a_tensor("padding_mask", padding_mask)
+    if padding_mask.dtype != torch.bool:
+        raise TypeError(f"padding_mask must be bool, True at padding, got {padding_mask.dtype}. Try `mask == 0`.")
+    if padding_mask.shape != x.shape[:-1]:
+        raise ValueError(
+            f"padding_mask must be [batch, tokens], {tuple(x.shape[:-1])}, got {tuple(padding_mask.shape)}."
+        )

@@ -1,0 +1,1 @@
+"""The `addnorm` command and its experiments, installed as `blocks.experiments`."""

@@ -1,0 +1,61 @@
+import os
+
+import pytest
+import torch
+from helpers import Backend
+from hypothesis import HealthCheck, settings
+
+from blocks.kernels import eligibility
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(
+    params=[
+        "reference",
+        "fused",
+        pytest.param("interpreted", marks=pytest.mark.triton),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
+def backend(request, monkeypatch):
+    """Every back end. `interpreted` sends CPU tensors through the Triton kernels, in Triton's interpreter."""
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+    if request.param in ("interpreted", "cuda") and "float64" in request.node.name:
+        pytest.skip("the Triton kernels take no float64")
+    if request.param == "interpreted":
+        if torch.cuda.is_available():
+            pytest.skip("the kernels run on the GPU instead")
+        monkeypatch.setitem(eligibility.MODULES, "cpu", "cuda")
+        round_bfloat16_to_nearest(monkeypatch)
+    eligibility.kernels_for.cache_clear()
+    yield Backend(request.param)
+    eligibility.kernels_for.cache_clear()
+
+
+def round_bfloat16_to_nearest(monkeypatch):
+    """The interpreter truncates where a GPU rounds. Correcting it lets the same tolerances hold for both."""
+    from triton.language import bfloat16, float32
+    from triton.runtime import interpreter
+
+    original = interpreter._convert_float
+
+    def convert(values, source, target, rounding):
+        if (source, target) == (float32, bfloat16):
+            return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
+        if (source, target) == (bfloat16, float32):
+            return torch.tensor(values).view(torch.bfloat16).float().view(torch.uint32).numpy()
+        return original(values, source, target, rounding)
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)

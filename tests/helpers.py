@@ -1,0 +1,81 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import blocks
+
+ROOT = Path(__file__).parents[1]
+ADDNORM = str(Path(sys.executable).parent / "addnorm")
+ORDERINGS = ["post", "pre", "sandwich", "branch", "deepnorm", "mix", "scaled_pre", "rezero"]
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+both_norms = pytest.mark.parametrize("center", [True, False], ids=["layer", "rms"])
+
+
+class Backend:
+    """The public functions on one back end, taking and returning CPU tensors."""
+
+    def __init__(self, name):
+        self.name = name
+
+    def __getattr__(self, function):
+        def call(*arguments, **options):
+            device = "cuda" if self.name == "cuda" else "cpu"
+            arguments = [value.to(device) if isinstance(value, torch.Tensor) else value for value in arguments]
+            backend = "reference" if self.name == "reference" else "fused"
+            result = getattr(blocks, function)(*arguments, **options, backend=backend)
+            return tuple(tensor.cpu() for tensor in result) if isinstance(result, tuple) else result.cpu()
+
+        return call
+
+    def norm(self, x, weight=None, bias=None, eps=1e-5, center=True):
+        return self.layer_norm(x, weight, bias, eps) if center else self.rms_norm(x, weight, eps)
+
+
+def inputs(*shape, dtype=torch.float32):
+    """Random x, sublayer output, weight and bias that need gradients."""
+    return [torch.randn(size).to(dtype).requires_grad_() for size in (shape, shape, shape[-1:], shape[-1:])]
+
+
+def oracle(x, s, weight, bias, eps=1e-5, center=True):
+    if center:
+        return F.layer_norm(x + s, x.shape[-1:], weight, bias, eps)
+    y = F.rms_norm(x + s, x.shape[-1:], weight, eps)
+    return y if bias is None else y + bias
+
+
+def with_gradients(output, tensors):
+    """The output and its gradients under an upstream gradient that depends on the shape alone."""
+    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
+    return [output, *torch.autograd.grad(output, tensors, upstream)]
+
+
+def randomize(module):
+    """Unit weights and zero biases hide mistakes."""
+    with torch.no_grad():
+        for parameter in module.parameters():
+            if parameter.dim() == 1:
+                parameter.add_(0.3 * torch.randn_like(parameter))
+    return module
+
+
+def start_python(code, *arguments, **environment):
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | environment
+    return subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+
+
+def finish(process):
+    output = process.communicate(timeout=900)[0]
+    assert process.returncode == 0, output
+    return output
+
+
+def run_python(code, *arguments, **environment):
+    return finish(start_python(code, *arguments, **environment))
