@@ -1,0 +1,8 @@
+device: cpu
+shapes: [[1, 768], [512, 768], [4096, 768]]
+dtypes: [float32]
+operations: [post_norm_residual]
+allocators: [default, kept]
+compile: true
+compiled_block: false
+rounds: 15

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - /benchmark: quick
+  - _self_
+
+task: benchmark

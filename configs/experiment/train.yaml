@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - /training@_global_
+  - override /hydra/launcher: cores
+  - _self_

@@ -1,0 +1,1 @@
+name: scaled_pre

@@ -1,0 +1,39 @@
+# What every experiment that trains starts from. docs/experiments.md explains each key.
+task: train
+data:
+  path: null
+  context: 32
+  batch_size: 16
+  val_tokens: 8192
+model:
+  dim: 64
+  heads: 4
+  depth: 6
+  ff_dim: null
+  activation: relu
+  init: xavier
+  embed_std: 1.0
+  bias: true
+  tie_head: false
+  qk_norm: false
+  dropout: 0.0
+  eps: 1.0e-5
+  backend: auto
+optim:
+  lr: 1.0e-3
+  warmup_steps: 0
+  final_lr_fraction: 1.0
+  betas: [0.9, 0.999]
+  weight_decay: 0.0
+  clip: null
+trainer:
+  max_steps: 200
+  evaluations: 2
+  diagnostics: true
+  accelerator: cpu
+  devices: 1
+  precision: 32-true
+  threads: null
+  checkpoint_seconds: 30
+report:
+  baseline: null

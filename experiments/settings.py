@@ -1,0 +1,151 @@
+"""The type and range of every config key. Defaults are in the YAML files."""
+
+from typing import Annotated, Any, Literal
+
+from omegaconf import DictConfig, OmegaConf
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+NonNegative = Annotated[float, Field(ge=0)]
+
+
+class UserError(Exception):
+    """A mistake in the command or its files. The message is all the user sees."""
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class Choice(Section):
+    """An ordering or a norm: one of ours by name, or a user's object with `_target_` and its arguments."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str
+
+
+class Data(Section):
+    path: str | None
+    context: PositiveInt
+    batch_size: PositiveInt
+    val_tokens: PositiveInt | None
+
+
+class Model(Section):
+    dim: PositiveInt
+    heads: PositiveInt
+    depth: PositiveInt
+    ff_dim: PositiveInt | None
+    activation: Literal["relu", "gelu"]
+    init: Literal["xavier", "normal", "gpt2"]
+    embed_std: PositiveFloat
+    bias: bool
+    tie_head: bool
+    qk_norm: bool
+    dropout: Fraction
+    eps: PositiveFloat
+    backend: Literal["auto", "fused", "reference"]
+
+
+class Optim(Section):
+    lr: PositiveFloat
+    warmup_steps: NonNegativeInt
+    final_lr_fraction: NonNegative
+    betas: tuple[Fraction, Fraction]
+    weight_decay: NonNegative
+    clip: PositiveFloat | None
+
+
+class Trainer(Section):
+    max_steps: PositiveInt
+    evaluations: PositiveInt
+    diagnostics: bool
+    accelerator: Literal["cpu", "cuda", "gpu"]
+    devices: PositiveInt
+    precision: Literal["32-true", "bf16-mixed"]
+    threads: PositiveInt | None
+    checkpoint_seconds: NonNegative
+
+
+class Report(Section):
+    baseline: str | None
+
+
+class Toy(Section):
+    eps: PositiveFloat
+
+
+class Papers(Section):
+    seeds: PositiveInt
+    depths: Annotated[list[Annotated[int, Field(ge=2)]], Field(min_length=2)]
+
+
+class Benchmark(Section):
+    device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")]
+    shapes: Annotated[list[tuple[PositiveInt, PositiveInt]], Field(min_length=1)]
+    dtypes: Annotated[list[Literal["float32", "float64", "bfloat16", "float16"]], Field(min_length=1)]
+    operations: Annotated[
+        list[Literal["post_norm_residual", "layer_norm", "add_rms_norm", "rms_norm"]], Field(min_length=1)
+    ]
+    allocators: Annotated[list[Literal["default", "kept"]], Field(min_length=1)]
+    compile: bool
+    compiled_block: bool
+    rounds: PositiveInt
+
+
+class Settings(Section):
+    task: str
+    ordering: Choice
+    norm: Choice
+    seed: Annotated[int, Field(ge=0, lt=2**63)]
+    out: Annotated[str, Field(min_length=1)]
+
+
+class ToySettings(Settings):
+    toy: Toy
+
+
+class ReportSettings(Settings):
+    report: Report
+
+
+class BenchmarkSettings(Settings):
+    benchmark: Benchmark
+
+
+class TrainSettings(ReportSettings):
+    data: Data
+    model: Model
+    optim: Optim
+    trainer: Trainer
+
+
+class PapersSettings(TrainSettings):
+    papers: Papers
+
+
+TASKS: dict[str, type[Settings]] = {
+    "toy": ToySettings,
+    "train": TrainSettings,
+    "papers": PapersSettings,
+    "report": ReportSettings,
+    "benchmark": BenchmarkSettings,
+}
+
+
+def read_settings(config: DictConfig) -> Settings:
+    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    if missing := OmegaConf.missing_keys(own):
+        raise UserError(f"this experiment needs {' and '.join(f'{key}=' for key in sorted(missing))}.")
+    values: Any = OmegaConf.to_container(own, resolve=True)
+    if values.get("task") not in TASKS:
+        raise UserError(f"task must be one of {', '.join(TASKS)}. Start an experiment's file with `defaults: [train]`.")
+    try:
+        return TASKS[values["task"]].model_validate(values)
+    except ValidationError as error:
+        problems = [
+            ".".join(map(str, problem["loc"]))
+            + (" is missing" if problem["type"] == "missing" else f"={problem['input']}: {problem['msg']}")
+            for problem in error.errors()
+        ]
+        raise UserError("; ".join(problems) + ".") from None
