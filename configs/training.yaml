@@ -27,7 +27,7 @@ optim:
   weight_decay: 0.0
   clip: null
 trainer:
-  max_steps: 200
+  max_steps: 150
   evaluations: 2
   diagnostics: true
   accelerator: cpu

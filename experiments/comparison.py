@@ -57,7 +57,10 @@ def summarize(runs: pd.DataFrame, baseline: str) -> pd.DataFrame:
     tests = [paired_test(values, len(differences)) for values in differences.values()]
     for index, test, corrected in zip(differences, tests, holm([test["p"] for test in tests]), strict=True):
         direction = "better" if rows[index]["difference"] < 0 else "worse"
-        rows[index] |= test | {"p_holm": corrected, "verdict": direction if corrected < ALPHA else "not distinguishable"}
+        rows[index] |= test | {
+            "p_holm": corrected,
+            "verdict": direction if corrected < ALPHA else "not distinguishable",
+        }
     columns = "setting variant lr learned runs loss spread sensitivity rates at_edge baseline difference low high"
     return pd.DataFrame(rows, columns=[*columns.split(), "p", "p_holm", "detectable", "verdict"])
 

@@ -112,7 +112,11 @@ def _answer(summary: pd.DataFrame) -> str:
         return "No variant learned at any rate."
     leader, tested = summary.iloc[0], summary[summary.p.notna()]
     sentences = [f"{leader.variant} has the lowest mean loss, {leader.loss:.3f}."]
-    for verdict, lead in ("better", "Better than"), ("worse", "Worse than"), ("not distinguishable", "Not distinguishable from"):
+    for verdict, lead in (
+        ("better", "Better than"),
+        ("worse", "Worse than"),
+        ("not distinguishable", "Not distinguishable from"),
+    ):
         if names := list(tested.variant[tested.verdict == verdict]):
             sentences.append(f"{lead} {leader.baseline}: {', '.join(names)}.")
     if len(tested):

@@ -53,7 +53,9 @@ def read_runs(out: Path) -> pd.DataFrame:
     runs = pd.DataFrame(rows).astype({"val_loss": float, "initial_loss": float, "frequency_loss": float})
     for _, namesakes in runs.groupby("variant"):  # One name may stand for several arguments, or versions of the code.
         group = [settings[index] for index in namesakes.index]
-        keys = _varying(group, sorted({key for flat in group for key in flat if key.startswith(("ordering.", "norm."))}))
+        keys = _varying(
+            group, sorted({key for flat in group for key in flat if key.startswith(("ordering.", "norm."))})
+        )
         for index, flat in zip(namesakes.index, group, strict=True):
             if keys:
                 details = ",".join(f"{key.partition('.')[2]}={flat.get(key)}" for key in keys)
@@ -65,7 +67,9 @@ def choose_baseline(wanted: str | None, variants: Sequence[str]) -> str:
     """`wanted` is a variant or just its ordering. Without it the baseline is pre-LN, or else the first variant."""
     name = wanted or "pre"
     for prefix in name, f"{name}/layer", f"{name}/":
-        matches = [v for v in variants if prefix in (v, v.partition("[")[0]) or (prefix[-1] == "/" and v.startswith(prefix))]
+        matches = [
+            v for v in variants if prefix in (v, v.partition("[")[0]) or (prefix[-1] == "/" and v.startswith(prefix))
+        ]
         if matches:
             return matches[0]
     if wanted:

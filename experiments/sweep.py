@@ -57,7 +57,12 @@ class Sweep(Callback):
                 raise UserError("\n".join([f"{len(problems)} of {len(results)} runs failed:", *problems, retry]))
 
     def _record_plan(self, jobs: list[TrainSettings]) -> None:
-        plan = files.read_json(self.out / "sweep.json") or {"commands": [], "runs": [], "variants": [], "baseline": None}
+        plan = files.read_json(self.out / "sweep.json") or {
+            "commands": [],
+            "runs": [],
+            "variants": [],
+            "baseline": None,
+        }
         variants = sorted({*plan["variants"], *(f"{job.ordering.name}/{job.norm.name}" for job in jobs)})
         baseline = jobs[0].report.baseline or plan["baseline"]
         choose_baseline(baseline and baseline.partition("[")[0], variants)
@@ -96,7 +101,9 @@ def _progress_bar(folders: list[Path]) -> Iterator[None]:
         return (folder / "result.json").stat().st_mtime_ns if (folder / "result.json").exists() else 0
 
     results = {folder: files.read_json(folder / "result.json") for folder in folders}
-    waiting = {folder: written(folder) for folder, result in results.items() if not result or result["status"] == "failed"}
+    waiting = {
+        folder: written(folder) for folder, result in results.items() if not result or result["status"] == "failed"
+    }
     stopped = threading.Event()
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, refresh_per_second=2, speed_estimate_period=3600) as progress:

@@ -122,7 +122,9 @@ def _print(name: str, stages: dict[str, Tensor], before: Tensor, result: dict[st
         "predicted": result["predicted_variance"],
     }
     columns = {title: values for title, values in columns.items() if values}
-    rows = [[str(index), *(f"{v:z10.6f}" for v in row)] for index, row in enumerate(zip(*columns.values(), strict=True))]
+    rows = [
+        [str(index), *(f"{v:z10.6f}" for v in row)] for index, row in enumerate(zip(*columns.values(), strict=True))
+    ]
     formula = ", with the predicted var / (var + eps)" if "predicted" in columns and name.endswith("/layer") else ""
     print_table(f"Every token{formula}", ["token", *columns], rows)
     measurements = {

@@ -48,7 +48,9 @@ def run(settings: TrainSettings, folder: Path) -> None:
         raise UserError(f"the run failed with {result['error']}\nIts traceback is in {folder / 'result.json'}")
     if alone:
         loss = "not finite" if result["val_loss"] is None else f"{result['val_loss']:.4f}"
-        print(f"{result['status']}: validation loss {loss} (character frequencies alone: {result['frequency_loss']:.4f})")
+        print(
+            f"{result['status']}: validation loss {loss} (character frequencies alone: {result['frequency_loss']:.4f})"
+        )
         print(f"Results: {folder}")
 
 

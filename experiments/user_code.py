@@ -34,7 +34,9 @@ def _fingerprint_target(target: str) -> str:
         module = inspect.getmodule(hydra.utils.get_object(target))
     except (ImportError, ValueError) as error:
         reason = error.__cause__ or error
-        raise UserError(f"cannot load {target}: {reason}. Its Python file belongs in the --config-dir folder.") from None
+        raise UserError(
+            f"cannot load {target}: {reason}. Its Python file belongs in the --config-dir folder."
+        ) from None
     if module is None or not module.__file__ or module.__name__.partition(".")[0] == "blocks":
         return target
     file = Path(module.__file__)

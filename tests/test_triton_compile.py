@@ -17,7 +17,7 @@ from blocks.kernels import cuda, cuda_passes
 
 def build(kernel, held, width, center, types):
     tiling = cuda.tiling(width, held)
-    options = {"num_warps": tiling.pop("num_warps")}
+    options = {name: tiling.pop(name) for name in ("num_warps", "enable_fp_fusion")}
     constants = {"CENTER": center, **tiling} | {name: None for name, kind in types.items() if kind is None}
     types = {name: kind and "*" + kind for name, kind in types.items()} | {"eps": "fp32"}
     if width == 1:  # A launch turns integers that equal 1 into constants.

@@ -58,10 +58,10 @@ def backward(
 
 
 def tiling(width: int, most_held: int) -> dict[str, Any]:
-    """At most 16 numbers a thread where a program can have that many threads, so that each thread's sum is short."""
     block = triton.next_power_of_2(width) if width <= most_held else WIDE_BLOCK
     return {
         "BLOCK": block,
         "WIDE": width > most_held,
-        "num_warps": min(max(block // 256, 1), 32 if block > 8192 else 16),
+        "num_warps": min(max(block // 256, 1), 32 if block > 8192 else 16),  # No thread sums more than 16 numbers.
+        "enable_fp_fusion": False,  # Threads branch on the sums, so all must round them alike.
     }

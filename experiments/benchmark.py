@@ -1,0 +1,141 @@
+"""`experiment=benchmark`: speed, accuracy and memory beside PyTorch's."""
+
+import multiprocessing
+import os
+import platform
+import re
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import pandas as pd
+import torch
+from matplotlib.figure import Figure
+from scipy.stats import gmean
+from torch import Tensor
+
+from . import files
+from .accuracy import Norm, hard_tokens, parameter_errors, token_errors
+from .display import png, print_table
+from .model_costs import measure_models
+from .settings import Benchmark, BenchmarkSettings, UserError
+from .speed import EPS, OURS, PYTORCH, measure_grid
+
+# With glibc's defaults a large freed tensor goes back to the system, and the next one pays page faults.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
+CELL = ["allocator", "operation", "direction", "dtype", "tokens", "width"]
+
+
+def run(settings: BenchmarkSettings, folder: Path) -> None:
+    grid = settings.benchmark
+    hardware = _describe(torch.device(grid.device))
+    files.claim(folder, "benchmark", settings)
+    print(hardware)
+    allocators = grid.allocators if platform.libc_ver()[0] == "glibc" else ["default"]
+    timings = pd.DataFrame([row for allocator in allocators for row in _in_fresh_process(grid, allocator)])
+    files.write_csv(folder / "benchmark.csv", timings)
+    ratios = _ratios(timings)
+    (folder / "benchmark.png").write_bytes(png(_plot(ratios, hardware)))
+    means = _print_speed(timings, ratios)
+
+    accuracy = _accuracy(grid.device)
+    rows = [[row["case"], f"{row['ours']:.3g}", f"{row['pytorch']:.3g}"] for row in accuracy]
+    print_table("LayerNorm's error against exact arithmetic, in machine epsilons", ["", "ours", "PyTorch"], rows)
+
+    models = measure_models(grid)
+    rows = [
+        [row["measure"], row["model"], *(f"{row[n]:.2f}" if n in row else "" for n in ("ours", "pytorch", "reference"))]
+        + [f"{row['ours'] / row['pytorch'] - 1:+.1%}"]
+        for row in models
+    ]
+    print_table("In a float32 model", ["", "", "ours", "PyTorch", "reference", "ours against PyTorch"], rows)
+    changes = [f"{r['ours'] / r['pytorch'] - 1:+.1%}" for r in models if r["measure"].startswith("training step")]
+    print(f"Norms are a small part of a model: ours change a training step's time by {' and '.join(changes)}.")
+    files.write_result(folder, {"hardware": hardware, "means": means, "accuracy": accuracy, "models": models})
+    print(f"Results: {folder} (benchmark.csv, benchmark.png, result.json)")
+
+
+def _in_fresh_process(grid: Benchmark, allocator: str) -> list[dict[str, Any]]:
+    """glibc reads its settings only when a process starts."""
+    environment = {name: value for name, value in os.environ.items() if name not in KEEP_FREED_MEMORY}
+    with (
+        patch.dict(os.environ, environment | (KEEP_FREED_MEMORY if allocator == "kept" else {}), clear=True),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+    ):
+        return pool.submit(measure_grid, grid, allocator).result()
+
+
+def _describe(device: torch.device) -> str:
+    import numba
+
+    if device.type == "cuda":
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise UserError(f"benchmark.device={device} is not available to this build of PyTorch.")
+        return f"{torch.cuda.get_device_name(device)}; torch {torch.__version__}"
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    processor = f"{names[0] if names else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+    return f"{processor}, {torch.get_num_threads()} threads; torch {torch.__version__}, numba {numba.__version__}"
+
+
+def _ratios(timings: pd.DataFrame) -> pd.DataFrame:
+    """Each entrant's time over ours, so above 1 means that ours is faster. `best` is the faster PyTorch."""
+    seconds = timings.pivot_table(index=CELL, columns="entrant", values="seconds", sort=False)
+    seconds["best"] = seconds.filter(["eager", "compiled"]).min(axis=1)
+    return seconds.drop(columns="ours").div(seconds.ours, axis=0)
+
+
+def _print_speed(timings: pd.DataFrame, ratios: pd.DataFrame) -> list[dict[str, Any]]:
+    ours = timings[timings.entrant == "ours"].set_index(CELL)
+    others = [name for name in ratios if name != "best"]
+    for (allocator, operation), cells in ratios.groupby(CELL[:2], sort=False):
+        rows = []
+        for key, row in cells.iterrows():
+            own = f"{ours.seconds[key] * 1e6:.1f}", f"{ours.bytes_per_second[key] / 1e9:.1f}"
+            rows.append([*key[2:4], f"{key[4]} x {key[5]}", *own, *(f"{row[name]:.2f}" for name in others)])
+        title = f"{operation}, {allocator} allocator: our time and rate, then each entrant's time over ours"
+        print_table(title, ["", "", "shape", "µs", "GB/s", *others], sorted(rows, key=lambda row: row[0]))
+    many = ratios[ratios.index.get_level_values("tokens") > 1].groupby(CELL[:3], sort=False)
+    means = many.agg(over_eager=("eager", gmean), over_best=("best", gmean), worst_cell=("best", "min")).reset_index()
+    rows = [[*row[:3], *(f"{value:.2f}" for value in row[3:])] for row in means.to_numpy()]
+    header = [*CELL[:3], "over eager", "over the faster PyTorch", "worst cell"]
+    print_table("Our speed-up: geometric means over the shapes of many tokens", header, rows)
+    return means.to_dict("records")
+
+
+def _accuracy(device: str) -> list[dict[str, Any]]:
+    def ours(*tensors: Tensor) -> Tensor:
+        return OURS["layer_norm"](*(tensor.to(device) for tensor in tensors), backend="fused").cpu()
+
+    def pytorch(*tensors: Tensor) -> Tensor:
+        return PYTORCH["layer_norm"](*(tensor.to(device) for tensor in tensors)).cpu()
+
+    def errors(norm: Norm) -> dict[str, float]:
+        found = {}
+        for name, token in hard_tokens().items():
+            weight, bias, upstream = torch.randn(3, len(token), generator=torch.Generator().manual_seed(1))
+            pair = token_errors(norm, token, weight, bias, upstream, EPS)
+            found[f"{name}: output"], found[f"{name}: input gradient"] = pair
+        for dtype in "float32", "bfloat16":
+            both = parameter_errors(norm, getattr(torch, dtype))
+            found[f"262,144 {dtype} tokens: weight gradient"], found[f"262,144 {dtype} tokens: bias gradient"] = both
+        return found
+
+    theirs = errors(pytorch)
+    return [{"case": case, "ours": error, "pytorch": theirs[case]} for case, error in errors(ours).items()]
+
+
+def _plot(ratios: pd.DataFrame, hardware: str) -> Figure:
+    table = ratios.best.reset_index().assign(shape=lambda t: t.tokens.astype(str) + " x " + t.width.astype(str))
+    operations = table.operation.nunique()
+    figure = Figure((10, 1.2 + 2.3 * operations), layout="constrained")
+    figure.suptitle(f"Speed-up over the faster of eager and compiled PyTorch\n{hardware}", fontsize="medium")
+    panels = figure.subplots(operations, 2, squeeze=False, sharex=True, sharey="row").flat
+    for panel, (key, cells) in zip(panels, table.groupby(["operation", "direction"], sort=False), strict=True):
+        bars = cells.pivot_table(index="shape", columns=["dtype", "allocator"], values="best", sort=False)
+        bars.plot.bar(ax=panel, legend=False, rot=30, xlabel="tokens x width", title=", ".join(key), width=0.8)
+        panel.axhline(1, color="black", linewidth=0.8)
+    labels = [f"{dtype}, {allocator} allocator" for dtype, allocator in bars.columns]
+    figure.legend(panel.containers, labels, loc="outside lower center", ncols=4, frameon=False)
+    return figure

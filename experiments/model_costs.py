@@ -1,0 +1,80 @@
+"""What our norms change in a whole model: its step time and the memory it keeps."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from blocks import TransformerBlock, TransformerStack
+
+from .settings import Benchmark
+from .speed import verify
+from .timing import median_seconds
+
+# (batch, tokens, width, heads): the ablation's size, and a block of BERT's width.
+SIZES = [(16, 32, 64, 4), (4, 128, 768, 12)]
+DEPTH, ROUNDS = 2, 4
+
+
+def measure_models(grid: Benchmark) -> list[dict[str, Any]]:
+    """Rows of a `measure`, a `model`, and the value with `ours` and with `pytorch` norms."""
+    device, rows = torch.device(grid.device), []
+    norms: dict[str, dict[str, Any]] = {"ours": {"backend": "fused"}, "pytorch": {"norm": nn.LayerNorm}}
+    for batch, tokens, width, heads in SIZES:
+        x = torch.randn(batch, tokens, width, device=device, requires_grad=True)
+        size = f"{batch * tokens} x {width}"
+
+        def build(kind: Any, options: dict[str, Any], width: int = width, heads: int = heads, **more: Any) -> nn.Module:
+            torch.manual_seed(0)
+            return kind(width, heads, device=device, **options, **more)
+
+        kept = {name: saved_bytes(build(TransformerBlock, options), x) / 1e6 for name, options in norms.items()}
+        rows.append({"measure": "kept for backward (MB)", "model": f"post block, {size}", **kept})
+
+        stacks = {name: build(TransformerStack, options, depth=DEPTH) for name, options in norms.items()}
+        times = _step_milliseconds(stacks, x, grid, optimize=True)
+        rows.append({"measure": "training step (ms)", "model": f"{DEPTH} post blocks, {size}", **times})
+
+        for ordering in ("post", "pre") if grid.compiled_block else ():
+            torch.compiler.reset()
+            entrants = norms | {"reference": {"backend": "reference"}}
+            blocks: dict[str, Any] = {
+                name: torch.compile(build(TransformerBlock, options, ordering=ordering), fullgraph=True, dynamic=False)
+                for name, options in entrants.items()
+            }
+            times = _step_milliseconds(blocks, x, grid, optimize=False)
+            rows.append({"measure": "compiled forward+backward (ms)", "model": f"{ordering} block, {size}", **times})
+    return rows
+
+
+def saved_bytes(model: nn.Module, x: Tensor) -> int:
+    """The memory that a forward pass keeps for the backward pass, parameters aside."""
+    parameters, storages = {parameter.data_ptr() for parameter in model.parameters()}, {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model(x)
+    return sum(storage.nbytes() for address, storage in storages.items() if address not in parameters)
+
+
+def _step_milliseconds(models: dict[str, nn.Module], x: Tensor, grid: Benchmark, optimize: bool) -> dict[str, float]:
+    upstream = torch.randn_like(x)
+
+    def step(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        optimizer.zero_grad()
+        model(x).backward(upstream)
+        if optimize:
+            optimizer.step()
+
+    verify("A model with our norms", [models["ours"](x)], [models["pytorch"](x)])
+    calls: dict[str, Any] = {
+        name: functools.partial(step, model, torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True))
+        for name, model in models.items()
+    }
+    # The differences are a few percent, so this takes more samples than a cell of the grid does.
+    samples = [median_seconds(calls, grid.rounds, x.device) for _ in range(ROUNDS)]
+    return {name: 1000 * sum(sample[name] for sample in samples) / ROUNDS for name in models}

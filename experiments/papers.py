@@ -1,0 +1,217 @@
+"""`experiment=papers`: the published claims about norm orderings, each measured and judged by a stated rule."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from rich.progress import track
+from torch import Tensor
+
+from blocks import TransformerStack
+
+from . import files
+from .batches import TextData
+from .diagnostics import output_change, quiet_output
+from .display import print_table
+from .fitting import fit, outcome
+from .model import CharacterModel
+from .settings import Choice, PapersSettings
+
+
+@dataclass
+class Finding:
+    source: str
+    statement: str
+    measured: str
+    rule: str
+    holds: bool
+
+
+def run(settings: PapersSettings, folder: Path) -> None:
+    TextData(settings.data, settings.seed)  # A bad text is refused before anything is measured.
+    files.claim(folder, "papers", settings)
+    studies = [stream_lengths, gradient_slopes, warm_up, model_updates, curse_of_depth]
+    findings = [finding for study in track(studies, "Measuring") for finding in study(settings)]
+    rows = [asdict(finding) | {"holds": bool(finding.holds)} for finding in findings]
+    files.write_csv(folder / "papers.csv", pd.DataFrame(rows))
+    files.write_result(folder, {"findings": rows})
+    table = [[f.source, f.statement, f.measured, f.rule, "holds" if f.holds else "not reproduced"] for f in findings]
+    print_table("The papers' claims", ["source", "claim", "measured", "rule", "verdict"], table)
+    print(f"Results: {folder} (papers.csv, result.json)")
+
+
+def stream_lengths(settings: PapersSettings) -> Iterator[Finding]:
+    """Xiong's Lemma 2, in its own setting: width 128, one head, square feed-forward, zero queries and keys."""
+    width, depth = 128, 12
+
+    def squared_lengths(ordering: str, seed: int) -> list[float]:
+        torch.manual_seed(seed)
+        stack, streams = TransformerStack(width, 1, depth, ordering, ff_dim=width), []
+        block: Any
+        for block in stack.blocks:
+            block.attention.qkv.weight.detach()[: 2 * width] = 0
+            if ordering == "post":
+                block.feed_forward_residual.norm_out.register_forward_pre_hook(lambda _, x: streams.append(x[0] + x[1]))
+            else:
+                block.register_forward_hook(lambda _, x, y: streams.append(y))
+        quiet_output(stack, lambda: stack(torch.randn(16, 32, width)))
+        return [stream.square().mean().item() for stream in streams]
+
+    seeds = range(settings.seed, settings.seed + 10 * settings.papers.seeds)  # It is about expectations, and cheap.
+    post, pre = (np.mean([squared_lengths(ordering, seed) for seed in seeds], axis=0) for ordering in ("post", "pre"))
+    blocks = np.arange(1, depth + 1)
+    inside = (1 + blocks / 2 <= pre) & (pre <= 1 + 3 * blocks / 2)
+    yield Finding(
+        "Xiong, Lemma 2",
+        "The input of post-LN's second norm has squared length 1.5 d",
+        f"{post.mean():.3f} d",
+        "within 5%",
+        abs(post.mean() / 1.5 - 1) <= 0.05,
+    )
+    yield Finding(
+        "Xiong, Lemma 2",
+        "Pre-LN's stream after l blocks lies between (1 + l/2) d and (1 + 3l/2) d",
+        f"{pre[-1]:.1f} d after {depth} blocks; inside at {inside.sum()} of {depth}",
+        "inside at every block",
+        inside.all(),
+    )
+
+
+def gradient_slopes(settings: PapersSettings) -> Iterator[Finding]:
+    """Xiong's Theorem 1: the norm of the last feed-forward matrix's gradient, averaged over batches first."""
+
+    def gradient_norm(variant: PapersSettings) -> float:
+        text = TextData(variant.data, variant.seed)
+        model = CharacterModel(variant, len(text.corpus.alphabet)).requires_grad_(False)
+        weight = model.stack.blocks[-1].get_parameter("feed_forward.output.weight").requires_grad_()
+        return torch.autograd.grad(model(torch.cat([text.batch(step) for step in range(4)])), weight)[0].norm().item()
+
+    depths = settings.papers.depths
+    for ordering, expected, statement in (
+        ("post", 0.0, "does not shrink with depth"),
+        ("pre", -0.5, "falls like 1/sqrt(N)"),
+    ):
+        norms = [np.mean([gradient_norm(v) for v in _seeded(settings, ordering, depth)]) for depth in depths]
+        slope = np.polyfit(np.log(depths), np.log(norms), 1)[0]
+        yield Finding(
+            "Xiong, Theorem 1",
+            f"{ordering.title()}-LN's last-layer gradient {statement}",
+            f"log-log slope {slope:+.2f} over {depths[0]} to {depths[-1]} blocks",
+            f"within 0.15 of {expected:g}",
+            abs(slope - expected) <= 0.15,
+        )
+
+
+def warm_up(settings: PapersSettings) -> Iterator[Finding]:
+    steps, seeds = settings.trainer.max_steps // 2, settings.papers.seeds
+    learned, described = [], []
+    for name, ordering, warmup_steps in (
+        ("post", "post", 0),
+        (f"post with {steps} warm-up steps", "post", steps),
+        ("pre", "pre", 0),
+    ):
+        variants = _seeded(settings, ordering, settings.model.depth, warmup_steps=warmup_steps)
+        runs = pd.DataFrame([outcome(fit(variant)) for variant in variants])
+        learned.append((runs.status == "learned").sum())
+        loss = runs.val_loss.astype(float).fillna(runs.initial_loss).mean()
+        described.append(f"{name}: {loss:.2f}, {learned[-1]} of {seeds} learn")
+    yield Finding(
+        "Xiong, warm-up",
+        "Post-LN needs warm-up and pre-LN does not",
+        "; ".join(described),
+        "most post runs fail without it, and all other runs learn",
+        learned[0] < seeds / 2 and learned[1] == learned[2] == seeds,
+    )
+
+
+def model_updates(settings: PapersSettings) -> Iterator[Finding]:
+    """DeepNet's Figure 5, at its width. Rates are small enough that the normalized output does not saturate."""
+
+    def update(variant: PapersSettings, make_optimizer: Callable[[list[Tensor]], torch.optim.Optimizer]) -> float:
+        text = TextData(variant.data, variant.seed)
+        model = CharacterModel(variant, len(text.corpus.alphabet))
+        optimizer, probe = make_optimizer(list(model.stack.parameters())), text.validation[:8, :-1]
+        initial = quiet_output(model, lambda: model.hidden(probe))
+        for step in range(3):
+            model(text.batch(step)).backward()
+            optimizer.step()
+            model.zero_grad()
+        return output_change(initial, quiet_output(model, lambda: model.hidden(probe)))
+
+    narrow = settings.model_copy(update={"model": settings.model.model_copy(update={"ff_dim": 128, "heads": 2})})
+    depths = settings.papers.depths
+    optimizers: dict[str, Callable[[list[Tensor]], torch.optim.Optimizer]] = {
+        "Adam on all parameters": lambda parameters: torch.optim.Adam(parameters, lr=1e-6),
+        # DeepNorm's constants scale the weight matrices' effect, and not that of the norms' own parameters.
+        "SGD on the matrices alone": lambda parameters: torch.optim.SGD([p for p in parameters if p.dim() > 1], 1e-4),
+    }
+    for name, make_optimizer in optimizers.items():
+        post, deep = (
+            [np.mean([update(v, make_optimizer) for v in _seeded(narrow, ordering, depth)]) for depth in depths]
+            for ordering in ("post", "deepnorm")
+        )
+        yield Finding(
+            "DeepNet, Figure 5",
+            f"The first updates grow with depth for post-LN and stay nearly constant for DeepNorm ({name})",
+            f"from {depths[0]} to {depths[-1]} blocks, post {post[0]:.2g} to {post[-1]:.2g}, "
+            f"deepnorm {deep[0]:.2g} to {deep[-1]:.2g}",
+            "post more than doubles; deepnorm stays within a factor of 2",
+            post[-1] > 2 * post[0] and max(deep) < 2 * min(deep),
+        )
+
+
+def curse_of_depth(settings: PapersSettings) -> Iterator[Finding]:
+    depth, tables = 2 * settings.model.depth, {}
+    for ordering in "pre", "scaled_pre":
+        rows = [row for variant in _seeded(settings, ordering, depth) for row in fit(variant).history["blocks"]]
+        tables[ordering] = pd.DataFrame(rows).groupby(["step", "block"]).mean()
+    start = tables["pre"].loc[0].variance.to_numpy()
+    pre, scaled = (table.loc[table.index[-1][0]] for table in tables.values())
+    first, last, scaled_last = pre.variance.iloc[0], pre.variance.iloc[-1], scaled.variance.iloc[-1]
+    shallow, deep, scaled_deep = (
+        half.angular_distance.mean() for half in (pre[: depth // 2], pre[depth // 2 :], scaled[depth // 2 :])
+    )
+    source = "Curse of Depth"
+    yield Finding(
+        source,
+        "Pre-LN's stream variance grows with depth and with training",
+        f"block 1: {first:.1f}; block {depth}: {last:.1f}, from {start[-1]:.1f} at the start",
+        "the last block's is twice the first's, and above its start",
+        last > 2 * first and last > start[-1],
+    )
+    yield Finding(
+        source,
+        "Pre-LN's deep blocks change the stream least",
+        f"angular distance {shallow:.3f} in the first half, {deep:.3f} in the second",
+        "smaller in the second half",
+        deep < shallow,
+    )
+    yield Finding(
+        source,
+        "LayerNorm Scaling slows the variance's growth",
+        f"block {depth}: {scaled_last:.1f}",
+        "below pre-LN's",
+        scaled_last < last,
+    )
+    yield Finding(
+        source,
+        "LayerNorm Scaling makes deep blocks change the stream more",
+        f"angular distance {scaled_deep:.3f} in the second half",
+        "above pre-LN's",
+        scaled_deep > deep,
+    )
+
+
+def _seeded(settings: PapersSettings, ordering: str, depth: int, **optim: Any) -> list[PapersSettings]:
+    changes = {
+        "ordering": Choice(name=ordering),
+        "model": settings.model.model_copy(update={"depth": depth}),
+        "optim": settings.optim.model_copy(update=optim),
+        "trainer": settings.trainer.model_copy(update={"diagnostics": True, "devices": 1}),
+    }
+    seeds = range(settings.seed, settings.seed + settings.papers.seeds)
+    return [settings.model_copy(update=changes | {"seed": seed}) for seed in seeds]

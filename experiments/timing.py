@@ -1,0 +1,40 @@
+"""Times competing calls in turns, so that a busy moment on the machine costs them all alike."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+SAMPLE_SECONDS, SECONDS_EACH, FEWEST_ROUNDS = 0.01, 1.5, 3
+
+
+def median_seconds(calls: dict[str, Callable[[], object]], rounds: int, device: torch.device) -> dict[str, float]:
+    """The median time of one call of each. A slow one leaves early, once it has had its share of time."""
+    repeats = {}
+    for name, call in calls.items():
+        _seconds(call, 2, device)  # Compiles, and fills caches.
+        repeats[name] = max(int(SAMPLE_SECONDS / _seconds(call, 1, device)), 1)
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for turn in range(rounds):
+        for name, call in calls.items():
+            if turn < FEWEST_ROUNDS or sum(samples[name]) * repeats[name] < SECONDS_EACH:
+                call()  # The previous entrant left the caches and the heap in its own state.
+                samples[name].append(_seconds(call, repeats[name], device))
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def _seconds(call: Callable[[], object], repeats: int, device: torch.device) -> float:
+    if device.type == "cpu":
+        started = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        return (time.perf_counter() - started) / repeats
+    stream = torch.cuda.current_stream(device)
+    stream.synchronize()
+    start = stream.record_event(torch.cuda.Event(enable_timing=True))
+    for _ in range(repeats):
+        call()
+    end = stream.record_event(torch.cuda.Event(enable_timing=True))
+    end.synchronize()
+    return start.elapsed_time(end) / 1000 / repeats
