@@ -12,8 +12,8 @@ DTYPES = frozenset({torch.float32, torch.float64, torch.bfloat16, torch.float16}
 _MIXES = ({torch.float32, torch.bfloat16}, {torch.float32, torch.float16})
 
 
-def check_tensors(x: Tensor, s: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> bool:
-    """Raise unless the tensors fit together. Returns whether they mix float32 with a half type."""
+def check_tensors(x: Tensor, s: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> None:
+    """Raise unless the tensors fit together."""
     if not isinstance(x, Tensor):
         raise not_a_tensor("x", x)
     shape, dtype, device = x.shape, x.dtype, x.device
@@ -40,7 +40,6 @@ def check_tensors(x: Tensor, s: Tensor | None, weight: Tensor | None, bias: Tens
         named = {"x": x, "sublayer_output": s, "weight": weight, "bias": bias}
         found = ", ".join(f"{name} {tensor.dtype}" for name, tensor in named.items() if tensor is not None)
         raise TypeError(f"Tensors must share a dtype or mix float32 with one half type, got {found}. Use .to(dtype).")
-    return mixed
 
 
 def check_eps(eps: float) -> float:

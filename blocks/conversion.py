@@ -72,7 +72,7 @@ def _looks_like_a_norm(module: nn.Module) -> bool:
 def _replacement(module: Any) -> tuple[type[nn.Module], dict[str, Any]]:
     if "forward" in vars(module):
         raise _Unlike("its forward method has been replaced")
-    eps = next((getattr(module, name) for name in EPS_NAMES if hasattr(module, name)), math.nan)
+    eps: Any = next((getattr(module, name) for name in EPS_NAMES if hasattr(module, name)), math.nan)
     if not (eps is None and type(module) is nn.RMSNorm) and not (isinstance(eps, (int, float)) and 0 < eps < math.inf):
         raise _Unlike("it has no positive eps")
     if type(module) in (nn.LayerNorm, nn.RMSNorm):

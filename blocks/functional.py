@@ -5,18 +5,17 @@ All take tokens of shape [..., D] and normalize the last axis. `weight` and `bia
 """
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from . import reference
 from .checks import BACKENDS, check_choice, check_eps, check_tensors, not_a_tensor
 from .kernels import fused
-from .kernels.eligibility import device_obstacle, is_usual_call, obstacle
+from .kernels.eligibility import CPU, device_obstacle, is_usual_call, obstacle
 
-_CPU = torch.device("cpu")
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -87,26 +86,27 @@ def normalize(
     keep_sum: bool,
 ) -> tuple[Tensor, Any]:
     """Every public function and module ends here. Returns the normalized tokens and, with `keep_sum`, x + s."""
-    compiling = is_compiling()
     if type(eps) is not float or not _TINY <= eps <= 1e30:
         eps = _usable_eps(eps, x, center)
-    if not compiling and backend in ("auto", "fused") and is_usual_call(x, s, weight, bias):
-        return fused.normalize(x, s, weight, bias, eps, center, keep_sum, False, _CPU)
+    if backend in ("auto", "fused") and is_usual_call(x, s, weight, bias):
+        return fused.normalize(x, s, weight, bias, eps, center, keep_sum, CPU)
     if getattr(x, "is_nested", False):
-        return _normalize_nested(x, s, weight, bias, eps, center, backend, keep_sum)
+        z = x if s is None else x + s
+        return _map_nested(lambda tokens: normalize(tokens, None, weight, bias, eps, center, backend, False)[0], z), z
     check_choice("backend", backend, BACKENDS)
-    if not compiling and torch.jit.is_tracing():  # Sizes are tensors in a trace, and comparing them warns.
+    if torch.jit.is_tracing():  # Sizes are tensors in a trace, and comparing them warns.
         with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
-            mixed = check_tensors(x, s, weight, bias)
+            check_tensors(x, s, weight, bias)
     else:
-        mixed = check_tensors(x, s, weight, bias)
+        check_tensors(x, s, weight, bias)
 
+    if backend == "fused" and torch.compiler.is_dynamo_compiling():  # The kernel runs between two compiled graphs.
+        return torch.compiler.disable(normalize)(x, s, weight, bias, eps, center, backend, keep_sum)
     if backend != "reference":
-        reason = device_obstacle(x, backend == "auto") or obstacle((x, s, weight, bias), compiling)
+        reason = device_obstacle(x, backend == "auto") or obstacle((x, s, weight, bias))
         if reason is None:
-            if mixed:
-                x, s, weight, bias = fused.align_dtypes(x, s, weight, bias)
-            return fused.normalize(x, s, weight, bias, eps, center, keep_sum, compiling)
+            x, s, weight, bias = fused.arrange(x, s, weight, bias)
+            return fused.normalize(x, s, weight, bias, eps, center, keep_sum, x.device)
         if backend == "fused":
             raise ValueError(f'backend="fused" cannot run because {reason}. Use backend="auto".')
     z = x if s is None else x + s
@@ -120,11 +120,9 @@ def _usable_eps(eps: Any, x: Any, center: bool) -> float:
     return max(check_eps(eps), precision.tiny)  # A smaller one would round to zero.
 
 
-def _normalize_nested(x: Any, s: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor]:
+def _map_nested(function: Callable[[Tensor], Tensor], z: Any) -> Tensor:
     """nn.TransformerEncoder turns a padded batch into a nested tensor."""
-    z = x if s is None else x + s
-    if z.layout == torch.jagged:
-        values = normalize(z.values(), None, *arguments[:-1], False)[0]
-        ragged_axis = next(axis for axis, size in enumerate(z.shape) if isinstance(size, torch.SymInt))
-        return torch.nested.nested_tensor_from_jagged(values, z.offsets(), z.lengths(), ragged_axis), z
-    return torch.nested.as_nested_tensor([normalize(part, None, *arguments[:-1], False)[0] for part in z.unbind()]), z
+    if z.layout != torch.jagged:
+        return torch.nested.as_nested_tensor([function(part) for part in z.unbind()])
+    ragged_axis = next(axis for axis, size in enumerate(z.shape) if isinstance(size, torch.SymInt))
+    return torch.nested.nested_tensor_from_jagged(function(z.values()), z.offsets(), z.lengths(), ragged_axis)

@@ -86,7 +86,8 @@ class SublayerWrapper(nn.Module):
         branch = result[0] if isinstance(result, tuple) else result
         if not isinstance(branch, Tensor):
             raise not_a_tensor("The sublayer's output", branch)
-        if not torch.jit.is_tracing() and not branch.is_nested:
+        fuses = isinstance(self.norm_out, (PostNormResidual, PostRMSResidual))
+        if not (fuses or torch.jit.is_tracing() or branch.is_nested):  # `x + branch` would broadcast.
             check_tensors(x, branch, None, None)
         if self.norm_branch is not None:
             branch = self.norm_branch(branch)
@@ -96,10 +97,12 @@ class SublayerWrapper(nn.Module):
             branch = gate.to(branch.dtype) * branch
         if terms.residual_scale != 1:
             x = terms.residual_scale * x
-        if isinstance(self.norm_out, (PostNormResidual, PostRMSResidual)):
+        if self.norm_out is None:
+            y = x + branch
+        elif fuses:
             y = self.norm_out(x, branch)
         else:
-            y = x + branch if self.norm_out is None else self.norm_out(x + branch)
+            y = self.norm_out(x + branch)
         return (y, *result[1:]) if isinstance(result, tuple) else y
 
 

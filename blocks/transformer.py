@@ -52,7 +52,7 @@ class TransformerBlock(nn.Module):
         check_choice("init", init, INITS)
         self.dim = dim
         shared: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
-        wrapping = dict(shared, eps=eps, dropout=dropout, layer=layer, depth=depth, backend=backend)
+        wrapping: dict[str, Any] = dict(shared, eps=eps, dropout=dropout, layer=layer, depth=depth, backend=backend)
         wrapping.update(residual_scale=residual_scale, init_scale=init_scale)
         self.attention_residual = SublayerWrapper(dim, ordering, norm, **wrapping)
         self.feed_forward_residual = SublayerWrapper(dim, ordering, norm, **wrapping)

@@ -45,11 +45,10 @@ def run(settings: BenchmarkSettings, folder: Path) -> None:
 
     models = measure_models(grid)
     rows = [
-        [row["measure"], row["model"], *(f"{row[n]:.2f}" if n in row else "" for n in ("ours", "pytorch", "reference"))]
-        + [f"{row['ours'] / row['pytorch'] - 1:+.1%}"]
-        for row in models
+        [r["measure"], r["model"], f"{r['ours']:.2f}", f"{r['pytorch']:.2f}", f"{r['ours'] / r['pytorch'] - 1:+.1%}"]
+        for r in models
     ]
-    print_table("In a float32 model", ["", "", "ours", "PyTorch", "reference", "ours against PyTorch"], rows)
+    print_table("In a float32 model", ["", "", "ours", "PyTorch", "change"], rows)
     changes = [f"{r['ours'] / r['pytorch'] - 1:+.1%}" for r in models if r["measure"].startswith("training step")]
     print(f"Norms are a small part of a model: ours change a training step's time by {' and '.join(changes)}.")
     files.write_result(folder, {"hardware": hardware, "means": means, "accuracy": accuracy, "models": models})

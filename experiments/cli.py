@@ -6,6 +6,7 @@ import os
 import shlex
 import sys
 from concurrent.futures import BrokenExecutor
+from importlib import resources
 from pathlib import Path
 
 import hydra
@@ -16,14 +17,12 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from blocks import configs
-
 from .identity import run_name
 from .invocation import Stop, invocation
 from .settings import UserError, read_settings
 
 
-@hydra.main(config_path=str(Path(configs.__file__).parent), config_name="config", version_base="1.3")
+@hydra.main(config_path=str(resources.files("blocks.configs")), config_name="config", version_base="1.3")
 def run_task(config: DictConfig) -> None:
     settings = read_settings(config)
     # Imported on demand: Lightning alone takes seconds. The folder is Hydra's, which DDP ranks agree on.

@@ -102,7 +102,8 @@ def cautions(runs: pd.DataFrame, summary: pd.DataFrame) -> list[str]:
         if flips and (len(changed) == 1 or len(values) == 2):
             (a, b), gap = max(flips.items(), key=lambda flip: min(flip[1][first], -flip[1][second]))
             notes.append(
-                f"The ranking flips with {' and '.join(changed)} for {len(flips)} of {len(gaps) // 2} pairs. Most of "
-                f"all, {a} leads {b} by {gap[first]:.3f} with {first}, and trails it by {-gap[second]:.3f} with {second}."
+                f"The ranking flips with {' and '.join(changed)} for {len(flips)} of {len(gaps) // 2} pairs. "
+                f"Most of all, {a} leads {b} by {gap[first]:.3f} with {first}, "
+                f"and trails it by {-gap[second]:.3f} with {second}."
             )
     return notes

@@ -20,7 +20,10 @@ DEPTH, ROUNDS = 2, 4
 def measure_models(grid: Benchmark) -> list[dict[str, Any]]:
     """Rows of a `measure`, a `model`, and the value with `ours` and with `pytorch` norms."""
     device, rows = torch.device(grid.device), []
-    norms: dict[str, dict[str, Any]] = {"ours": {"backend": "fused"}, "pytorch": {"norm": nn.LayerNorm}}
+    norms: dict[str, dict[str, Any]] = {
+        "ours": {"backend": "auto" if device.type == "cpu" else "fused"},
+        "pytorch": {"norm": nn.LayerNorm},
+    }
     for batch, tokens, width, heads in SIZES:
         x = torch.randn(batch, tokens, width, device=device, requires_grad=True)
         size = f"{batch * tokens} x {width}"
@@ -38,7 +41,7 @@ def measure_models(grid: Benchmark) -> list[dict[str, Any]]:
 
         for ordering in ("post", "pre") if grid.compiled_block else ():
             torch.compiler.reset()
-            entrants = norms | {"reference": {"backend": "reference"}}
+            entrants = norms | {"ours": {"backend": "auto"}}
             blocks: dict[str, Any] = {
                 name: torch.compile(build(TransformerBlock, options, ordering=ordering), fullgraph=True, dynamic=False)
                 for name, options in entrants.items()

@@ -91,7 +91,7 @@ def verify(name: str, found: Any, expected: Any) -> None:
 
 def _entrants(operation: str, device: torch.device, compile: bool) -> dict[str, Entrant]:
     ours = OURS[operation]
-    entrants = {
+    entrants: dict[str, Entrant] = {
         "ours": ours if device.type == "cpu" else functools.partial(ours, backend="fused"),
         "reference": functools.partial(ours, backend="reference"),
         "eager": PYTORCH[operation],

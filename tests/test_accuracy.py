@@ -5,12 +5,11 @@ import math
 
 import pytest
 import torch
+from blocks.experiments.accuracy import hard_tokens, parameter_errors, promised_epsilons, token_errors
 from helpers import both_norms, every_dtype
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
-
-from blocks.experiments.accuracy import hard_tokens, parameter_errors, promised_epsilons, token_errors
 
 
 def assert_promise(backend, token, weight, bias, upstream, eps=1e-5, center=True):

@@ -8,14 +8,15 @@ from helpers import ROOT, every_dtype, finish, inputs, oracle, run_python, start
 from torch.testing import assert_close
 
 import blocks
-from blocks.kernels import cpu_runtime
+from blocks.kernels import cpu, cpu_runtime
 
 CHECK = """
 import sys, torch, blocks
 from helpers import inputs, with_gradients
 for name in sys.argv[1:]:
     tensors = inputs(64, 600, dtype=getattr(torch, name))
-    found, expected = (with_gradients(blocks.post_norm_residual(*tensors, backend=b), tensors) for b in ("fused", "reference"))
+    outputs = (blocks.post_norm_residual(*tensors, backend=backend) for backend in ("fused", "reference"))
+    found, expected = (with_gradients(output, tensors) for output in outputs)
     torch.testing.assert_close(found, expected, rtol=0.02, atol=1e-4)
 """
 
@@ -101,9 +102,9 @@ def test_without_the_thread_entry_point(monkeypatch):
     tensors = inputs(300, 300)
     expected = results(tensors)
     monkeypatch.setattr(cpu_runtime, "_find_parallel_for", lambda: None)
-    cpu_runtime.compiled.cache_clear()
+    for plan in "_plan_forward", "_plan_backward":
+        monkeypatch.setattr(cpu, plan, getattr(cpu, plan).__wrapped__)
     assert_close(results(tensors), expected, rtol=0, atol=0)
-    cpu_runtime.compiled.cache_clear()
 
 
 def test_import_loads_torch_alone():

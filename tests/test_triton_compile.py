@@ -28,7 +28,8 @@ def build(kernel, held, width, center, types):
     assert compiled.asm["cubin"] and "atom." not in compiled.asm["ptx"]
     print("compiled")
 
-MIXES = [("fp32", "fp32", "fp32"), ("bf16", "bf16", "bf16"), ("fp16", "fp16", "fp32"), ("fp32", "bf16", "fp32"), ("bf16", None, None)]
+MIXES = [("fp32", "fp32", "fp32"), ("bf16", "bf16", "bf16"), ("fp16", "fp16", "fp32")]
+MIXES += [("fp32", "bf16", "fp32"), ("bf16", None, None)]
 for index, ((token, residual, parameter), width) in enumerate(itertools.product(MIXES, [1, 1000, 70000])):
     center, sums, kept = index % 2 == 0, parameter and "fp32", residual and token
     build(cuda_passes.forward, cuda.HELD_FORWARD, width, center,

@@ -5,6 +5,9 @@ measures the token again, which costs two more sums and leaves no statistics to 
 
 A token is read as `deviation = z * scale - shift`, starting from scale 1 and shift 0. Only a token whose squares
 overflow, or whose mean is large beside its spread, is summed again with a better scale or shift.
+
+A kernel is built for the names of its tensors' dtypes. The code of an absent one, such as `no_float32`, is
+compiled out.
 """
 
 import math
@@ -13,24 +16,8 @@ from typing import Any
 
 from numba.extending import register_jitable
 
-from .simd import (
-    LANES,
-    in_lane_order,
-    advance,
-    as_float,
-    clear,
-    fma,
-    fold,
-    join,
-    lane,
-    prefetch,
-    present,
-    rounded_like,
-    row_at,
-    single,
-    wide,
-    zeros,
-)
+from . import simd
+from .simd import LANES, fma, fold, in_lane_order, join, lane, prefetch, present, row_at, single, wide, zeros
 
 Kernel = Callable[[int, int, Any], None]
 RUN = 16 * LANES  # Longer sums drift, so each run of this many numbers is added to a compensated total.
@@ -55,7 +42,7 @@ def each_column(step: Any) -> Any:
 
 
 def measuring(terms: Any, count: int) -> Any:
-    """Turn `terms(at, scale, shift, z, ...)`, which joins deviation, its square and more, into a token's statistics."""
+    """Turn `terms(at, scale, shift, z, ...)`, which joins the deviation, its square and more, into statistics."""
     lanes = count * LANES
 
     def measure(width: int, eps: float, center: bool, rows: Any) -> Any:
@@ -74,9 +61,9 @@ def measuring(terms: Any, count: int) -> Any:
             offset = lane(means, 0) if center else 0.0
             variance = lane(means, 1) - offset * offset
             if attempt == 0 and not math.isfinite(variance):
-                scale = 2.0**-80 if math.isinf(rounded_like(z, 1e300)) else 2.0**-560
+                scale = 2.0**-80 if math.isinf(simd.rounded_like(z, 1e300)) else 2.0**-560
                 continue
-            nearer = rounded_like(z, shift + offset)
+            nearer = simd.rounded_like(z, shift + offset)
             if offset * offset < variance / 4 or nearer == shift or attempt == ATTEMPTS - 1:
                 break
             shift = nearer
@@ -97,16 +84,23 @@ def add_compensated(total: Any, lost: Any, term: Any) -> Any:
 
 
 @inline
-def moments(at: Any, scale: float, shift: float, z: Any) -> Any:
+def moments(at: Any, scale: float, shift: float, z: Any, x: Any, s: Any) -> Any:
+    if present(s):
+        z[at] = x[at] + s[at]  # Reading it back rounds the sum as `x + s` does.
     deviation = fma(z[at], scale, -shift)
     return join(deviation, deviation * deviation)
 
 
 @inline
-def add_then_moments(at: Any, scale: float, shift: float, z: Any, x: Any, s: Any) -> Any:
-    z[at] = x[at] + s[at]  # Reading it back rounds the sum as `x + s` does.
-    deviation = fma(z[at], scale, -shift)
-    return join(deviation, deviation * deviation)
+def write_output(at: Any, statistics: Any, inputs: Any, parameters: Any, y: Any, ahead: int) -> None:
+    (scale, shift, offset, rstd, _), (z, x, s), (weight, bias) = statistics, inputs, parameters
+    prefetch(x, at, ahead)  # Keeps memory busy with the next token while this one is computed.
+    prefetch(s, at, ahead)
+    unit = fma(fma(z[at], scale, -shift), rstd, -offset * rstd)
+    if present(weight):
+        y[at] = fma(unit, weight[at], bias[at]) if present(bias) else unit * weight[at]
+    else:
+        y[at] = unit + bias[at] if present(bias) else unit
 
 
 @inline
@@ -117,24 +111,13 @@ def gradient_moments(at: Any, scale: float, shift: float, z: Any, grad_y: Any, w
 
 
 @inline
-def write_output(at: Any, statistics: Any, z: Any, weight: Any, bias: Any, y: Any, streams: Any, ahead: int) -> None:
-    prefetch(streams[0], at, ahead)  # Keeps memory busy with the next token while this one is computed.
-    prefetch(streams[1], at, ahead)
-    scale, shift, offset, rstd, _ = statistics
-    value = fma(fma(z[at], scale, -shift), rstd, -offset * rstd)
-    if present(weight):
-        y[at] = fma(value, weight[at], bias[at]) if present(bias) else value * weight[at]
-    else:
-        y[at] = value + bias[at] if present(bias) else value
-
-
-@inline
-def write_gradients(at: Any, statistics: Any, center: bool, rows: Any, outputs: Any, ahead: int) -> None:
-    z, grad_y, weight, grad_sum = rows
+def write_gradients(
+    at: Any, statistics: Any, center: bool, inputs: Any, grad_sum: Any, outputs: Any, ahead: int
+) -> None:
+    (scale, shift, offset, rstd, means), (z, grad_y, weight) = statistics, inputs
     grad_z, weight_sums, bias_sums = outputs
     prefetch(z, at, ahead)
     prefetch(grad_y, at, ahead)
-    scale, shift, offset, rstd, means = statistics
     along_ones = lane(means, 2) if center else 0.0
     along_unit = (lane(means, 3) - offset * lane(means, 2)) * rstd
     unit, grad = fma(fma(z[at], scale, -shift), rstd, -offset * rstd), grad_y[at]
@@ -154,73 +137,64 @@ def add_up_blocks(at: Any, sums: Any, blocks: int, stride: int, result: Any) -> 
     total = sums[slot]
     lost = total - total
     for block in range(1, blocks):
-        total, lost = add_compensated(total, lost, advance(sums, block * stride)[slot])
+        total, lost = add_compensated(total, lost, simd.advance(sums, block * stride)[slot])
     result[at] = total
 
 
-measure, add_and_measure = measuring(moments, 2), measuring(add_then_moments, 2)
-measure_gradient = measuring(gradient_moments, 4)
+measure_token, measure_token_gradient = measuring(moments, 2), measuring(gradient_moments, 4)
 write_token, write_token_gradients = each_column(write_output), each_column(write_gradients)
 write_parameter_gradient = each_column(add_up_blocks)
 
 
-def forward(token: str, residual: str, parameter: str) -> Kernel:
-    """The kernel over tokens, for these dtypes. `residual` is empty when nothing is added."""
-    adds, residual = bool(residual), residual or token
+def forward(token: str, residual: str, weight: str, bias: str) -> Kernel:
+    """The kernel over tokens."""
     prefetched_width = PREFETCHED_WIDTH[token]
 
     def kernel(begin: int, end: int, args: Any) -> None:
-        width, eps, center = args[0], as_float(args[1]), args[2] != 0
-        weight, bias = row_at(parameter, args[5], 0), row_at(parameter, args[6], 0)
+        width, eps, center = args[0], simd.as_float(args[1]), args[2] != 0
+        x_at, s_at, y_at, z_at = args[3], args[4], args[7], args[8]
+        parameters = row_at(weight, args[5], 0), row_at(bias, args[6], 0)
         ahead = width if width <= prefetched_width else 0
         for index in range(begin, end):
             at = index * width
-            x, s = row_at(token, args[3], at), row_at(residual, args[4], at)
-            y, z = row_at(token, args[7], at), row_at(token, args[8], at)
-            if adds:
-                statistics = add_and_measure(width, eps, center, (z, x, s))
-                write_token(z, width, (statistics, z, weight, bias, y, (x, s), ahead))
-            else:
-                statistics = measure(width, eps, center, (z,))
-                write_token(z, width, (statistics, z, weight, bias, y, (x, y), ahead))
+            inputs = row_at(token, z_at, at), row_at(token, x_at, at), row_at(residual, s_at, at)
+            statistics = measure_token(width, eps, center, inputs)
+            write_token(inputs[0], width, (statistics, inputs, parameters, row_at(token, y_at, at), ahead))
 
     return kernel
 
 
-def backward(token: str, parameter: str) -> Kernel:
-    """The kernel over blocks of tokens. Each block has its own row of sums for the parameters' gradients."""
-    number = "float64" if token == "float64" else "float32"
+def backward(token: str, weight: str, grad_sum: str, weight_sums: str, bias_sums: str) -> Kernel:
+    """The kernel over blocks of tokens. Each block has its own rows of sums for the parameters' gradients."""
     prefetched_width = PREFETCHED_WIDTH[token]
 
     def kernel(begin: int, end: int, args: Any) -> None:
-        width, eps, center, tokens, block_size = args[0], as_float(args[1]), args[2] != 0, args[3], args[4]
-        weight = row_at(parameter, args[7], 0)
+        width, eps, center, tokens, block_size = args[0], simd.as_float(args[1]), args[2] != 0, args[3], args[4]
+        z_at, grad_y_at, weight_at, grad_sum_at, grad_z_at = args[5], args[6], args[7], args[8], args[9]
         ahead = width if width <= prefetched_width else 0
         for block in range(begin, end):
-            weight_sums, bias_sums = row_at(number, args[10], block * width), row_at(number, args[11], block * width)
-            clear(weight_sums, width)
-            clear(bias_sums, width)
+            sums = row_at(weight_sums, args[10], block * width), row_at(bias_sums, args[11], block * width)
+            simd.clear(sums[0], width)
+            simd.clear(sums[1], width)
             for index in range(block * block_size, min((block + 1) * block_size, tokens)):
                 at = index * width
-                z, grad_y = row_at(token, args[5], at), row_at(token, args[6], at)
-                grad_sum, grad_z = row_at(token, args[8], at), row_at(token, args[9], at)
-                statistics = measure_gradient(width, eps, center, (z, grad_y, weight))
-                rows, outputs = (z, grad_y, weight, grad_sum), (grad_z, weight_sums, bias_sums)
-                write_token_gradients(z, width, (statistics, center, rows, outputs, ahead))
+                inputs = row_at(token, z_at, at), row_at(token, grad_y_at, at), row_at(weight, weight_at, 0)
+                carried, outputs = row_at(grad_sum, grad_sum_at, at), (row_at(token, grad_z_at, at), sums[0], sums[1])
+                statistics = measure_token_gradient(width, eps, center, inputs)
+                write_token_gradients(inputs[0], width, (statistics, center, inputs, carried, outputs, ahead))
 
     return kernel
 
 
-def parameter_gradients(token: str, parameter: str) -> Kernel:
-    """The kernel over groups of LANES columns that adds up the blocks' sums, in one order whatever the number of threads."""
-    number = "float64" if parameter == "float64" else "float32"
+def parameter_gradients(token: str, number: str, parameter: str) -> Kernel:
+    """The kernel over groups of LANES columns that adds up the blocks' sums, in one order on any number of threads."""
 
     def kernel(begin: int, end: int, args: Any) -> None:
         width, blocks = args[0], args[1]
         begin, end = begin * LANES, min(end * LANES, width)
         for which in range(2):
-            sums, result = row_at(number, args[2 + which], begin), row_at(parameter, args[4 + which], begin)
-            if present(result):
+            if args[4 + which]:
+                sums, result = row_at(number, args[2 + which], begin), row_at(parameter, args[4 + which], begin)
                 write_parameter_gradient(row_at(token, 0, 0), end - begin, (sums, blocks, width, result))
 
     return kernel

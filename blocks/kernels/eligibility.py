@@ -11,19 +11,21 @@ import torch
 from torch import Tensor, nn
 from torch._C import _are_functorch_transforms_active, _is_tracing
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils import _python_dispatch
 
 from ..checks import DTYPES
 
+CPU = torch.device("cpu")
 PLAIN = (Tensor, nn.Parameter)
 # The Triton kernels have not run on a GPU yet, so CUDA tensors reach them by backend="fused" only.
 AUTOMATIC = {"cpu"}
 MODULES = {"cpu": "cpu", "cuda": "cuda"}
 
 
-def obstacle(tensors: tuple[Tensor | None, ...], compiling: bool) -> str | None:
+def obstacle(tensors: tuple[Tensor | None, ...]) -> str | None:
     """Why no kernel may run on these checked tensors now, or None."""
-    if reason := _mode_obstacle(compiling):
+    if reason := _mode_obstacle():
         return reason
     for tensor in tensors:
         if tensor is None:
@@ -31,7 +33,7 @@ def obstacle(tensors: tuple[Tensor | None, ...], compiling: bool) -> str | None:
         if type(tensor) not in PLAIN:
             return f"{type(tensor).__name__} is a tensor subclass"
         try:
-            if not compiling and (tensor.is_neg() or (not tensor.data_ptr() and tensor.numel())):
+            if tensor.is_neg() or (not tensor.data_ptr() and tensor.numel()):
                 return "a tensor's values are not in its memory"
         except RuntimeError:  # Batched gradients and sparse tensors have no pointer.
             return "a tensor has no plain memory"
@@ -44,7 +46,7 @@ def is_usual_call(x: Any, s: Any, weight: Any, bias: Any) -> bool:
     For one token the checks take longer than the kernel, so this asks each tensor each question once.
     Whatever it refuses takes `check_tensors` and `obstacle`, which can say why.
     """
-    if type(x) is not Tensor or _mode_obstacle(False):
+    if _mode_obstacle() or type(x) is not Tensor:
         return False
     try:
         shape, dtype = x.shape, x.dtype
@@ -67,15 +69,16 @@ def is_usual_call(x: Any, s: Any, weight: Any, bias: Any) -> bool:
     return features != (0,)
 
 
-def _mode_obstacle(compiling: bool) -> str | None:
+def _mode_obstacle() -> str | None:
+    # The compiler fuses the reference with its neighbours, which beats calling the kernel as a registered operator.
+    if is_dynamo_compiling():
+        return "the model is being compiled"
     if _are_functorch_transforms_active():
         return "a torch.func transform is active"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation is active"
-    if compiling:  # The kernel becomes a registered operator, which an exported model could not run.
-        return "the model is being exported" if torch.compiler.is_exporting() else None
     if _is_tracing() or _python_dispatch.is_in_torch_dispatch_mode():
-        return "operations are being traced"
+        return "operations are being traced or exported"
     return None
 
 

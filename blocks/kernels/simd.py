@@ -34,8 +34,9 @@ class Vector(types.Type):
 
 class Row(types.Type):
     def __init__(self, stored: str) -> None:
-        self.stored, self.number = stored, types.float64 if stored == "float64" else types.float32
-        self.llvm = STORED[stored].as_pointer()
+        self.present, self.stored = not stored.startswith("no_"), stored.removeprefix("no_")
+        self.number = types.float64 if self.stored == "float64" else types.float32
+        self.llvm = STORED[self.stored].as_pointer()
         super().__init__(f"Row({stored})")
 
 
@@ -124,13 +125,13 @@ def in_lane_order(_: Any, at: Index) -> Any:
 
 @intrinsic(prefer_literal=True)
 def row_at(_: Any, stored: Any, address: Any, offset: Any) -> Any:
-    """The row `offset` numbers after `address`. Address 0 stands for an absent tensor and stays 0."""
+    """The row `offset` numbers after `address`."""
+    row = Row(stored.literal_value)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        base = builder.inttoptr(args[1], signature.return_type.llvm)
-        return builder.select(cgutils.is_null(builder, base), base, builder.gep(base, [args[2]]))
+        return builder.gep(builder.inttoptr(args[1], row.llvm), [args[2]])
 
-    return Row(stored.literal_value)(stored, types.int64, types.int64), emit
+    return row(stored, types.int64, types.int64), emit
 
 
 @intrinsic
@@ -143,7 +144,7 @@ def clear(_: Any, row: Row, count: Any) -> Any:
     """Set the first `count` numbers to zero, unless the row is absent."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        with builder.if_then(cgutils.is_not_null(builder, args[0])):
+        if row.present:
             cgutils.memset(builder, args[0], builder.mul(args[1], I64(context.get_abi_sizeof(STORED[row.stored]))), 0)
 
     return types.none(row, types.int64), emit
@@ -156,7 +157,7 @@ def as_float(_: Any, bits: Any) -> Any:
 
 @intrinsic
 def present(_: Any, row: Row) -> Any:
-    return types.boolean(row), lambda context, builder, signature, args: cgutils.is_not_null(builder, args[0])
+    return types.boolean(row), lambda *_: ir.IntType(1)(row.present)
 
 
 @intrinsic
@@ -167,7 +168,8 @@ def prefetch(_: Any, row: Row, at: Index, ahead: Any) -> Any:
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
         target = builder.bitcast(builder.gep(args[0], [builder.add(*args[1:])]), cgutils.voidptr_t)
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [target, I32(0), I32(3), I32(1)])
+        if row.present:
+            builder.call(function, [target, I32(0), I32(3), I32(1)])
 
     return types.none(row, at, types.int64), emit
 
