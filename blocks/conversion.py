@@ -73,7 +73,8 @@ def _replacement(module: Any) -> tuple[type[nn.Module], dict[str, Any]]:
     if "forward" in vars(module):
         raise _Unlike("its forward method has been replaced")
     eps: Any = next((getattr(module, name) for name in EPS_NAMES if hasattr(module, name)), math.nan)
-    if not (eps is None and type(module) is nn.RMSNorm) and not (isinstance(eps, (int, float)) and 0 < eps < math.inf):
+    usable = isinstance(eps, (int, float)) and 0 < eps < math.inf
+    if not (usable or (eps is None and type(module) is nn.RMSNorm)):
         raise _Unlike("it has no positive eps")
     if type(module) in (nn.LayerNorm, nn.RMSNorm):
         return LayerNorm if type(module) is nn.LayerNorm else RMSNorm, {}
@@ -93,7 +94,7 @@ def _replacement(module: Any) -> tuple[type[nn.Module], dict[str, Any]]:
     return (RMSNorm, attributes) if rule == "input" else (RecastRMSNorm, attributes | {"result_dtype": rule})
 
 
-def _probe(module: Any, eps: float) -> str:
+def _probe(module: Any, eps: Any) -> str:
     """Check on a copy that the module computes RMSNorm, and return its rule for the result's dtype."""
     width, twin = module.weight.numel(), copy.copy(module)
     generator = torch.Generator().manual_seed(0)

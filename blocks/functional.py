@@ -14,7 +14,7 @@ from torch import Tensor
 from . import reference
 from .checks import BACKENDS, check_choice, check_eps, check_tensors, not_a_tensor
 from .kernels import fused
-from .kernels.eligibility import CPU, device_obstacle, is_usual_call, obstacle
+from .kernels.eligibility import CPU, device_obstacle, is_usual_call, kernels_for, obstacle
 
 _TINY = torch.finfo(torch.float32).tiny
 
@@ -88,8 +88,8 @@ def normalize(
     """Every public function and module ends here. Returns the normalized tokens and, with `keep_sum`, x + s."""
     if type(eps) is not float or not _TINY <= eps <= 1e30:
         eps = _usable_eps(eps, x, center)
-    if backend in ("auto", "fused") and is_usual_call(x, s, weight, bias):
-        return fused.normalize(x, s, weight, bias, eps, center, keep_sum, CPU)
+    if backend in ("auto", "fused") and is_usual_call(x, s, weight, bias) and (kernels := kernels_for(CPU)):
+        return fused.normalize(x, s, weight, bias, eps, center, keep_sum, kernels)
     if getattr(x, "is_nested", False):
         z = x if s is None else x + s
         return _map_nested(lambda tokens: normalize(tokens, None, weight, bias, eps, center, backend, False)[0], z), z
@@ -103,10 +103,10 @@ def normalize(
     if backend == "fused" and torch.compiler.is_dynamo_compiling():  # The kernel runs between two compiled graphs.
         return torch.compiler.disable(normalize)(x, s, weight, bias, eps, center, backend, keep_sum)
     if backend != "reference":
-        reason = device_obstacle(x, backend == "auto") or obstacle((x, s, weight, bias))
+        reason = obstacle((x, s, weight, bias)) or device_obstacle(x, backend == "auto")
         if reason is None:
             x, s, weight, bias = fused.arrange(x, s, weight, bias)
-            return fused.normalize(x, s, weight, bias, eps, center, keep_sum, x.device)
+            return fused.normalize(x, s, weight, bias, eps, center, keep_sum, kernels_for(x.device))
         if backend == "fused":
             raise ValueError(f'backend="fused" cannot run because {reason}. Use backend="auto".')
     z = x if s is None else x + s

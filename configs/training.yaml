@@ -1,7 +1,7 @@
 # What every experiment that trains starts from. docs/experiments.md explains each key.
 task: train
 data:
-  path: null
+  path: ???
   context: 32
   batch_size: 16
   val_tokens: 8192

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import platform
 import re
+import shutil
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from torch import Tensor
 from . import files
 from .accuracy import Norm, hard_tokens, parameter_errors, token_errors
 from .display import png, print_table
+from .identity import run_id
 from .model_costs import measure_models
 from .settings import Benchmark, BenchmarkSettings, UserError
 from .speed import EPS, OURS, PYTORCH, measure_grid
@@ -30,8 +32,11 @@ CELL = ["allocator", "operation", "direction", "dtype", "tokens", "width"]
 def run(settings: BenchmarkSettings, folder: Path) -> None:
     grid = settings.benchmark
     hardware = _describe(torch.device(grid.device))
-    files.claim(folder, "benchmark", settings)
+    files.claim(folder, run_id(settings), settings)
     print(hardware)
+    if grid.compile and not any(map(shutil.which, [os.environ.get("CXX", "g++"), "clang++", "cl"])):
+        print("torch.compile is left out: it needs a C++ compiler.")
+        grid = grid.model_copy(update={"compile": False, "compiled_block": False})
     allocators = grid.allocators if platform.libc_ver()[0] == "glibc" else ["default"]
     timings = pd.DataFrame([row for allocator in allocators for row in _in_fresh_process(grid, allocator)])
     files.write_csv(folder / "benchmark.csv", timings)

@@ -16,6 +16,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
 
 from .identity import run_name
 from .invocation import Stop, invocation
@@ -45,10 +46,12 @@ def main() -> None:
             raise stop.args[0] from None
         finally:
             invocation.cleanup.close()
-    except (UserError, HydraException, OmegaConfBaseException, OSError) as error:
+    except (UserError, HydraException, OmegaConfBaseException, YAMLError, OSError) as error:
         sys.exit(f"addnorm: {_brief(error)}")
-    except BrokenExecutor:
-        sys.exit(f"addnorm: a worker was killed, perhaps for lack of memory. {_how_to_continue()}")
+    except RuntimeError as error:
+        if not (isinstance(error, BrokenExecutor) or type(error).__module__.startswith("submitit")):
+            raise
+        sys.exit(f"addnorm: a job was lost: {str(error).strip().splitlines()[0]}\n{_how_to_continue()}")
     except KeyboardInterrupt:
         print(f"\nInterrupted. {_how_to_continue()}", file=sys.stderr)
         sys.exit(130)
@@ -87,9 +90,15 @@ def _is_sweep(argument: str) -> bool:
 def _make_config_dir_importable() -> None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config-dir", "-cd")
+    parser.add_argument("--cfg", "-c")  # Or argparse would take -c for -cd.
     known, others = parser.parse_known_args()
     if known.config_dir:
         folder = os.path.abspath(known.config_dir)
-        sys.argv[1:] = ["--config-dir", folder, *others]  # Hydra takes no flag between two overrides.
+        sys.argv[1:] = [
+            "--config-dir",
+            folder,
+            *["--cfg", known.cfg] * bool(known.cfg),
+            *others,
+        ]  # Hydra takes no flag between two overrides.
         sys.path.append(folder)
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), folder]))

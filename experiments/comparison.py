@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -29,7 +30,8 @@ def cells(runs: pd.DataFrame) -> pd.DataFrame:
 def summarize(runs: pd.DataFrame, baseline: str) -> pd.DataFrame:
     """One row for each setting and variant, best first."""
     by_seed = scored(runs).set_index(["setting", "variant", "lr", "seed"]).score.sort_index()
-    rows, differences = [], {}
+    rows: list[dict[str, Any]] = []
+    differences = {}
     for setting, table in cells(runs).groupby("setting", sort=False):
         best = table.sort_values("loss", kind="stable").drop_duplicates("variant").set_index("variant", drop=False)
         for variant, cell in best.iterrows():

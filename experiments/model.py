@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from blocks import TransformerStack
+from blocks import SublayerWrapper, TransformerStack
 from blocks.sublayers import Projection
 
 from . import user_code
@@ -35,7 +35,9 @@ class CharacterModel(nn.Module):
         for module in self.modules():
             if isinstance(module, Projection):
                 module.reset_parameters()
-        if model.init == "gpt2":
+        terms = [wrapper.ordering for wrapper in self.stack.modules() if isinstance(wrapper, SublayerWrapper)]
+        # An ordering that already scales with depth is not scaled twice.
+        if model.init == "gpt2" and all(own.init_scale == own.input_scale == 1 for own in terms):
             for block in self.stack.blocks:
                 for sublayer in "attention", "feed_forward":
                     block.get_parameter(f"{sublayer}.output.weight").detach().div_((2 * model.depth) ** 0.5)

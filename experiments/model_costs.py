@@ -13,8 +13,8 @@ from .speed import verify
 from .timing import median_seconds
 
 # (batch, tokens, width, heads): the ablation's size, and a block of BERT's width.
-SIZES = [(16, 32, 64, 4), (4, 128, 768, 12)]
-DEPTH, ROUNDS = 2, 4
+SIZES = [(16, 32, 64, 4), (2, 128, 768, 12)]
+DEPTH = 2
 
 
 def measure_models(grid: Benchmark) -> list[dict[str, Any]]:
@@ -79,5 +79,5 @@ def _step_milliseconds(models: dict[str, nn.Module], x: Tensor, grid: Benchmark,
         for name, model in models.items()
     }
     # The differences are a few percent, so this takes more samples than a cell of the grid does.
-    samples = [median_seconds(calls, grid.rounds, x.device) for _ in range(ROUNDS)]
-    return {name: 1000 * sum(sample[name] for sample in samples) / ROUNDS for name in models}
+    times = median_seconds(calls, 15 * grid.rounds, x.device, seconds_each=0.4 * grid.rounds)
+    return {name: 1000 * seconds for name, seconds in times.items()}

@@ -18,6 +18,7 @@ from .batches import TextData
 from .diagnostics import output_change, quiet_output
 from .display import print_table
 from .fitting import fit, outcome
+from .identity import run_id
 from .model import CharacterModel
 from .settings import Choice, PapersSettings
 
@@ -32,8 +33,7 @@ class Finding:
 
 
 def run(settings: PapersSettings, folder: Path) -> None:
-    TextData(settings.data, settings.seed)  # A bad text is refused before anything is measured.
-    files.claim(folder, "papers", settings)
+    files.claim(folder, run_id(settings), settings)
     studies = [stream_lengths, gradient_slopes, warm_up, model_updates, curse_of_depth]
     findings = [finding for study in track(studies, "Measuring") for finding in study(settings)]
     rows = [asdict(finding) | {"holds": bool(finding.holds)} for finding in findings]

@@ -54,7 +54,7 @@ def loss_against_rate(runs: pd.DataFrame, styles: Styles) -> Figure:
 def training_curves(out: Path, best_runs: pd.DataFrame, styles: Styles) -> Figure:
     figure, (losses, changes) = _figure(1, 2, styles, 10, 3.8)
     for variant, metrics in _tables(out, best_runs, "metrics.csv").items():
-        means = metrics.groupby("step").mean()
+        means = metrics.groupby("step").mean().replace(np.inf, np.nan)
         losses.plot(means.train_loss.dropna(), markevery=0.2, **styles[variant])
         changes.plot(means.output_change.dropna(), **styles[variant])
     losses.set(xlabel="step", ylabel="training loss (nats)", title="Training loss")

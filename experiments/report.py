@@ -26,15 +26,16 @@ def run(settings: ReportSettings, folder: Path) -> None:
 def publish(out: Path, baseline: str | None) -> None:
     runs, plan = read_runs(out), files.read_json(out / "sweep.json") or {"commands": [], "runs": [], "baseline": None}
     variants = sorted(runs.variant.unique())
+    newest = runs.groupby("variant").finished.max()  # Of two versions of a user's code, the later is the baseline.
+    candidates = sorted(variants, key=lambda variant: (variant.partition("[")[0], -newest[variant]))
     if plan["baseline"] and not baseline:  # An unfinished sweep may have no run of its baseline yet.
-        baseline = choose_baseline(plan["baseline"], [*variants, *plan["variants"]])
-    else:
-        baseline = choose_baseline(baseline, variants)
+        baseline, candidates = plan["baseline"], candidates + plan["variants"]
+    baseline = choose_baseline(baseline, candidates)
     summary = comparison.summarize(runs, baseline)
     cautions = comparison.cautions(runs, summary)
     if missing := len(set(plan["runs"]) - set(runs.run)):
         cautions.insert(0, f"This sweep is unfinished: {missing} of {len(plan['runs'])} planned runs have no result.")
-    files.write_csv(out / "runs.csv", runs.drop(columns=["arguments", "setting_values"]))
+    files.write_csv(out / "runs.csv", runs.drop(columns=["arguments", "setting_values", "finished"]))
     files.write_csv(out / "summary.csv", summary)
 
     styles = plots.styles_for(variants)

@@ -18,8 +18,10 @@ OUTCOME = ["status", "val_loss", "initial_loss", "frequency_loss", "seconds", "e
 
 
 def read_runs(out: Path) -> pd.DataFrame:
-    paths = sorted([*out.glob("*/result.json"), *out.glob("result.json")])
-    results = {path.parent: files.read_json(path) or {} for path in paths if (path.parent / ".run").exists()}
+    # By owner, so that a run that is here twice, copied or once trained alone, counts as one seed.
+    markers = [*out.glob(".run"), *sorted(out.glob("*/.run"))]
+    folders = {path.read_bytes(): path.parent for path in markers if path.with_name("result.json").exists()}
+    results = {folder: files.read_json(folder / "result.json") or {} for folder in folders.values()}
     results = {folder: result for folder, result in results.items() if "settings" in result}
     if not results:
         raise UserError(f"{out} holds no finished training run. Give out= the folder of a sweep.")
@@ -48,6 +50,7 @@ def read_runs(out: Path) -> pd.DataFrame:
                 "run": str(folder.relative_to(out)),
                 "arguments": result["arguments"],
                 "setting_values": values,
+                "finished": (folder / "result.json").stat().st_mtime,
             }
         )
     runs = pd.DataFrame(rows).astype({"val_loss": float, "initial_loss": float, "frequency_loss": float})
@@ -64,7 +67,10 @@ def read_runs(out: Path) -> pd.DataFrame:
 
 
 def choose_baseline(wanted: str | None, variants: Sequence[str]) -> str:
-    """`wanted` is a variant or just its ordering. Without it the baseline is pre-LN, or else the first variant."""
+    """`wanted` is a variant or just its ordering. Without it the baseline is pre-LN, or else the first variant.
+
+    Among namesakes the first in `variants` wins.
+    """
     name = wanted or "pre"
     for prefix in name, f"{name}/layer", f"{name}/":
         matches = [

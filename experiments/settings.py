@@ -1,9 +1,13 @@
 """The type and range of every config key. Defaults are in the YAML files."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from omegaconf import DictConfig, OmegaConf
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+
+from blocks.orderings import ORDERINGS
+from blocks.residual import NORMS
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -141,7 +145,7 @@ def read_settings(config: DictConfig) -> Settings:
     if values.get("task") not in TASKS:
         raise UserError(f"task must be one of {', '.join(TASKS)}. Start an experiment's file with `defaults: [train]`.")
     try:
-        return TASKS[values["task"]].model_validate(values)
+        settings = TASKS[values["task"]].model_validate(values)
     except ValidationError as error:
         problems = [
             ".".join(map(str, problem["loc"]))
@@ -149,3 +153,10 @@ def read_settings(config: DictConfig) -> Settings:
             for problem in error.errors()
         ]
         raise UserError("; ".join(problems) + ".") from None
+    for group, names in ("ordering", ORDERINGS), ("norm", NORMS):
+        choice = getattr(settings, group)
+        if choice.name not in names and not choice.model_extra:
+            raise UserError(f"{group}={choice.name} is none of {', '.join(names)}, and has no _target_.")
+    if isinstance(settings, PapersSettings) and settings.model.dim % math.lcm(settings.model.heads, 2):
+        raise UserError(f"model.heads={settings.model.heads}, and DeepNet's 2, must divide model.dim.")
+    return settings

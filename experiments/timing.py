@@ -6,11 +6,13 @@ from collections.abc import Callable
 
 import torch
 
-SAMPLE_SECONDS, SECONDS_EACH, FEWEST_ROUNDS = 0.01, 1.5, 3
+SAMPLE_SECONDS, FEWEST_ROUNDS = 0.01, 3
 
 
-def median_seconds(calls: dict[str, Callable[[], object]], rounds: int, device: torch.device) -> dict[str, float]:
-    """The median time of one call of each. A slow one leaves early, once it has had its share of time."""
+def median_seconds(
+    calls: dict[str, Callable[[], object]], rounds: int, device: torch.device, seconds_each: float = 1.5
+) -> dict[str, float]:
+    """The median time of one call of each. A slow one leaves early, once it has had `seconds_each`."""
     repeats = {}
     for name, call in calls.items():
         _seconds(call, 2, device)  # Compiles, and fills caches.
@@ -18,7 +20,7 @@ def median_seconds(calls: dict[str, Callable[[], object]], rounds: int, device: 
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for turn in range(rounds):
         for name, call in calls.items():
-            if turn < FEWEST_ROUNDS or sum(samples[name]) * repeats[name] < SECONDS_EACH:
+            if turn < FEWEST_ROUNDS or sum(samples[name]) * repeats[name] < seconds_each:
                 call()  # The previous entrant left the caches and the heap in its own state.
                 samples[name].append(_seconds(call, repeats[name], device))
     return {name: statistics.median(values) for name, values in samples.items()}

@@ -13,6 +13,7 @@ from blocks import Ordering, SublayerWrapper
 
 from . import files, user_code
 from .display import literal, png, print_table
+from .identity import run_id
 from .settings import ToySettings
 
 OFFSETS = [0.0, 5.0, -3.0, 20.0, -12.0, 1.0, 8.0, 2.0]
@@ -55,8 +56,8 @@ def run(settings: ToySettings, folder: Path) -> None:
         precomputed = wrapper.norm_in is None and wrapper.ordering.input_scale == 1
         return wrapper(x, sublayer(x) if precomputed else sublayer)
 
+    files.claim(folder, run_id(settings), settings)
     wrapper = wrap(user_code.build(settings.ordering), user_code.build(settings.norm))
-    files.claim(folder, "toy", settings)
     stages, y = _traced(wrapper, x, step)
     summed = stages.get("sum", y)
     others_perturbed = x + torch.randn_like(x) * (torch.arange(len(x)) != SHOWN)[:, None]

@@ -20,6 +20,7 @@ from . import files
 from .identity import identity, run_id
 from .invocation import invocation
 from .settings import TrainSettings, UserError
+from .text import load_corpus
 
 METRICS = ["step", "train_loss", "val_loss", "lr", "output_change"]
 
@@ -34,9 +35,10 @@ def run(settings: TrainSettings, folder: Path) -> None:
     elif multiprocessing.parent_process():
         _end_with_parent()
     files.check_owner(folder, name)
-    if alone and int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_PROCID") or 0):
+    rank = int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_PROCID") or 0)
+    if rank and settings.trainer.devices > 1:
         if not _finished(folder):  # A further rank of DDP trains, and leaves the folder to the first.
-            _train(settings, folder, alone)
+            _train(settings, folder, alone, identity(settings)["data"]["sha256"])
         return
 
     with FileLock(folder / ".lock"):  # Another command, or a worker that outlived one, may be on this run.
@@ -71,16 +73,16 @@ def _attempt(settings: TrainSettings, folder: Path, name: str, alone: bool) -> d
     for leftover in folder.glob(".*.partial"):
         leftover.unlink()
     files.claim(folder, name, settings)
-    started = time.monotonic()
+    started, known = time.monotonic(), identity(settings)
     try:
-        result, history = _train(settings, folder, alone)
+        result, history = _train(settings, folder, alone, known["data"]["sha256"])
         files.write_csv(folder / "metrics.csv", pd.DataFrame(history["metrics"], columns=METRICS))
         if history["blocks"]:
             files.write_csv(folder / "diagnostics.csv", pd.DataFrame(history["blocks"]))
     except Exception as error:  # Recorded, so that one run cannot stop a sweep.
         message = f"{type(error).__name__}: {error}"
         result = {"status": "failed", "val_loss": None, "error": message, "traceback": traceback.format_exc()}
-    hydra, known = HydraConfig.get(), identity(settings)
+    hydra = HydraConfig.get()
     config_dirs = [s.path for s in hydra.runtime.config_sources if s.provider == "command-line"]
     result |= {
         "seconds": time.monotonic() - started,
@@ -93,9 +95,11 @@ def _attempt(settings: TrainSettings, folder: Path, name: str, alone: bool) -> d
     return result
 
 
-def _train(settings: TrainSettings, folder: Path, alone: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+def _train(settings: TrainSettings, folder: Path, alone: bool, sha256: str) -> tuple[dict[str, Any], dict[str, Any]]:
     from .fitting import fit, outcome  # Lightning takes seconds to import, and a finished run needs none of it.
 
+    if load_corpus(settings.data).sha256 != sha256:
+        raise UserError(f"{settings.data.path} changed as the run was starting.")
     learner = fit(settings, folder / "last.ckpt", alone)
     return outcome(learner), learner.history
 

@@ -3,8 +3,8 @@
 import ast
 import functools
 import hashlib
-import inspect
-import site
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,46 +20,49 @@ def build(choice: Choice) -> Any:
 
 
 def fingerprint(choice: Choice) -> str | None:
-    """A hash of the file that holds the choice's `_target_` and of the user's files that it imports."""
+    """A hash of the files that the choice's targets name, and of the user's files that those import."""
     if not (arguments := choice.model_extra):
         return None
     if "_target_" not in arguments:
         raise UserError(f"{choice.name} has {', '.join(arguments)} but no _target_ to pass them to.")
-    return _fingerprint_target(arguments["_target_"])
+    return hashlib.sha256(b"".join(map(_source, _targets(arguments)))).hexdigest()[:12]
+
+
+def _targets(node: Any) -> Iterator[str]:
+    if isinstance(node, dict) and "_target_" in node:
+        looks_up = str(node["_target_"]).startswith("hydra.utils.get_")
+        yield str(node.get("path") if looks_up else node["_target_"])
+    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        yield from _targets(child)
 
 
 @functools.cache  # As Python caches the module: an edit made while this process runs changes neither.
-def _fingerprint_target(target: str) -> str:
+def _source(target: str) -> bytes:
     try:
-        module = inspect.getmodule(hydra.utils.get_object(target))
+        hydra.utils.get_object(target)
     except (ImportError, ValueError) as error:
         reason = error.__cause__ or error
-        raise UserError(
-            f"cannot load {target}: {reason}. Its Python file belongs in the --config-dir folder."
-        ) from None
-    if module is None or not module.__file__ or module.__name__.partition(".")[0] == "blocks":
-        return target
-    file = Path(module.__file__)
-    root = file.parents[module.__name__.count(".") + (file.stem == "__init__")]
-    files = {file}
-    if str(root) not in site.getsitepackages():
-        _add_imports(root.joinpath(*target.split(".")[:-1]).with_suffix(".py"), root, files)  # It may re-export.
-        _add_imports(file, root, files)
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).hexdigest()[:12]
+        raise UserError(f"cannot load {target}: {reason}. Its file belongs in the --config-dir folder.") from None
+    parts, files = target.split("."), set[Path]()
+    top = sys.modules[parts[0]]
+    places = getattr(top, "__path__", None) or filter(None, [getattr(top, "__file__", None)])
+    for root in (Path(place).parent for place in places):
+        # Installed libraries are not the user's code, and some are very large.
+        if parts[0] not in {"blocks", *sys.stdlib_module_names} and root.name not in ("site-packages", "dist-packages"):
+            _add_module(root, parts, root, files)
+    return b"".join(path.read_bytes() for path in sorted(files))
 
 
-def _add_imports(file: Path, root: Path, found: set[Path]) -> None:
-    if not file.is_file():
-        return
-    found.add(file)
-    for node in ast.walk(ast.parse(file.read_bytes())):
-        if isinstance(node, ast.Import):
-            modules = [root.joinpath(*alias.name.split(".")) for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            package = (file.parents[node.level - 1] if node.level else root).joinpath(*(node.module or "").split("."))
-            modules = [package, *(package / alias.name for alias in node.names)]
-        else:
-            continue
-        for module in modules:
-            for candidate in {module.with_suffix(".py"), module / "__init__.py"} - found:
-                _add_imports(candidate, root, found)
+def _add_module(start: Path, parts: list[str], root: Path, found: set[Path]) -> None:
+    """Add each file that importing `parts` from the folder `start` runs, and what those import in turn."""
+    for module in (start.joinpath(*parts[:count]) for count in range(1, len(parts) + 1)):
+        for file in module.with_name(f"{module.name}.py"), module / "__init__.py":
+            if file in found or not file.is_file():
+                continue
+            found.add(file)
+            for node in ast.walk(ast.parse(file.read_bytes())):
+                for alias in node.names if isinstance(node, (ast.Import, ast.ImportFrom)) else ():
+                    level, package = getattr(node, "level", 0), getattr(node, "module", None)
+                    names = f"{package}.{alias.name}" if package else alias.name
+                    if level or names.partition(".")[0] != "blocks":
+                        _add_module(file.parents[level - 1] if level else root, names.split("."), root, found)

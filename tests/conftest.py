@@ -1,8 +1,11 @@
 import os
+import sys
+from unittest.mock import patch
 
+import numpy
 import pytest
 import torch
-from helpers import Backend
+from helpers import Backend, Finished
 from hypothesis import HealthCheck, settings
 
 from blocks.kernels import eligibility
@@ -11,6 +14,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# For the processes that tests start: spinning threads crawl when more of them run than there are cores.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -18,6 +24,30 @@ if not torch.cuda.is_available():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def addnorm(tmp_path, monkeypatch, capsys):
+    """Runs the command in this process, in an empty folder, which saves seconds of imports."""
+    from blocks.experiments import cli, user_code
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["addnorm", *map(str, arguments)])
+        user_code._source.cache_clear()
+        status, message = 0, ""
+        try:
+            cli.main()
+        except SystemExit as stop:
+            status, message = (1, stop.code) if isinstance(stop.code, str) else (stop.code, "")
+        captured = capsys.readouterr()
+        return Finished(status, captured.err + captured.out + message)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    threads = torch.get_num_threads()
+    with patch.dict(os.environ):
+        yield run
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(
@@ -40,7 +70,8 @@ def backend(request, monkeypatch):
         monkeypatch.setitem(eligibility.MODULES, "cpu", "cuda")
         round_bfloat16_to_nearest(monkeypatch)
     eligibility.kernels_for.cache_clear()
-    yield Backend(request.param)
+    with numpy.errstate(over="ignore", invalid="ignore"):  # The interpreter computes with NumPy.
+        yield Backend(request.param)
     eligibility.kernels_for.cache_clear()
 
 

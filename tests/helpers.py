@@ -1,8 +1,10 @@
+import json
 import os
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -16,6 +18,36 @@ ORDERINGS = ["post", "pre", "sandwich", "branch", "deepnorm", "mix", "scaled_pre
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 both_norms = pytest.mark.parametrize("center", [True, False], ids=["layer", "rms"])
+
+
+TINY = ["model.dim=16", "model.depth=2", "data.context=8", "data.val_tokens=64", "trainer.max_steps=6"]
+
+
+class Finished(NamedTuple):
+    status: int
+    output: str
+
+    def succeeded(self):
+        assert self.status == 0, self.output
+        return self.output
+
+
+def run_addnorm(*arguments, cwd=None):
+    """The real command, in a process of its own."""
+    done = subprocess.run([ADDNORM, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, timeout=600)
+    return Finished(done.returncode, done.stderr + done.stdout)
+
+
+def read_result(folder):
+    return json.loads((Path(folder) / "result.json").read_text())
+
+
+def settings_for(*overrides):
+    from blocks.experiments.settings import read_settings
+    from hydra import compose, initialize_config_dir
+
+    with initialize_config_dir(str(ROOT / "configs"), version_base="1.3"):
+        return read_settings(compose("config", list(overrides)))
 
 
 class Backend:

@@ -71,6 +71,24 @@ def test_tensors_changed_after_the_forward_pass_are_checked_again():
         y.sum().backward()
 
 
+def test_parameters_narrowed_before_the_backward_pass_get_gradients_of_their_size():
+    x, _, weight, _ = inputs(4, 768)
+    upstream = torch.randn(4, 768)
+    _, _, grad_bias = cpu.backward(x, upstream, None, weight.bfloat16(), 1e-5, True, True, True)
+    assert_close(grad_bias, upstream.sum(0).bfloat16())
+
+
+def test_without_numba_only_the_fused_backend_fails():
+    code = """
+    import sys, pytest, torch, blocks
+    sys.modules["numba"] = None
+    print(blocks.layer_norm(torch.tensor([1.0, 3.0]), None, None))
+    with pytest.raises(ValueError, match="does not import"):
+        blocks.layer_norm(torch.ones(2), None, None, backend="fused")
+    """
+    assert "[-1.0000,  1.0000]" in run_python(code)
+
+
 def test_lazy_negations_and_zeros_are_not_read_as_memory():
     x, s, weight, bias = (tensor.detach() for tensor in inputs(4, 20))
     assert_close(blocks.post_norm_residual(torch._neg_view(x), s, weight, bias), oracle(-x, s, weight, bias))

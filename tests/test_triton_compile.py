@@ -51,17 +51,20 @@ def test_a_missing_triton_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.delitem(sys.modules, "blocks.kernels.cuda", raising=False)
     eligibility.kernels_for.cache_clear()
-    with pytest.raises(RuntimeError, match="cuda kernels cannot load.*triton"):
-        eligibility.kernels_for(torch.device("cuda"))
+    with pytest.warns(match="cuda kernels cannot load.*triton"):
+        assert eligibility.kernels_for(torch.device("cuda")) is None
+    eligibility.kernels_for.cache_clear()
 
 
-def test_cuda_tensors_reach_the_kernels_only_on_request():
+def test_cuda_tensors_reach_the_kernels_only_on_request(monkeypatch):
+    monkeypatch.setitem(eligibility.MODULES, "cuda", "cpu")  # Any module that imports without Triton.
     with torch._subclasses.FakeTensorMode():
         x = torch.empty(2, 4, device="cuda")
         wide = torch.empty(2, 4, device="cuda", dtype=torch.float64)
     assert eligibility.device_obstacle(x, automatic=True)
     assert eligibility.device_obstacle(x, automatic=False) is None
     assert "float64" in eligibility.device_obstacle(wide, automatic=False)
+    eligibility.kernels_for.cache_clear()
 
 
 @pytest.mark.gpu

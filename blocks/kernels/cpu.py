@@ -107,7 +107,7 @@ def _plan_backward(
     kernel = compiled(cpu_passes.backward, token, weight, token if carries else None, *sums)
     launch = launcher(kernel, blocks, GRAIN // (block_size * width))
     add_up = None
-    if any(wants) and (blocks > 1 or token != number):
+    if any(wants) and (blocks > 1 or token != number or weight not in (None, number)):
         kernel = compiled(cpu_passes.parameter_gradients, token, number, weight or number)
         add_up = launcher(kernel, -(-width // LANES), GRAIN // (blocks * LANES))
     # Patterns for `empty_like`, the quickest way to allocate. Expanded from one number, they hold no memory.

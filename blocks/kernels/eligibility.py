@@ -5,6 +5,7 @@ A kernel writes through pointers that tracers and transforms cannot see, so a ca
 
 import functools
 import importlib
+import warnings
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ def obstacle(tensors: tuple[Tensor | None, ...]) -> str | None:
         if type(tensor) not in PLAIN:
             return f"{type(tensor).__name__} is a tensor subclass"
         try:
-            if tensor.is_neg() or (not tensor.data_ptr() and tensor.numel()):
+            if tensor.is_neg() or (not tensor.data_ptr() and tensor.numel() and not tensor.is_meta):
                 return "a tensor's values are not in its memory"
         except RuntimeError:  # Batched gradients and sparse tensors have no pointer.
             return "a tensor has no plain memory"
@@ -89,13 +90,16 @@ def device_obstacle(x: Tensor, automatic: bool) -> str | None:
         return f"there is no kernel for {device} tensors"
     if device == "cuda" and x.dtype == torch.float64:
         return "the CUDA kernels take no float64"
+    if kernels_for(x.device) is None:
+        return f"the compiler of the {device} kernels (Numba or Triton) does not import"
     return None
 
 
 @functools.cache
 def kernels_for(device: torch.device) -> Any:
-    """The module with `forward` and `backward` for a device."""
+    """The module with `forward` and `backward` for a device, or None with a warning."""
     try:
         return importlib.import_module(f".{MODULES[device.type]}", __package__)
     except ImportError as error:
-        raise RuntimeError(f'The {device.type} kernels cannot load: {error}. Use backend="reference".') from error
+        warnings.warn(f"addnorm's {device.type} kernels cannot load: {error}", stacklevel=2)
+        return None

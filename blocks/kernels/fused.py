@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import reference
 from ..checks import check_tensors
-from .eligibility import CPU, is_usual_call, kernels_for, obstacle
+from .eligibility import is_usual_call, kernels_for, obstacle
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
@@ -21,7 +21,7 @@ def normalize(
     eps: float,
     center: bool,
     keep_sum: bool,
-    device: torch.device,
+    kernels: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """The normalized tokens, and `x + s` at least where `keep_sum` asks for it. The tensors are as `arrange` gives."""
     if torch.is_grad_enabled() and (
@@ -30,8 +30,8 @@ def normalize(
         or (weight is not None and weight.requires_grad)
         or (bias is not None and bias.requires_grad)
     ):
-        return _apply(x, s, weight, bias, (eps, center, device))
-    return kernels_for(device).forward(x, s, weight, bias, eps, center, keep_sum)
+        return _apply(x, s, weight, bias, (eps, center, kernels))
+    return kernels.forward(x, s, weight, bias, eps, center, keep_sum)
 
 
 def arrange(x: Tensor, s: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> list[Any]:
@@ -50,8 +50,8 @@ class _AddNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, s: Tensor | None, weight: Tensor | None, bias: Tensor | None, options: tuple[Any, ...]
     ) -> tuple[Tensor, Tensor | None]:
-        eps, center, device = ctx.options = options
-        y, z = kernels_for(device).forward(x, s, weight, bias, eps, center, s is not None)
+        eps, center, kernels = ctx.options = options
+        y, z = kernels.forward(x, s, weight, bias, eps, center, s is not None)
         ctx.save_for_backward(x if z is None else z, weight)
         ctx.set_materialize_grads(False)
         return y, z
@@ -61,12 +61,12 @@ class _AddNorm(torch.autograd.Function):
         wants_x, wants_s, wants_weight, wants_bias, _ = ctx.needs_input_grad
         grad_z, grad_weight, grad_bias = grad_sum, None, None
         if grad_y is not None:
-            (z, weight), (eps, center, device) = ctx.saved_tensors, ctx.options
+            (z, weight), (eps, center, kernels) = ctx.saved_tensors, ctx.options
             backward: Callable[..., Gradients]
             if torch.is_grad_enabled():
                 backward = _reference_backward
-            elif grad_sum is None and device is CPU and is_usual_call(z, grad_y, weight, None):
-                backward = kernels_for(CPU).backward
+            elif grad_sum is None and is_usual_call(z, grad_y, weight, None):
+                backward = kernels.backward
             else:
                 backward = _checked_backward
             gradients = backward(z, grad_y, grad_sum, weight, eps, center, wants_weight, wants_bias)
@@ -94,7 +94,7 @@ def _reference_backward(
     wide = torch.promote_types(z.dtype, torch.float32)
     grad_y, grad_z = grad_y.to(wide), None
     with torch.enable_grad():
-        tokens = z.to(wide)
+        tokens = z.to(wide).view_as(z)  # Never z itself, whose hooks would run twice.
         unit = formula(tokens, None, None, eps)
     if z.requires_grad:
         grad_unit = grad_y if weight is None else grad_y * weight

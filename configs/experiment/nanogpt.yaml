@@ -1,12 +1,12 @@
 # @package _global_
 # nanoGPT's CPU recipe. Its published validation loss on Tiny Shakespeare is 1.88.
 defaults:
-  - train
+  - /training@_global_
+  - override /hydra/launcher: cores
   - override /ordering: pre
   - _self_
 
 data:
-  path: ???
   context: 64
   batch_size: 12
   val_tokens: null

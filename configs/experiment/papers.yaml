@@ -4,6 +4,8 @@ defaults:
   - _self_
 
 task: papers
+data:
+  path: null
 optim:
   lr: 3.0e-3
 papers:

@@ -1,6 +1,5 @@
 # @package _global_
 task: report
-out: ???
 report:
   baseline: null
 

@@ -3,3 +3,6 @@ defaults:
   - /training@_global_
   - override /hydra/launcher: cores
   - _self_
+
+data:
+  path: null

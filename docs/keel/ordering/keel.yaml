@@ -1,0 +1,3 @@
+name: keel
+_target_: keel.keel
+_partial_: true

@@ -1,0 +1,145 @@
+import shutil
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+import torch
+from blocks.experiments.settings import UserError
+from blocks.experiments.speed import verify
+from helpers import ORDERINGS, ROOT, TINY, read_result, run_addnorm, settings_for
+
+EXPERIMENTS = sorted(path.stem for path in (ROOT / "configs/experiment").glob("*.yaml"))
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*/*.yaml")), ids=lambda p: f"{p.parent.name}={p.stem}")
+def test_every_shipped_config_composes(path):
+    group, name = path.parent.name, path.stem
+    needs = {"benchmark": ["experiment=benchmark"]}.get(group, []) + ["data.path=x"] * (name == "nanogpt")
+    settings = settings_for(f"{group}={name}", *needs, "out=x")
+    assert group not in ("ordering", "norm") or getattr(settings, group).name == name
+    assert not hasattr(settings, "model") or settings.model.dropout == 0
+
+
+def test_help_lists_every_experiment(addnorm):
+    output = addnorm("--help").succeeded()
+    assert all(f"experiment={name}" in output for name in EXPERIMENTS if name != "toy")
+
+
+def test_the_toy_through_the_real_command(tmp_path):
+    output = run_addnorm(cwd=tmp_path).succeeded()
+    (folder,) = tmp_path.glob("outputs/*/*")
+    result = read_result(folder)
+    assert "sum - mean" in output
+    assert (folder / "toy.png").read_bytes().startswith(b"\x89PNG")
+    assert result["max_oracle_error"] < 1e-10
+    assert result["output_variance"] == pytest.approx(result["predicted_variance"])
+    assert min(result["output_variance"]) < 0.9
+    assert result["change_when_others_perturbed"] == 0
+    assert min(result["distance_from_post_ln"].values()) > 1
+
+
+def test_the_toy_with_every_ordering_and_norm(addnorm, tmp_path):
+    addnorm(f"ordering={','.join(ORDERINGS)}", "out=toys").succeeded()
+    addnorm("norm=rms,dyt", "out=toys").succeeded()
+    results = [read_result(path.parent) for path in tmp_path.glob("toys/*/result.json")]
+    assert len(results) == 10
+    assert max(result["max_oracle_error"] for result in results) < 1e-10
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (["experiment=trian"], "trian"),
+        (["ordering=prenorm"], "prenorm"),
+        (["experiment=ablation", "ordering=pre,psot"], "psot"),
+        (["experiment=train", "optim.lrr=1"], "optim.lrr"),
+        (["experiment=ablation", "optim.lrr=1"], "optim.lrr"),
+        (["experiment=train", "+optim.lrr=1"], "optim.lrr"),
+        (["experiment=train", "optim.lr=fast"], "optim.lr=fast"),
+        (["experiment=train", "model.depth=2,0"], "model.depth=0"),
+        (["experiment=train", "model.init=he"], "xavier"),
+        (["experiment=train", *TINY, "model.heads=5"], "must divide"),
+        (["experiment=train", "data.path=missing.txt"], "missing.txt does not exist"),
+        (["experiment=ablation", "data.path=."], "is not a file"),
+        (["experiment=ablation", "trainer.devices=2"], "one device a job"),
+        (["experiment=train", "seed=0,1", "report.baseline=mix"], "Choose from post/layer"),
+        (["experiment=nanogpt"], "needs data.path="),
+        (["experiment=report"], "Give out="),
+        (["experiment=report", "out=nowhere"], "no finished training run"),
+        (["train"], "key=value"),
+        (["ordering.name=pots"], "ordering=pots"),
+        (["experiment=papers", "model.heads=5"], "must divide"),
+        (["experiment=train", "+norm._target_=nowhere.Norm"], "cannot load nowhere.Norm"),
+    ],
+)
+def test_a_mistake_gets_a_short_message(addnorm, arguments, message):
+    status, output = addnorm(*arguments)
+    assert status == 1
+    assert message in output
+    assert "Traceback" not in output
+    assert len(output.splitlines()) < 20
+
+
+@pytest.mark.parametrize("name", ["données (1), 'final'.txt", "1e-3"])
+def test_paths_are_taken_as_typed(addnorm, tmp_path, name):
+    (tmp_path / name).write_text("some text to learn\n" * 20)
+    addnorm("experiment=train", *TINY, f"data.path={name}", "out=1e-4").succeeded()
+    assert read_result("1e-4")["data_path"] == name
+
+
+def test_a_broken_yaml_file_is_named(addnorm, tmp_path):
+    (tmp_path / "mine/ordering").mkdir(parents=True)
+    (tmp_path / "mine/ordering/bad.yaml").write_text("name: [")
+    status, output = addnorm("-cd", "mine", "-c", "job", "ordering=bad")
+    assert status == 1
+    assert "bad.yaml" in output
+
+
+def test_a_users_own_files_are_not_overwritten(addnorm, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    assert "did not write" in addnorm("out=.").output
+    assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+def test_papers_reports_a_claim_that_does_not_reproduce(addnorm):
+    output = addnorm("experiment=papers", *TINY, "papers.seeds=1", "papers.depths=[2,4]", "out=papers").succeeded()
+    findings = pd.read_csv("papers/papers.csv").groupby("source").holds.all()
+    assert len(findings) == 5
+    assert findings["Xiong, Lemma 2"]
+    assert not findings["Xiong, warm-up"]  # Nothing learns in six steps.
+    assert "not reproduced" in output
+
+
+@pytest.mark.slow
+def test_benchmark(addnorm, monkeypatch):
+    monkeypatch.setattr("blocks.experiments.model_costs.SIZES", [(2, 4, 16, 2)])
+    grid = ["shapes=[[1,32],[8,32]]", "compile=false", "rounds=1", "operations=[post_norm_residual,rms_norm]"]
+    addnorm("experiment=benchmark", *(f"benchmark.{option}" for option in grid), "out=speed").succeeded()
+    timings, result = pd.read_csv("speed/benchmark.csv"), read_result("speed")
+    assert set(timings.entrant) == {"ours", "reference", "eager", "x + s"}
+    assert len(timings) == 4 * 2 * 2 * 2 * timings.allocator.nunique()
+    assert max(row["ours"] for row in result["accuracy"]) <= 8
+    assert result["models"][0]["ours"] <= result["models"][0]["pytorch"]
+
+
+def test_the_benchmark_refuses_a_wrong_result():
+    with pytest.raises(UserError, match="off by nan"):
+        verify("ours", [torch.tensor([torch.nan])], [torch.ones(1)])
+
+
+@pytest.mark.slow
+def test_a_wheel_runs_beside_a_users_own_folders(tmp_path):
+    source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "outputs", "build", "__pycache__", "*.egg-info"))
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True)
+    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"bin", "blocks"}
+    assert (site / "blocks/py.typed").exists()
+    for folder in "configs", "experiments":
+        (work / folder).mkdir(parents=True)
+        (work / folder / "__init__.py").write_text("raise RuntimeError")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", f"{site}:{work}")
+        assert str(site) in run_addnorm("--info", "searchpath", cwd=work).succeeded()
+        run_addnorm("experiment=ablation", *TINY, "seed=0", "optim.lr=1e-3", "out=sweep", cwd=work).succeeded()
+    assert (work / "sweep/report.html").exists()

@@ -1,0 +1,85 @@
+"""With 3 seeds Student's t has 2 degrees of freedom and closed forms, so these expectations need no SciPy."""
+
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+from blocks.experiments.comparison import cautions, holm, summarize
+
+
+def runs(losses, setting="xavier"):
+    """`losses` maps (variant, rate) to each seed's loss. None diverged, and above 3 collapsed."""
+    return pd.DataFrame(
+        {
+            "setting": setting,
+            "setting_values": {"model.init": setting},
+            "variant": variant,
+            "lr": lr,
+            "seed": seed,
+            "val_loss": math.nan if loss is None else loss,
+            "initial_loss": 5.0,
+            "status": "diverged" if loss is None else "collapsed" if loss > 3 else "learned",
+        }
+        for (variant, lr), values in losses.items()
+        for seed, loss in enumerate(values)
+    )
+
+
+CASE = {
+    ("base", 1): [2.5, 2.6, 2.7],
+    ("base", 2): [2.0, 2.1, 2.2],
+    ("base", 3): [None, 3.3, 9.0],
+    ("good", 1): [1.91, 2.0, 2.09],  # Differences -0.09, -0.10, -0.11.
+    ("good", 2): [2.3, 2.3, 2.3],
+    ("noisy", 2): [2.1, 2.3, 2.5],  # Differences 0.1, 0.2, 0.3.
+    ("shaky", 2): [1.0, 1.0, None],
+}
+
+
+def test_a_case_worked_by_hand():
+    summary = summarize(runs(CASE).sample(frac=1, random_state=0), "base").set_index("variant")
+    base, good, noisy, shaky = (summary.loc[name] for name in ("base", "good", "noisy", "shaky"))
+    assert list(summary.index) == ["good", "base", "noisy", "shaky"]
+    assert (base.lr, base.loss, base.spread) == pytest.approx((2, 2.1, 0.1))
+    assert base.sensitivity == pytest.approx((0.5 + 0 + (5 + 3.3 + 5) / 3 - 2.1) / 3)
+
+    p_good, p_noisy = 1 - math.sqrt(300 / 302), 1 - math.sqrt(12 / 14)  # p = 1 - t / sqrt(t^2 + 2)
+    assert (good.difference, good.p, good.p_holm) == pytest.approx((-0.1, p_good, 2 * p_good))
+    assert (noisy.difference, noisy.p_holm) == pytest.approx((0.2, p_noisy))
+    assert (good.verdict, noisy.verdict) == ("better", "not distinguishable")
+
+    level, error = 1 - 0.05 / 2, 0.01 / math.sqrt(3)
+    critical = level * math.sqrt(2 / (1 - level**2))
+    assert (good.low, good.high) == pytest.approx((-0.1 - critical * error, -0.1 + critical * error))
+    # Power = 1 - level * exp(-shift^2 / (critical^2 + 2)).
+    assert good.detectable == pytest.approx(error * math.sqrt((critical**2 + 2) * math.log(level / 0.2)))
+
+    assert (shaky.learned, shaky.runs, shaky.loss) == pytest.approx((2, 3, 7 / 3))
+    assert math.isnan(shaky.low)
+    assert shaky.verdict == "untested: not every run learned"
+
+
+def test_holm_steps_down_and_never_decreases():
+    assert holm([0.04, 0.01, 0.03, 0.6]) == pytest.approx([0.09, 0.04, 0.09, 0.6])
+
+
+def test_identical_variants_are_not_distinguishable():
+    summary = summarize(runs({(name, 1): [2.0, 2.1] for name in "ab"}), "a")
+    assert list(summary.verdict) == ["baseline", "not distinguishable"]
+
+
+def test_equal_variants_rarely_look_different():
+    generator, false_alarms = np.random.default_rng(0), 0
+    for _ in range(60):
+        summary = summarize(runs({(name, 1): generator.normal(2, 0.05, 3) for name in "abcdefghi"}), "a")
+        false_alarms += summary.verdict.isin(["better", "worse"]).any()
+    assert false_alarms <= 7  # 3 are expected, and 19 without the correction.
+
+
+def test_cautions():
+    table = pd.concat([runs(CASE), runs({("base", 2): [2.0] * 3, ("good", 2): [2.4] * 3}, "normal")], ignore_index=True)
+    notes = "\n".join(cautions(table, summarize(table, "base")))
+    assert "grid's edge for good (1)." in notes
+    assert "flips with model.init" in notes
+    assert "good leads base by 0.100 with xavier, and trails it by 0.400 with normal" in notes

@@ -1,0 +1,87 @@
+import re
+
+import numpy as np
+import pytest
+import torch
+from blocks.experiments import text
+from blocks.experiments.batches import TextData
+from blocks.experiments.settings import Data, UserError
+from helpers import settings_for
+
+SAMPLE = "Ça va, 世界 🙂\nsecond line\n\n" * 30
+
+
+def data(path=None):
+    return Data(path=path and str(path), context=8, batch_size=4, val_tokens=None)
+
+
+def decode(corpus, numbers):
+    return "".join(corpus.alphabet[number] for number in numbers)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_file_as_users_save_it(tmp_path, monkeypatch, encoding, newline):
+    monkeypatch.setattr(text, "PIECE", 7)
+    (tmp_path / "clean").write_bytes(SAMPLE.encode())
+    (tmp_path / "saved").write_text(SAMPLE, encoding, newline=newline)
+    corpus = text.load_corpus(data(tmp_path / "saved"))
+    assert decode(corpus, corpus.train) + decode(corpus, corpus.held_out) == SAMPLE
+    assert len(corpus.train) == len(SAMPLE) * 9 // 10
+    assert corpus.train_counts.tolist() == np.bincount(corpus.train).tolist()
+    assert corpus.sha256 == text.load_corpus(data(tmp_path / "clean")).sha256
+
+
+def test_an_alphabet_beyond_one_byte(tmp_path):
+    sample = "".join(map(chr, range(0x4E00, 0x4E00 + 300)))
+    (tmp_path / "wide").write_bytes(sample.encode())
+    corpus = text.load_corpus(data(tmp_path / "wide"))
+    assert decode(corpus, corpus.held_out) == sample[270:]
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        (None, "does not exist"),
+        (b"", "is empty"),
+        (b"\xef\xbb\xbf", "is empty"),
+        (b"short", "too short.*needs 90"),
+        (b"a" * 500, "one distinct character"),
+        ("café ".encode("cp1252") * 50, "not UTF-8"),
+        (SAMPLE.encode("utf-16"), "not UTF-8"),
+        ("plain text ".encode("utf-16-le") * 50, "not UTF-8"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_file_is_named(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "bad.txt").write_bytes(content)
+    with pytest.raises(UserError, match=f"bad.txt.*{message}"):
+        text.load_corpus(data(tmp_path / "bad.txt"))
+
+
+def test_a_file_over_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(text.SIZE_LIMIT + 1)
+    with pytest.raises(UserError, match="limit of 500 MB"):
+        text.load_corpus(data(tmp_path / "huge"))
+
+
+def test_no_paragraph_of_the_default_text_is_in_both_parts():
+    corpus = text.load_corpus(data())
+    train, held_out = (
+        {" ".join(paragraph.split()) for paragraph in re.split(r"\n\s*\n", decode(corpus, part))[1:-1]}
+        for part in (corpus.train, corpus.held_out)
+    )
+    assert len(held_out) > 50
+    assert not train & held_out
+
+
+def test_batches_depend_on_seed_and_step_alone():
+    settings = settings_for("experiment=train")
+    first, again, other = (TextData(settings.data, seed) for seed in (0, 0, 1))
+    assert torch.equal(first.batch(5), again.batch(5))
+    assert not torch.equal(first.batch(5), first.batch(6))
+    assert not torch.equal(first.batch(5), other.batch(5))
+    assert torch.equal(first.validation, other.validation)
+    assert 3.0 < first.frequency_loss() < 3.5

@@ -1,0 +1,240 @@
+"""PyTorch's features, with the default back end."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from helpers import ORDERINGS, inputs, oracle, randomize, with_gradients
+from torch import func, nn
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import blocks
+from blocks.kernels import cpu
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+def model():
+    return randomize(
+        nn.Sequential(
+            blocks.TransformerBlock(16, 2),
+            blocks.TransformerBlock(16, 2, "pre", "rms", causal=True),
+            blocks.LayerNorm(16, elementwise_affine=False),
+        )
+    ).eval()
+
+
+def test_the_default_backend_runs_the_kernel_both_ways(monkeypatch):
+    calls = []
+    for name in "forward", "backward":
+        kernel = getattr(cpu, name)
+        monkeypatch.setattr(cpu, name, lambda *a, kernel=kernel: calls.append(kernel.__name__) or kernel(*a))
+    model()(torch.randn(2, 5, 16)).sum().backward()
+    assert calls == ["forward"] * 5 + ["backward"] * 5
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compile(compiler, dynamic):
+    torch.compiler.reset()
+    eager = model()
+    compiled = torch.compile(eager, fullgraph=True, dynamic=dynamic, backend=compiler)
+    for shape in [(2, 5, 16), (3, 7, 16)][: 1 + dynamic]:
+        tensors = [torch.randn(shape, requires_grad=True), *eager.parameters()]
+        found, expected = (with_gradients(version(tensors[0]), tensors) for version in (compiled, eager))
+        assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_compiled_norms_stay_exact_on_hard_tokens():
+    x = torch.stack([torch.full((768,), 1e30), torch.randn(768) + 1e6, torch.randn(768) * 1e30])
+    found = torch.compile(blocks.layer_norm, fullgraph=True)(x, None, None)
+    assert not found[0].any()
+    assert_close(found, blocks.layer_norm(x, None, None))
+
+
+def test_the_fused_backend_runs_between_compiled_graphs():
+    tensors = inputs(4, 16)
+    compiled = torch.compile(lambda *t: blocks.post_norm_residual(*t, backend="fused") * 2, backend="aot_eager")
+    assert_close(with_gradients(compiled(*tensors), tensors), with_gradients(oracle(*tensors) * 2, tensors))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(strict):
+    eager, x = model(), torch.randn(4, 5, 16)
+    program = torch.export.export(eager, (x[:2],), dynamic_shapes=[{0: torch.export.Dim("batch")}], strict=strict)
+    assert_close(program.module()(x), eager(x))
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+def test_jit_trace():
+    eager, x, saved = model(), torch.randn(4, 5, 16), io.BytesIO()
+    torch.jit.save(torch.jit.trace(eager, torch.randn(2, 5, 16)), saved)
+    assert_close(torch.jit.load(io.BytesIO(saved.getvalue()))(x), eager(x))
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda module, x: torch.fx.symbolic_trace(module),
+        lambda module, x: make_fx(module)(x),
+        lambda module, x: make_fx(module, pre_dispatch=True)(x),
+    ],
+    ids=["symbolic_trace", "make_fx", "pre_dispatch"],
+)
+def test_fx(trace):
+    eager, x = randomize(nn.Sequential(blocks.LayerNorm(8), blocks.RMSNorm((3, 8)))), torch.randn(2, 3, 8)
+    assert_close(trace(eager, torch.randn_like(x))(x), eager(x))
+
+
+@pytest.mark.parametrize("dynamo", [pytest.param(True, marks=pytest.mark.slow), False])
+def test_onnx(dynamo, tmp_path):
+    import onnxruntime
+
+    eager, x = model(), torch.randn(2, 5, 16)
+    torch.onnx.export(eager, (torch.randn_like(x),), tmp_path / "model.onnx", input_names=["x"], dynamo=dynamo)
+    (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy()})
+    assert_close(torch.from_numpy(found), eager(x))
+
+
+def formula(x, s, weight, bias):
+    centered = x + s - (x + s).mean(-1, keepdim=True)
+    return weight * centered / (centered.square().mean(-1, keepdim=True) + 1e-5).sqrt() + bias
+
+
+def loss(function):
+    return lambda *tensors: function(*tensors).sin().sum()
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: func.vmap(f, (0, 0, None, None)),
+        lambda f: func.grad(loss(f), (0, 1, 2, 3)),
+        lambda f: func.vmap(func.grad(loss(f), 2), (0, 0, None, None)),
+        lambda f: func.jacrev(f, (0, 2)),
+        lambda f: func.jacfwd(f, (0, 2)),
+        lambda f: func.hessian(loss(f)),
+        func.functionalize,
+    ],
+    ids=["vmap", "grad", "per sample", "jacrev", "jacfwd", "hessian", "functionalize"],
+)
+def test_torch_func(transform):
+    tensors = inputs(3, 5, dtype=torch.float64)
+    assert_close(transform(blocks.post_norm_residual)(*tensors), transform(formula)(*tensors))
+
+
+@pytest.mark.parametrize("outer", [func.jacfwd, func.jacrev])
+@pytest.mark.parametrize("inner", [func.jacfwd, func.jacrev])
+def test_a_second_derivative_that_pytorch_gets_wrong(outer, inner):
+    def total(t):
+        return blocks.layer_norm(torch.stack([t, 0 * t]), torch.tensor([1.0, 2]).double(), None, 0.25).sum()
+
+    assert outer(inner(total))(torch.tensor(0.7, dtype=torch.float64)).item() == pytest.approx(0.7749142080, abs=1e-10)
+
+
+def test_forward_mode():
+    (x, *others), tangent = inputs(3, 5), torch.randn(3, 5)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x.detach(), tangent)
+        assert_close(*(forward_ad.unpack_dual(f(dual, *others)) for f in (blocks.post_norm_residual, formula)))
+
+
+def test_transforms_over_the_backward_pass_of_a_fused_call():
+    tensors, upstreams = inputs(3, 5), torch.randn(4, 3, 5)
+
+    def batched_gradients(y):
+        return func.vmap(lambda upstream: torch.autograd.grad(y, tensors, upstream, retain_graph=True))(upstreams)
+
+    assert_close(batched_gradients(blocks.post_norm_residual(*tensors)), batched_gradients(formula(*tensors)))
+
+
+def test_double_backward():
+    tensors = inputs(3, 5, dtype=torch.float64)
+
+    def penalty_gradients(function):
+        (gradient,) = torch.autograd.grad(loss(function)(*tensors), tensors[0], create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), tensors)
+
+    assert_close(penalty_gradients(blocks.post_norm_residual), penalty_gradients(formula))
+
+
+def test_a_hook_runs_once_in_a_differentiable_backward_pass():
+    x, _, weight, bias = inputs(3, 5)
+    x.register_hook(lambda gradient: 2 * gradient)
+    outputs = blocks.layer_norm(x, weight, bias), formula(x, 0, weight, bias)
+    assert_close(*(torch.autograd.grad(y, x, x.cos(), create_graph=True) for y in outputs))
+
+
+def test_an_explicit_fused_backend_says_why_it_cannot_run():
+    with pytest.raises(ValueError, match="torch.func"):
+        func.vmap(blocks.LayerNorm(4, backend="fused"))(torch.randn(2, 4))
+
+
+def test_a_tensor_subclass_keeps_its_class():
+    class Tagged(torch.Tensor):
+        pass
+
+    assert type(blocks.LayerNorm(4)(torch.randn(2, 4).as_subclass(Tagged))) is Tagged
+
+
+@pytest.mark.parametrize("ordering", ORDERINGS)
+def test_autocast(ordering):
+    stack, x = blocks.TransformerStack(16, 2, 2, ordering, qk_norm=True), torch.randn(2, 5, 16, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = stack(x)
+    assert_close(with_gradients(y, x), with_gradients(stack(x), x), rtol=0.1, atol=0.3)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(reentrant):
+    eager, x = model(), torch.randn(2, 5, 16, requires_grad=True)
+    upstream = torch.randn_like(x)
+    checkpoint(eager, x, use_reentrant=reentrant).backward(upstream)
+    tensors = [x, *eager.parameters()]
+    assert_close([tensor.grad for tensor in tensors], list(torch.autograd.grad(eager(x), tensors, upstream)))
+
+
+def test_inference_mode_and_a_default_device():
+    eager, x = model(), torch.randn(2, 5, 16)
+    with torch.inference_mode():
+        found = eager(x.clone())
+    assert torch.equal(found, eager(x))
+    tensors = inputs(21, 13)
+    with torch.device("meta"):
+        gradients = torch.autograd.grad(blocks.post_norm_residual(*tensors), tensors, tensors[0])
+    assert_close(gradients, torch.autograd.grad(oracle(*tensors), tensors, tensors[0]))
+
+
+def test_outputs_and_inputs_may_change_in_place():
+    def run(function, x, s, weight, bias):
+        x = x.clone()
+        y = function(x, s, weight, bias)
+        x.zero_()
+        return y.relu_()
+
+    tensors = inputs(3, 5)
+    assert_close(*(with_gradients(run(f, *tensors), tensors) for f in (blocks.post_norm_residual, oracle)))
+
+
+@pytest.mark.parametrize("ordering", ORDERINGS)
+def test_copies_and_the_meta_device(ordering):
+    def build(device):
+        return blocks.TransformerStack(16, 2, 4, ordering, "dyt" if ordering == "mix" else "layer", device=device)
+
+    stack, x = build("cpu"), torch.randn(2, 5, 16)
+    assert torch.equal(copy.deepcopy(stack)(x), stack(x))
+    assert torch.equal(pickle.loads(pickle.dumps(stack))(x), stack(x))
+
+    late = build("meta").to_empty(device="cpu")
+    for parameter in late.parameters():
+        parameter.detach().fill_(torch.nan)
+    torch.manual_seed(0)
+    for module in late.modules():
+        getattr(module, "reset_parameters", lambda: None)()
+    assert_close(late.state_dict(), stack.state_dict())
