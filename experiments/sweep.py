@@ -29,15 +29,16 @@ class Sweep(Callback):
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         with _stopping():
-            jobs = _compose_jobs(config)
-            trainings = [job for job in jobs if isinstance(job, TrainSettings) and job.task == "train"]
-            names = [run_id(job) for job in jobs]
+            trainings = {}
+            for job in _compose_jobs(config):
+                name = run_id(job)  # Also reads the text and imports the user's code.
+                if isinstance(job, TrainSettings) and job.task == "train":
+                    check_devices(job, alone=False)
+                    trainings[name] = job
             if not trainings:
                 return
-            for job in trainings:
-                check_devices(job, alone=False)
-            self.out, self.planned = Path(config.hydra.sweep.dir), list(dict.fromkeys(names))
-            self._record_plan(trainings)
+            self.out, self.planned = Path(config.hydra.sweep.dir), list(trainings)
+            self._record_plan(list(trainings.values()))
             invocation.cleanup.enter_context(_progress_bar([self.out / name for name in self.planned]))
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
@@ -83,14 +84,14 @@ def _stopping() -> Iterator[None]:
         raise Stop(error) from None
 
 
-def _compose_jobs(config: DictConfig) -> list[Settings]:
+def _compose_jobs(config: DictConfig) -> Iterator[Settings]:
     """The settings of each job that Hydra's sweeper is about to launch."""
     loader = GlobalHydra.instance().config_loader()
     axes = [f"{key}={values}" for key, values in (config.hydra.sweeper.params or {}).items()]
     overrides = OverridesParser.create(loader).parse_overrides([*axes, *config.hydra.overrides.task])
     (jobs,) = BasicSweeper.split_arguments(overrides, None)
     print(f"Checking {len(jobs)} runs...", file=sys.stderr)
-    return [read_settings(loader.load_sweep_config(config, job)) for job in jobs]
+    return (read_settings(loader.load_sweep_config(config, job)) for job in jobs)
 
 
 @contextmanager

@@ -140,7 +140,8 @@ def test_a_users_norm_and_its_name_stay_text(addnorm, tmp_path):
     assert "<b>" not in (tmp_path / "sweep/report.html").read_text()
 
 
-@pytest.mark.parametrize("launcher", ["cores", pytest.param("submitit_local", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["cores", "submitit_local"])
 def test_keel_from_a_users_folder(tmp_path, launcher):
     shutil.copytree(ROOT / "docs/keel", tmp_path / "mine")
     command = ["--config-dir", "mine", "experiment=train", *TINY, "ordering=pre,keel", f"hydra/launcher={launcher}"]

@@ -185,10 +185,15 @@ def test_a_tensor_subclass_keeps_its_class():
 
 @pytest.mark.parametrize("ordering", ORDERINGS)
 def test_autocast(ordering):
-    stack, x = blocks.TransformerStack(16, 2, 2, ordering, qk_norm=True), torch.randn(2, 5, 16, requires_grad=True)
+    ours, theirs = (
+        blocks.TransformerStack(16, 2, 2, ordering, norm, qk_norm=True, activation="gelu")
+        for norm in ("layer", nn.LayerNorm)
+    )
+    theirs.load_state_dict(randomize(ours).state_dict())
+    x = torch.randn(2, 5, 16, requires_grad=True)
     with torch.autocast("cpu", torch.bfloat16):
-        y = stack(x)
-    assert_close(with_gradients(y, x), with_gradients(stack(x), x), rtol=0.1, atol=0.3)
+        found, expected = ours(x), theirs(x)
+    assert_close(with_gradients(found, x), with_gradients(expected, x), rtol=0.05, atol=0.05)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -13,4 +13,4 @@ hydra:
       seed: 0,1,2
       model.init: xavier,normal
       ordering: post,pre,sandwich,branch,deepnorm,mix,scaled_pre,rezero
-      optim.lr: 3e-4,1e-3,3e-3,1e-2,3e-2
+      optim.lr: 3e-4,1e-3,3e-3,1e-2
