@@ -86,9 +86,11 @@ def _replacement(module: Any) -> tuple[type[nn.Module], dict[str, Any]]:
         raise _Unlike("its state is not one floating-point vector")
     if len(inspect.signature(module.forward).parameters) != 1:
         raise _Unlike("it takes more than one input")
-    own = [name for name in dir(type(module)) if not name.startswith("_") and not hasattr(RMSNorm, name)]
-    if methods := [name for name in own if callable(getattr(type(module), name))]:
-        raise _Unlike(f"it has a method of its own, {methods[0]}")
+    for name in (name for name in dir(type(module)) if not name.startswith("_") and not hasattr(RMSNorm, name)):
+        # The model may call a method that the class defines. What a library's decorator attached does not count.
+        member = getattr(type(module), name)
+        if isinstance(member, property) or getattr(member, "__qualname__", "").endswith(f".{name}"):
+            raise _Unlike(f"it has a method of its own, {name}")
     rule = _probe(module, eps)
     attributes = {"normalized_shape": tuple(module.weight.shape), "eps": eps, "elementwise_affine": True}
     return (RMSNorm, attributes) if rule == "input" else (RecastRMSNorm, attributes | {"result_dtype": rule})

@@ -70,6 +70,20 @@ def test_a_look_alike_is_left_alone_and_logged(build, caplog):
     assert f"left 1 {kind.__name__} alone (first: odd)" in caplog.text
 
 
+def test_only_methods_that_the_class_defines_keep_it_from_conversion():
+    plain = homemade(lambda m, x: m.weight * unit(m, x))
+    type(plain).attached_by_a_decorator = lambda self: True
+
+    class WithMethod(type(plain)):
+        def gain(self):
+            return self.weight
+
+    extended = copy.deepcopy(plain)
+    extended.__class__ = WithMethod
+    assert type(blocks.convert(extended)) is WithMethod
+    assert isinstance(blocks.convert(plain), blocks.RMSNorm)
+
+
 def test_everything_around_a_norm_remains():
     shared = nn.LayerNorm(8, eps=0.1)
     model = randomize(nn.Sequential(shared, nn.Linear(8, 8), nn.RMSNorm(8), shared, nn.LayerNorm((3, 8), bias=False)))
