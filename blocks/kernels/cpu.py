@@ -13,7 +13,7 @@ from torch import Tensor, empty_like
 
 from . import cpu_passes
 from .cpu_runtime import Launch, compiled, empty_on_huge_pages, launcher
-from .simd import LANES
+from .simd import MOST_LANES
 
 GRAIN = 16384  # Fewer numbers than this are not worth waking a thread for.
 LARGE = 1 << 20  # From this many numbers on, an output can span a huge page.
@@ -109,7 +109,7 @@ def _plan_backward(
     add_up = None
     if any(wants) and (blocks > 1 or token != number or weight not in (None, number)):
         kernel = compiled(cpu_passes.parameter_gradients, token, number, weight or number)
-        add_up = launcher(kernel, -(-width // LANES), GRAIN // (blocks * LANES))
+        add_up = launcher(kernel, -(-width // MOST_LANES), GRAIN // (blocks * MOST_LANES))
     # Patterns for `empty_like`, the quickest way to allocate. Expanded from one number, they hold no memory.
     like_parameter = torch.empty((), dtype=weight or number, device="cpu").expand(width)
     like_sums = torch.empty((), dtype=number, device="cpu").expand(sum(wants) * blocks * width)

@@ -17,10 +17,10 @@ from typing import Any
 from numba.extending import register_jitable
 
 from . import simd
-from .simd import LANES, fma, fold, in_lane_order, join, lane, prefetch, present, row_at, single, wide, zeros
+from .simd import fma, fold, in_lane_order, join, lane, lanes_of, prefetch, present, row_at, single, wide, zeros
 
 Kernel = Callable[[int, int, Any], None]
-RUN = 16 * LANES  # Longer sums drift, so each run of this many numbers is added to a compensated total.
+RUN = 16  # Longer sums drift, so each run of this many vectors is added to a compensated total.
 ATTEMPTS = 5  # One to find an overflow, three to find the float nearest the mean, one to measure from there.
 # Prefetching a longer token than these would push the current one out of the first-level cache.
 PREFETCHED_WIDTH = {"float64": 1024, "float32": 2048, "bfloat16": 4096, "float16": 4096}
@@ -31,8 +31,8 @@ def each_column(step: Any) -> Any:
     """Turn `step(at, *arguments)` into a loop over a token."""
 
     def sweep(token: Any, width: int, arguments: Any) -> None:
-        body = width - width % LANES
-        for column in range(0, body, LANES):
+        body = width - width % lanes_of(token)
+        for column in range(0, body, lanes_of(token)):
             step(wide(token, column), *arguments)
         for column in range(body, width):
             step(single(column), *arguments)
@@ -43,18 +43,18 @@ def each_column(step: Any) -> Any:
 
 def measuring(terms: Any, count: int) -> Any:
     """Turn `terms(at, scale, shift, z, ...)`, which joins the deviation, its square and more, into statistics."""
-    lanes = count * LANES
 
     def measure(width: int, eps: float, center: bool, rows: Any) -> Any:
-        z, body = rows[0], width - width % LANES
+        z, lanes = rows[0], lanes_of(rows[0])
+        body = width - width % lanes
         scale, shift = 1.0, 0.0
         for attempt in range(ATTEMPTS):
             total = lost = zeros(eps, count)
             for column in range(body, width):
                 total = total + fold(terms(single(column), scale, shift, *rows), count)
-            for start in range(0, body, RUN):
-                sums = zeros(z, lanes)
-                for column in range(start, min(start + RUN, body), LANES):
+            for start in range(0, body, RUN * lanes):
+                sums = zeros(z, count)
+                for column in range(start, min(start + RUN * lanes, body), lanes):
                     sums = sums + terms(wide(z, column), scale, shift, *rows)
                 total, lost = add_compensated(total, lost, fold(sums, count))
             means = total * (1 / width)
@@ -187,11 +187,11 @@ def backward(token: str, weight: str, grad_sum: str, weight_sums: str, bias_sums
 
 
 def parameter_gradients(token: str, number: str, parameter: str) -> Kernel:
-    """The kernel over groups of LANES columns that adds up the blocks' sums, in one order on any number of threads."""
+    """The kernel over groups of columns that adds up the blocks' sums, in one order on any number of threads."""
 
     def kernel(begin: int, end: int, args: Any) -> None:
         width, blocks = args[0], args[1]
-        begin, end = begin * LANES, min(end * LANES, width)
+        begin, end = begin * simd.MOST_LANES, min(end * simd.MOST_LANES, width)
         for which in range(2):
             if args[4 + which]:
                 sums, result = row_at(number, args[2 + which], begin), row_at(parameter, args[4 + which], begin)

@@ -1,7 +1,7 @@
 """Explicit vectors for Numba, so that the CPU kernels choose the order of every sum themselves.
 
-A `Row` points at tensor memory. Indexing it with `wide(token, j)` reads or writes LANES numbers and with `single(j)`
-one, so the same line of a kernel serves a token's body and its tail. Half types become float32 as they are read.
+A `Row` points at tensor memory. Indexing it with `wide(token, j)` reads or writes a vector and with `single(j)` one
+number, so the same line of a kernel serves a token's body and its tail. Half types become float32 as they are read.
 Nothing here lets LLVM reorder arithmetic.
 
 bfloat16 converts fastest in pairs, which puts the even columns in the first lanes and the odd ones after them.
@@ -15,12 +15,15 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from .halves import narrow, narrow_pairs, shuffle, widen, widen_pairs
 
-LANES = 16
-PAIRED_ORDER = [*range(0, LANES, 2), *range(1, LANES, 2)]
+LANES, MOST_LANES = 16, 32
+# Pairs that fill only half of a register have to be shuffled after all.
+PAIRED_LANES = MOST_LANES if "+avx512bw" in cpu_target.target_context.codegen().magic_tuple()[2] else LANES
+PAIRED_ORDER = [*range(0, PAIRED_LANES, 2), *range(1, PAIRED_LANES, 2)]
 I32, I64 = ir.IntType(32), ir.IntType(64)
 STORED = {"float64": ir.DoubleType(), "float32": ir.FloatType(), "bfloat16": ir.IntType(16), "float16": ir.IntType(16)}
 
@@ -36,6 +39,7 @@ class Row(types.Type):
     def __init__(self, stored: str) -> None:
         self.present, self.stored = not stored.startswith("no_"), stored.removeprefix("no_")
         self.number = types.float64 if self.stored == "float64" else types.float32
+        self.lanes = PAIRED_LANES if self.stored == "bfloat16" else LANES
         self.llvm = STORED[self.stored].as_pointer()
         super().__init__(f"Row({stored})")
 
@@ -98,7 +102,7 @@ def _store(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> No
     if at.paired and row.stored == "bfloat16":
         value = narrow_pairs(builder, args[2])
     else:
-        value = shuffle(builder, args[2], [PAIRED_ORDER.index(j) for j in range(LANES)]) if at.paired else args[2]
+        value = shuffle(builder, args[2], [PAIRED_ORDER.index(j) for j in range(at.lanes)]) if at.paired else args[2]
         value = narrow(context, builder, value, row.stored)
     builder.store(value, _pointer(builder, args[0], args[1], at.lanes), align=1)
 
@@ -108,8 +112,13 @@ def _last_argument(context: Any, builder: ir.IRBuilder, signature: Any, args: An
 
 
 @intrinsic
+def lanes_of(_: Any, token: Row) -> Any:
+    return types.int64(token), lambda *_: I64(token.lanes)
+
+
+@intrinsic
 def wide(_: Any, token: Row, column: Any) -> Any:
-    return Index(LANES, paired=token.stored == "bfloat16")(token, types.int64), _last_argument
+    return Index(token.lanes, paired=token.stored == "bfloat16")(token, types.int64), _last_argument
 
 
 @intrinsic
@@ -193,10 +202,11 @@ def rounded_like(_: Any, row: Row, number: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def zeros(_: Any, like: Any, lanes: Any) -> Any:
-    """Zeros in the precision of a row or a scalar."""
-    vector = Vector(getattr(like, "number", like), lanes.literal_value)
-    return vector(like, lanes), lambda *_: vector.llvm(None)
+def zeros(_: Any, like: Any, count: Any) -> Any:
+    """Zeros for `count` joined vectors of a row, or for `count` scalars."""
+    number, lanes = (like.number, like.lanes) if isinstance(like, Row) else (like, 1)
+    vector = Vector(number, lanes * count.literal_value)
+    return vector(like, count), lambda *_: vector.llvm(None)
 
 
 @intrinsic
