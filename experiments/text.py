@@ -4,6 +4,7 @@ import functools
 import hashlib
 import re
 import sys
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from .settings import Data, UserError
 
 SIZE_LIMIT = 500_000_000
 PIECE = 1 << 22  # Characters read at a time, so that the whole text is never held as a string.
+OVERLAP = 32  # A piece can end between a letter and its accents, of which Unicode's stream-safe form allows 30.
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,12 @@ def _file_corpus(path: Path, size: int, modified: int) -> Corpus:
     """`size` and `modified` make an edited file miss the cache."""
 
     def pieces() -> Iterator[str]:
+        composed = ""
         with path.open(encoding="utf-8-sig") as file:
-            yield from iter(lambda: file.read(PIECE), "")
+            while piece := file.read(PIECE):
+                yield composed[:-OVERLAP]
+                composed = unicodedata.normalize("NFC", composed[-OVERLAP:] + piece)
+        yield composed
 
     try:
         return _encode(pieces, f"data.path: {path}")

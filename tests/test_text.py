@@ -1,4 +1,5 @@
 import re
+import unicodedata
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from blocks.experiments.batches import TextData
 from blocks.experiments.settings import Data, UserError
 from helpers import settings_for
 
-SAMPLE = "Ça va, 世界 🙂\nsecond line\n\n" * 30
+SAMPLE = "Ça va, 世界 🙂 Việt 한글\nsecond line\n\n" * 30
 
 
 def data(path=None):
@@ -21,10 +22,11 @@ def decode(corpus, numbers):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_a_file_as_users_save_it(tmp_path, monkeypatch, encoding, newline):
+@pytest.mark.parametrize("accents", ["NFC", "NFD"])
+def test_a_file_as_users_save_it(tmp_path, monkeypatch, encoding, newline, accents):
     monkeypatch.setattr(text, "PIECE", 7)
     (tmp_path / "clean").write_bytes(SAMPLE.encode())
-    (tmp_path / "saved").write_text(SAMPLE, encoding, newline=newline)
+    (tmp_path / "saved").write_text(unicodedata.normalize(accents, SAMPLE), encoding, newline=newline)
     corpus = text.load_corpus(data(tmp_path / "saved"))
     assert decode(corpus, corpus.train) + decode(corpus, corpus.held_out) == SAMPLE
     assert len(corpus.train) == len(SAMPLE) * 9 // 10
