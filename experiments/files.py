@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 from omegaconf import OmegaConf
 
 from .settings import Settings, UserError
@@ -59,8 +60,10 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
 
 
 def write_result(folder: Path, values: dict[str, Any]) -> None:
-    versions = {name: version(name) for name in ("addnorm", "torch", "lightning", "numba", "hydra-core")}
-    write_json(folder / "result.json", values | {"versions": versions | {"python": platform.python_version()}})
+    versions = {name: version(name) for name in ("addnorm", "lightning", "numba", "hydra-core")}
+    # The metadata of PyPI's torch leaves out the build, such as +cu130.
+    versions |= {"torch": str(torch.__version__), "python": platform.python_version()}
+    write_json(folder / "result.json", values | {"versions": versions})
 
 
 def check_owner(folder: Path, owner: str) -> None:
