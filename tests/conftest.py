@@ -48,6 +48,9 @@ def addnorm(tmp_path, monkeypatch, capsys):
     with patch.dict(os.environ):
         yield run
     torch.set_num_threads(threads)
+    for name, module in list(sys.modules.items()):  # The next test's own code may have the same names.
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
 
 
 @pytest.fixture(

@@ -50,6 +50,12 @@ def settings_for(*overrides):
         return read_settings(compose("config", list(overrides)))
 
 
+def run_name(*overrides):
+    from blocks.experiments.identity import run_id
+
+    return run_id(settings_for(*overrides))
+
+
 class Backend:
     """The public functions on one back end, taking and returning CPU tensors."""
 

@@ -1,0 +1,4 @@
+name: leaky
+_target_: leaky.leaky
+_partial_: true
+a: 0.9

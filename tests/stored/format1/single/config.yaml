@@ -1,0 +1,46 @@
+task: train
+ordering:
+  name: pre
+norm:
+  name: layer
+seed: 0
+out: single
+report:
+  baseline: null
+data:
+  path: book.txt
+  context: 8
+  batch_size: 16
+  val_tokens: 8192
+model:
+  dim: 8
+  heads: 2
+  depth: 2
+  ff_dim: null
+  activation: relu
+  init: xavier
+  embed_std: 1.0
+  bias: true
+  tie_head: false
+  qk_norm: false
+  dropout: 0.0
+  eps: 1.0e-05
+  backend: auto
+optim:
+  lr: 0.03
+  warmup_steps: 0
+  final_lr_fraction: 1.0
+  betas:
+  - 0.9
+  - 0.999
+  weight_decay: 0.0
+  clip: null
+trainer:
+  max_steps: 40
+  evaluations: 2
+  diagnostics: true
+  accelerator: cpu
+  devices: 1
+  precision: 32-true
+  threads: null
+  checkpoint_seconds: 30.0
