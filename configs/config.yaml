@@ -18,7 +18,7 @@ hydra:
     subdir: ${run_name:}
   callbacks:
     sweep:
-      _target_: blocks.experiments.sweep.Sweep
+      _target_: blocks.experiments.command.sweep.Sweep
   help:
     template: |
       addnorm: run and compare the Transformer's Add & Norm.

@@ -18,16 +18,24 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from .identity import run_name
-from .invocation import Stop, invocation
-from .settings import UserError, read_settings
+from .command.invocation import Stop, invocation
+from .command.settings import UserError, read_settings
+from .store.names import run_name
+
+TASK_MODULES = {
+    "toy": ".toy",
+    "train": ".command.job",
+    "papers": ".papers",
+    "report": ".report.publish",
+    "benchmark": ".benchmark.summary",
+}
 
 
 @hydra.main(config_path=str(resources.files("blocks.configs")), config_name="config", version_base="1.3")
 def run_task(config: DictConfig) -> None:
     settings = read_settings(config)
     # Imported on demand: Lightning alone takes seconds. The folder is Hydra's, which DDP ranks agree on.
-    task = importlib.import_module(f".{settings.task}", __package__)
+    task = importlib.import_module(TASK_MODULES[settings.task], __package__)
     task.run(settings, Path(HydraConfig.get().runtime.output_dir))
 
 

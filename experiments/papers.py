@@ -13,14 +13,14 @@ from torch import Tensor
 
 from blocks import TransformerStack
 
-from . import files
-from .batches import TextData
+from .command.settings import Choice, PapersSettings
 from .diagnostics import output_change, quiet_output
 from .display import print_table
-from .fitting import fit, outcome
-from .identity import run_id
-from .model import CharacterModel
-from .settings import Choice, PapersSettings
+from .store import files
+from .store.names import run_id
+from .training.batches import TextData
+from .training.loop import fit, outcome
+from .training.model import CharacterModel
 
 
 @dataclass

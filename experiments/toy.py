@@ -11,10 +11,11 @@ from torch import Tensor
 
 from blocks import Ordering, SublayerWrapper
 
-from . import files, user_code
+from .command import user_code
+from .command.settings import ToySettings
 from .display import literal, png, print_table
-from .identity import run_id
-from .settings import ToySettings
+from .store import files
+from .store.names import run_id
 
 OFFSETS = [0.0, 5.0, -3.0, 20.0, -12.0, 1.0, 8.0, 2.0]
 SCALES = [1.0, 0.5, 3.0, 2.0, 6.0, 0.1, 10.0, 0.002]  # The last token's variance is near eps.

@@ -29,7 +29,8 @@ def seeded():
 @pytest.fixture
 def addnorm(tmp_path, monkeypatch, capsys):
     """Runs the command in this process, in an empty folder, which saves seconds of imports."""
-    from blocks.experiments import cli, user_code
+    from blocks.experiments import cli
+    from blocks.experiments.command import user_code
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["addnorm", *map(str, arguments)])

@@ -43,7 +43,7 @@ def read_result(folder):
 
 
 def settings_for(*overrides):
-    from blocks.experiments.settings import read_settings
+    from blocks.experiments.command.settings import read_settings
     from hydra import compose, initialize_config_dir
 
     with initialize_config_dir(str(ROOT / "configs"), version_base="1.3"):
@@ -51,7 +51,7 @@ def settings_for(*overrides):
 
 
 def run_name(*overrides):
-    from blocks.experiments.identity import run_id
+    from blocks.experiments.store.names import run_id
 
     return run_id(settings_for(*overrides))
 

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from blocks.experiments.accuracy import hard_tokens, parameter_errors, promised_epsilons, token_errors
+from blocks.experiments.benchmark.accuracy import hard_tokens, parameter_errors, promised_epsilons, token_errors
 from helpers import both_norms, every_dtype
 from hypothesis import given, settings
 from hypothesis import strategies as st

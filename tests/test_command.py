@@ -5,8 +5,8 @@ import sys
 import pandas as pd
 import pytest
 import torch
-from blocks.experiments.settings import UserError
-from blocks.experiments.speed import verify
+from blocks.experiments.benchmark.speed import verify
+from blocks.experiments.command.settings import UserError
 from helpers import ORDERINGS, ROOT, TINY, read_result, run_addnorm, settings_for
 
 EXPERIMENTS = sorted(path.stem for path in (ROOT / "configs/experiment").glob("*.yaml"))
@@ -113,7 +113,7 @@ def test_papers_reports_a_claim_that_does_not_reproduce(addnorm):
 
 @pytest.mark.slow
 def test_benchmark(addnorm, monkeypatch):
-    monkeypatch.setattr("blocks.experiments.model_costs.SIZES", [(2, 4, 16, 2)])
+    monkeypatch.setattr("blocks.experiments.benchmark.model_costs.SIZES", [(2, 4, 16, 2)])
     grid = ["shapes=[[1,32],[8,32]]", "compile=false", "rounds=1", "operations=[post_norm_residual,rms_norm]"]
     addnorm("experiment=benchmark", *(f"benchmark.{option}" for option in grid), "out=speed").succeeded()
     timings, result = pd.read_csv("speed/benchmark.csv"), read_result("speed")

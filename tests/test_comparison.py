@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pandas as pd
 import pytest
-from blocks.experiments.comparison import cautions, holm, summarize
+from blocks.experiments.report.statistics import cautions, holm, summarize
 
 
 def runs(losses, setting="xavier"):

@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from blocks.experiments.timing import median_seconds
+from blocks.experiments.benchmark.timing import median_seconds
 
 import blocks
 

@@ -9,8 +9,8 @@ import time
 
 import pandas as pd
 import pytest
-from blocks.experiments import user_code
-from blocks.experiments.settings import Choice
+from blocks.experiments.command import user_code
+from blocks.experiments.command.settings import Choice
 from helpers import ADDNORM, ROOT, TINY, read_result, run_addnorm
 
 HERE = ["experiment=train", *TINY, "hydra/launcher=basic", "out=sweep"]
@@ -59,7 +59,7 @@ def test_a_run_that_is_there_twice_is_one_seed(addnorm):
 
 
 def test_a_text_edited_during_a_run_does_not_relabel_it(addnorm, tmp_path, monkeypatch):
-    from blocks.experiments import fitting
+    from blocks.experiments.training import loop as fitting
 
     (tmp_path / "text").write_bytes(text := b"the first text\n" * 30)
     fit = fitting.fit
@@ -94,7 +94,7 @@ def test_an_edit_to_any_file_behind_a_target_changes_its_fingerprint(arguments, 
 
 
 def test_a_failing_run_is_named_and_retried(addnorm, tmp_path, monkeypatch):
-    from blocks.experiments import fitting
+    from blocks.experiments.training import loop as fitting
 
     fit = fitting.fit
     with monkeypatch.context() as patch:
@@ -116,7 +116,7 @@ def test_the_report_of_an_unfinished_sweep(addnorm, tmp_path):
 
 
 def test_the_confirming_commands_run_fresh_seeds(addnorm, monkeypatch):
-    monkeypatch.setattr("blocks.experiments.report.FRESH_SEEDS", 2)
+    monkeypatch.setattr("blocks.experiments.report.publish.FRESH_SEEDS", 2)
     output = addnorm(*HERE, "ordering=post,pre", "optim.lr=1e-2", "trainer.max_steps=60").succeeded()
     commands = [shlex.split(line)[1:] for line in output.splitlines() if line.startswith("  addnorm")]
     for command in commands:

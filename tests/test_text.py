@@ -4,9 +4,9 @@ import unicodedata
 import numpy as np
 import pytest
 import torch
-from blocks.experiments import text
-from blocks.experiments.batches import TextData
-from blocks.experiments.settings import Data, UserError
+from blocks.experiments.command.settings import Data, UserError
+from blocks.experiments.training import text
+from blocks.experiments.training.batches import TextData
 from helpers import settings_for
 
 SAMPLE = "Ça va, 世界 🙂 Việt 한글\nsecond line\n\n" * 30

@@ -4,9 +4,9 @@ import pandas as pd
 import pytest
 import torch
 from blocks.experiments.diagnostics import BlockMonitor, output_change
-from blocks.experiments.fitting import fit, outcome
-from blocks.experiments.learner import Learner, learning_rate
-from blocks.experiments.model import CharacterModel
+from blocks.experiments.training.learner import Learner, learning_rate
+from blocks.experiments.training.loop import fit, outcome
+from blocks.experiments.training.model import CharacterModel
 from helpers import ORDERINGS, TINY, read_result, run_addnorm, settings_for
 from torch.testing import assert_close
 

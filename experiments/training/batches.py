@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from .settings import Data
+from ..command.settings import Data
 from .text import load_corpus
 
 

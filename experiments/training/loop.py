@@ -12,9 +12,9 @@ from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from .files import replacing
+from ..command.settings import TrainSettings
+from ..store.files import replacing
 from .learner import Learner
-from .settings import TrainSettings
 
 
 class Checkpoints(L.Callback):

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..command.settings import Optim, TrainSettings
+from ..diagnostics import BlockMonitor, output_change, quiet_output
 from .batches import TextData
-from .diagnostics import BlockMonitor, output_change, quiet_output
 from .model import CharacterModel
-from .settings import Optim, TrainSettings
 
 FIRST_UPDATES = (1, 2, 4, 8)
 LOGGED_POINTS, MONITORED_POINTS, EVALUATED_TOKENS = 50, 4, 2048

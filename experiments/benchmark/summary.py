@@ -16,12 +16,12 @@ from matplotlib.figure import Figure
 from scipy.stats import gmean
 from torch import Tensor
 
-from . import files
+from ..command.settings import Benchmark, BenchmarkSettings, UserError
+from ..display import png, print_table
+from ..store import files
+from ..store.names import run_id
 from .accuracy import Norm, hard_tokens, parameter_errors, token_errors
-from .display import png, print_table
-from .identity import run_id
 from .model_costs import measure_models
-from .settings import Benchmark, BenchmarkSettings, UserError
 from .speed import EPS, OURS, PYTORCH, measure_grid
 
 # With glibc's defaults a large freed tensor goes back to the system, and the next one pays page faults.

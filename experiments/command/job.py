@@ -16,11 +16,11 @@ from filelock import FileLock
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
-from . import files
-from .identity import identity, run_id
+from ..store import files
+from ..store.names import identity, run_id
+from ..training.text import load_corpus
 from .invocation import invocation
 from .settings import TrainSettings, UserError
-from .text import load_corpus
 
 METRICS = ["step", "train_loss", "val_loss", "lr", "output_change"]
 
@@ -96,7 +96,7 @@ def _attempt(settings: TrainSettings, folder: Path, name: str, alone: bool) -> d
 
 
 def _train(settings: TrainSettings, folder: Path, alone: bool, sha256: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    from .fitting import fit, outcome  # Lightning takes seconds to import, and a finished run needs none of it.
+    from ..training.loop import fit, outcome  # Lightning takes seconds to import, and a finished run needs none of it.
 
     if load_corpus(settings.data).sha256 != sha256:
         raise UserError(f"{settings.data.path} changed as the run was starting.")

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
-from .comparison import cells, scored
-from .display import literal
+from ..display import literal
+from .statistics import cells, scored
 
 Styles = dict[str, dict[str, Any]]
 BLOCK_MEASURES = {"variance": "stream variance", "grad_norm": "gradient norm", "angular_distance": "angular distance"}

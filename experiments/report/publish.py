@@ -9,10 +9,11 @@ import jinja2
 import pandas as pd
 from matplotlib.colors import to_hex
 
-from . import comparison, files, plots
-from .display import png, print_table
-from .runs import choose_baseline, read_runs
-from .settings import ReportSettings
+from ..command.settings import ReportSettings
+from ..display import png, print_table
+from ..store import files
+from ..store.runs import choose_baseline, read_runs
+from . import plots, statistics
 
 SCOPE = "Runs this small show mechanisms and stability, not quality at scale."
 HEADER = ["variant", "best rate", "learned", "loss", "spread", "sensitivity", "difference", "interval", "detectable"]
@@ -31,8 +32,8 @@ def publish(out: Path, baseline: str | None) -> None:
     if plan["baseline"] and not baseline:  # An unfinished sweep may have no run of its baseline yet.
         baseline, candidates = plan["baseline"], candidates + plan["variants"]
     baseline = choose_baseline(baseline, candidates)
-    summary = comparison.summarize(runs, baseline)
-    cautions = comparison.cautions(runs, summary)
+    summary = statistics.summarize(runs, baseline)
+    cautions = statistics.cautions(runs, summary)
     if missing := len(set(plan["runs"]) - set(runs.run)):
         cautions.insert(0, f"This sweep is unfinished: {missing} of {len(plan['runs'])} planned runs have no result.")
     files.write_csv(out / "runs.csv", runs.drop(columns=["arguments", "setting_values", "finished"]))
@@ -46,7 +47,7 @@ def publish(out: Path, baseline: str | None) -> None:
     confirmation = _confirmation(out, runs, summary)
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     environment.filters["base64"] = lambda image: base64.b64encode(image).decode()
-    page = environment.get_template("report.html.jinja").render(
+    page = environment.get_template("page.html.jinja").render(
         sections=sections,
         header=HEADER,
         baseline=baseline,
@@ -75,7 +76,7 @@ def publish(out: Path, baseline: str | None) -> None:
 def _section(out: Path, runs: pd.DataFrame, summary: pd.DataFrame, styles: plots.Styles) -> dict[str, Any]:
     setting = summary.setting.iloc[0]
     best_runs = runs.merge(summary[["setting", "variant", "lr"]])
-    cells = comparison.cells(runs[runs.setting == setting])
+    cells = statistics.cells(runs[runs.setting == setting])
     cells["text"] = [f"{_number(cell.loss)} ({cell.learned} of {cell.runs})" for cell in cells.itertuples()]
     grid = cells.pivot(index="variant", columns="lr", values="text").fillna("")
     diagnostics = plots.block_diagnostics(out, best_runs, styles)

@@ -15,12 +15,13 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 from rich.progress import MofNCompleteColumn, Progress
 
-from . import files, report
-from .identity import run_id
+from ..report import publish
+from ..store import files
+from ..store.names import run_id
+from ..store.runs import choose_baseline
 from .invocation import Stop, invocation
-from .runs import choose_baseline
+from .job import check_devices
 from .settings import Settings, TrainSettings, UserError, read_settings
-from .train import check_devices
 
 
 class Sweep(Callback):
@@ -46,7 +47,7 @@ class Sweep(Callback):
         if not self.planned:
             return
         with _stopping():
-            report.publish(self.out, baseline=None)
+            publish.publish(self.out, baseline=None)
             results = {name: files.read_json(self.out / name / "result.json") for name in self.planned}
             problems = [
                 f"  {self.out / name}: {result['error'] if result else 'left no result'}"

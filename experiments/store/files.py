@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 from omegaconf import OmegaConf
 
-from .settings import Settings, UserError
+from ..command.settings import Settings, UserError
 
 FORMAT = 1
 

@@ -7,8 +7,8 @@ from torch.nn import functional as F
 from blocks import SublayerWrapper, TransformerStack
 from blocks.sublayers import Projection
 
-from . import user_code
-from .settings import TrainSettings
+from ..command import user_code
+from ..command.settings import TrainSettings
 
 
 class CharacterModel(nn.Module):

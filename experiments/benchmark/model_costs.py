@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from blocks import TransformerBlock, TransformerStack
 
-from .settings import Benchmark
+from ..command.settings import Benchmark
 from .speed import verify
 from .timing import median_seconds
 

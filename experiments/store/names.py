@@ -7,9 +7,9 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from .settings import Settings, TrainSettings, read_settings
-from .text import load_corpus
-from .user_code import fingerprint
+from ..command.settings import Settings, TrainSettings, read_settings
+from ..command.user_code import fingerprint
+from ..training.text import load_corpus
 
 IRRELEVANT: Any = {"out": True, "report": True, "data": {"path"}, "trainer": {"checkpoint_seconds"}}
 

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 import blocks
 
-from .settings import Benchmark, UserError
+from ..command.settings import Benchmark, UserError
 from .timing import median_seconds
 
 Entrant = Callable[..., Tensor]

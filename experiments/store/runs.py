@@ -10,8 +10,8 @@ from typing import Any
 
 import pandas as pd
 
+from ..command.settings import UserError
 from . import files
-from .settings import UserError
 
 ALWAYS_NAMED = ["model.init", "model.depth", "optim.warmup_steps"]
 OUTCOME = ["status", "val_loss", "initial_loss", "frequency_loss", "seconds", "error"]

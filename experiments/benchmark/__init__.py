@@ -1,0 +1,1 @@
+"""Speed, accuracy and a whole model's costs, beside PyTorch's."""

@@ -1,0 +1,1 @@
+"""A sweep's statistics, its plots and its page."""

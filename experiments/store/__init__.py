@@ -1,0 +1,1 @@
+"""What is on disk: run names, atomic files, and reading runs back."""
