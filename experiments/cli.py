@@ -18,9 +18,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from .command.identity import run_name
 from .command.invocation import Stop, invocation
-from .command.settings import UserError, read_settings
-from .store.names import run_name
+from .command.settings import read_settings
+from .errors import UserError
 
 TASK_MODULES = {
     "toy": ".toy",
@@ -102,11 +103,9 @@ def _make_config_dir_importable() -> None:
     known, others = parser.parse_known_args()
     if known.config_dir:
         folder = os.path.abspath(known.config_dir)
-        sys.argv[1:] = [
-            "--config-dir",
-            folder,
-            *["--cfg", known.cfg] * bool(known.cfg),
-            *others,
-        ]  # Hydra takes no flag between two overrides.
+        flags = ["--config-dir", folder]
+        if known.cfg:
+            flags += ["--cfg", known.cfg]
+        sys.argv[1:] = [*flags, *others]  # Hydra takes no flag between two overrides.
         sys.path.append(folder)
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), folder]))

@@ -24,10 +24,17 @@ class BlockMonitor:
         self.rows: list[dict[str, float]] = [{"block": index} for index in range(len(stack.blocks))]
 
     def __enter__(self) -> Self:
-        self._hooks = [block.register_forward_hook(self._measure) for block in self.blocks]
+        self.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def start(self) -> None:
+        """With `stop`, for a loop whose two passes lie in different methods."""
+        self._hooks = [block.register_forward_hook(self._measure) for block in self.blocks]
+
+    def stop(self) -> None:
         for hook, block, row in zip(self._hooks, self.blocks, self.rows, strict=True):
             hook.remove()
             gradients = [parameter.grad for parameter in block.parameters() if parameter.grad is not None]

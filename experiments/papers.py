@@ -13,14 +13,15 @@ from torch import Tensor
 
 from blocks import TransformerStack
 
+from .command import assembly
+from .command.identity import run_id
 from .command.settings import Choice, PapersSettings
 from .diagnostics import output_change, quiet_output
 from .display import print_table
 from .store import files
-from .store.names import run_id
-from .training.batches import TextData
+from .training.learner import Learner
 from .training.loop import fit, outcome
-from .training.model import CharacterModel
+from .training.model import mean_loss
 
 
 @dataclass
@@ -85,10 +86,12 @@ def gradient_slopes(settings: PapersSettings) -> Iterator[Finding]:
     """Xiong's Theorem 1: the norm of the last feed-forward matrix's gradient, averaged over batches first."""
 
     def gradient_norm(variant: PapersSettings) -> float:
-        text = TextData(variant.data, variant.seed)
-        model = CharacterModel(variant, len(text.corpus.alphabet)).requires_grad_(False)
+        learner = assembly.build_learner(variant)
+        model: Any = learner.model.requires_grad_(False)
         weight = model.stack.blocks[-1].get_parameter("feed_forward.output.weight").requires_grad_()
-        return torch.autograd.grad(model(torch.cat([text.batch(step) for step in range(4)])), weight)[0].norm().item()
+        windows = torch.cat([learner.batches.training(step) for step in range(4)])
+        (gradient,) = torch.autograd.grad(mean_loss(model, windows), weight)
+        return gradient.norm().item()
 
     depths = settings.papers.depths
     for ordering, expected, statement in (
@@ -115,7 +118,7 @@ def warm_up(settings: PapersSettings) -> Iterator[Finding]:
         ("pre", "pre", 0),
     ):
         variants = _seeded(settings, ordering, settings.model.depth, warmup_steps=warmup_steps)
-        runs = pd.DataFrame([outcome(fit(variant)) for variant in variants])
+        runs = pd.DataFrame([outcome(_trained(variant)) for variant in variants])
         learned.append((runs.status == "learned").sum())
         loss = runs.val_loss.astype(float).fillna(runs.initial_loss).mean()
         described.append(f"{name}: {loss:.2f}, {learned[-1]} of {seeds} learn")
@@ -132,12 +135,13 @@ def model_updates(settings: PapersSettings) -> Iterator[Finding]:
     """DeepNet's Figure 5, at its width. Rates are small enough that the normalized output does not saturate."""
 
     def update(variant: PapersSettings, make_optimizer: Callable[[list[Tensor]], torch.optim.Optimizer]) -> float:
-        text = TextData(variant.data, variant.seed)
-        model = CharacterModel(variant, len(text.corpus.alphabet))
-        optimizer, probe = make_optimizer(list(model.stack.parameters())), text.validation[:8, :-1]
+        learner = assembly.build_learner(variant)
+        model: Any = learner.model
+        optimizer = make_optimizer(list(model.stack.parameters()))
+        probe = learner.batches.first_validation(8)[:, :-1]
         initial = quiet_output(model, lambda: model.hidden(probe))
         for step in range(3):
-            model(text.batch(step)).backward()
+            mean_loss(model, learner.batches.training(step)).backward()
             optimizer.step()
             model.zero_grad()
         return output_change(initial, quiet_output(model, lambda: model.hidden(probe)))
@@ -167,10 +171,11 @@ def model_updates(settings: PapersSettings) -> Iterator[Finding]:
 def curse_of_depth(settings: PapersSettings) -> Iterator[Finding]:
     depth, tables = 2 * settings.model.depth, {}
     for ordering in "pre", "scaled_pre":
-        rows = [row for variant in _seeded(settings, ordering, depth) for row in fit(variant).history["blocks"]]
+        rows = [row for variant in _seeded(settings, ordering, depth) for row in _trained(variant).history["blocks"]]
         tables[ordering] = pd.DataFrame(rows).groupby(["step", "block"]).mean()
     start = tables["pre"].loc[0].variance.to_numpy()
-    pre, scaled = (table.loc[table.index[-1][0]] for table in tables.values())
+    last_step = {ordering: table.index.get_level_values("step").max() for ordering, table in tables.items()}
+    pre, scaled = (tables[ordering].loc[last_step[ordering]] for ordering in ("pre", "scaled_pre"))
     first, last, scaled_last = pre.variance.iloc[0], pre.variance.iloc[-1], scaled.variance.iloc[-1]
     shallow, deep, scaled_deep = (
         half.angular_distance.mean() for half in (pre[: depth // 2], pre[depth // 2 :], scaled[depth // 2 :])
@@ -204,6 +209,12 @@ def curse_of_depth(settings: PapersSettings) -> Iterator[Finding]:
         "above pre-LN's",
         scaled_deep > deep,
     )
+
+
+def _trained(settings: PapersSettings) -> Learner:
+    learner = assembly.build_learner(settings)
+    fit(learner)
+    return learner
 
 
 def _seeded(settings: PapersSettings, ordering: str, depth: int, **optim: Any) -> list[PapersSettings]:

@@ -12,10 +12,10 @@ from torch import Tensor
 from blocks import Ordering, SublayerWrapper
 
 from .command import user_code
+from .command.identity import run_id
 from .command.settings import ToySettings
 from .display import literal, png, print_table
 from .store import files
-from .store.names import run_id
 
 OFFSETS = [0.0, 5.0, -3.0, 20.0, -12.0, 1.0, 8.0, 2.0]
 SCALES = [1.0, 0.5, 3.0, 2.0, 6.0, 0.1, 10.0, 0.002]  # The last token's variance is near eps.
@@ -32,8 +32,10 @@ def oracle(x: Token, terms: Ordering, norm_name: str, eps: float) -> Token:
     """The same step in plain Python, one number at a time."""
 
     def norm(token: Token, present: bool) -> Token:
-        if not present or norm_name == "dyt":
-            return [math.tanh(0.5 * value) for value in token] if present else token
+        if not present:
+            return token
+        if norm_name == "dyt":
+            return [math.tanh(0.5 * value) for value in token]
         mean = math.fsum(token) / len(token) if norm_name == "layer" else 0.0
         variance = math.fsum((value - mean) ** 2 for value in token) / len(token)
         return [(value - mean) / math.sqrt(variance + eps) for value in token]
@@ -61,7 +63,8 @@ def run(settings: ToySettings, folder: Path) -> None:
     wrapper = wrap(user_code.build(settings.ordering), user_code.build(settings.norm))
     stages, y = _traced(wrapper, x, step)
     summed = stages.get("sum", y)
-    others_perturbed = x + torch.randn_like(x) * (torch.arange(len(x)) != SHOWN)[:, None]
+    others_perturbed = x + torch.randn_like(x)
+    others_perturbed[SHOWN] = x[SHOWN]
     post = step(wrap("post", "layer"), x)
     result: dict[str, Any] = {
         "ordering": settings.ordering.name,

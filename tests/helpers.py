@@ -51,7 +51,7 @@ def settings_for(*overrides):
 
 
 def run_name(*overrides):
-    from blocks.experiments.store.names import run_id
+    from blocks.experiments.command.identity import run_id
 
     return run_id(settings_for(*overrides))
 

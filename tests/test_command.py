@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import torch
 from blocks.experiments.benchmark.speed import verify
-from blocks.experiments.command.settings import UserError
+from blocks.experiments.errors import UserError
 from helpers import ORDERINGS, ROOT, TINY, read_result, run_addnorm, settings_for
 
 EXPERIMENTS = sorted(path.stem for path in (ROOT / "configs/experiment").glob("*.yaml"))

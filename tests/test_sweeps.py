@@ -98,7 +98,7 @@ def test_a_failing_run_is_named_and_retried(addnorm, tmp_path, monkeypatch):
 
     fit = fitting.fit
     with monkeypatch.context() as patch:
-        patch.setattr(fitting, "fit", lambda settings, *rest: fit(settings, *rest) if settings.seed else 1 / 0)
+        patch.setattr(fitting, "fit", lambda learner, *rest: fit(learner, *rest) if learner.seed else 1 / 0)
         status, output = addnorm(*HERE, "seed=0,1")
     runs = pd.read_csv("sweep/runs.csv")
     assert status == 1

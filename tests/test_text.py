@@ -4,9 +4,10 @@ import unicodedata
 import numpy as np
 import pytest
 import torch
-from blocks.experiments.command.settings import Data, UserError
+from blocks.experiments.errors import UserError
 from blocks.experiments.training import text
-from blocks.experiments.training.batches import TextData
+from blocks.experiments.training.batches import Batches
+from blocks.experiments.training.options import Data
 from helpers import settings_for
 
 SAMPLE = "Ça va, 世界 🙂 Việt 한글\nsecond line\n\n" * 30
@@ -81,9 +82,9 @@ def test_no_paragraph_of_the_default_text_is_in_both_parts():
 
 def test_batches_depend_on_seed_and_step_alone():
     settings = settings_for("experiment=train")
-    first, again, other = (TextData(settings.data, seed) for seed in (0, 0, 1))
-    assert torch.equal(first.batch(5), again.batch(5))
-    assert not torch.equal(first.batch(5), first.batch(6))
-    assert not torch.equal(first.batch(5), other.batch(5))
-    assert torch.equal(first.validation, other.validation)
+    first, again, other = (Batches(text.load_corpus(settings.data), settings.data, seed) for seed in (0, 0, 1))
+    assert torch.equal(first.training(5), again.training(5))
+    assert not torch.equal(first.training(5), first.training(6))
+    assert not torch.equal(first.training(5), other.training(5))
+    assert torch.equal(next(first.validation(10**6)), next(other.validation(10**6)))
     assert 3.0 < first.frequency_loss() < 3.5

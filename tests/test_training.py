@@ -3,10 +3,10 @@ import math
 import pandas as pd
 import pytest
 import torch
+from blocks.experiments.command.assembly import build_learner, build_model
 from blocks.experiments.diagnostics import BlockMonitor, output_change
 from blocks.experiments.training.learner import Learner, learning_rate
 from blocks.experiments.training.loop import fit, outcome
-from blocks.experiments.training.model import CharacterModel
 from helpers import ORDERINGS, TINY, read_result, run_addnorm, settings_for
 from torch.testing import assert_close
 
@@ -15,6 +15,12 @@ from blocks import TransformerStack
 
 def tiny(*overrides):
     return settings_for("experiment=train", *TINY, *overrides)
+
+
+def trained(settings):
+    learner = build_learner(settings)
+    fit(learner)
+    return learner
 
 
 @pytest.mark.parametrize(
@@ -27,32 +33,32 @@ def tiny(*overrides):
     ],
 )
 def test_outcomes(overrides, status):
-    result = outcome(fit(tiny(*overrides)))
+    result = outcome(trained(tiny(*overrides)))
     assert result["status"] == status
     assert (result["val_loss"] is None) == (status == "diverged")
 
 
 def test_variants_of_one_seed_start_from_the_same_weights():
-    base = CharacterModel(tiny(), 50).state_dict()
+    base = build_model(tiny(), 50).state_dict()
     shared = [key for key in base if "norm" not in key]
     for ordering in set(ORDERINGS) - {"deepnorm"}:
-        other = CharacterModel(tiny(f"ordering={ordering}", "norm=rms"), 50).state_dict()
+        other = build_model(tiny(f"ordering={ordering}", "norm=rms"), 50).state_dict()
         assert all(torch.equal(base[key], other[key]) for key in shared)
 
 
 def test_nanogpts_recipe():
     settings = settings_for("experiment=nanogpt", "data.path=x")
-    model = CharacterModel(settings, 65)
+    model = build_model(settings, 65)
     assert sum(parameter.numel() for parameter in model.parameters()) == 804096
     assert model.stack.blocks[0].feed_forward.output.weight.std().item() == pytest.approx(0.02 / 8**0.5, rel=0.02)
-    scaled = CharacterModel(settings_for("experiment=nanogpt", "data.path=x", "ordering=scaled_pre"), 65)
+    scaled = build_model(settings_for("experiment=nanogpt", "data.path=x", "ordering=scaled_pre"), 65)
     assert scaled.stack.blocks[0].feed_forward.output.weight.std().item() == pytest.approx(0.02, rel=0.02)
     rates = [learning_rate(settings.optim, step, 2000) for step in (0, 99, 1050, 2000)]
     assert rates == pytest.approx([1e-5, 1e-3, 5.5e-4, 1e-4])
 
 
 def test_diagnostics_do_not_change_the_result():
-    watched, plain = (fit(tiny("model.dropout=0.1", f"trainer.diagnostics={on}")) for on in (True, False))
+    watched, plain = (trained(tiny("model.dropout=0.1", f"trainer.diagnostics={on}")) for on in (True, False))
     assert len(watched.history["blocks"]) == 2 * 5
     assert_close(watched.state_dict(), plain.state_dict(), rtol=0, atol=0)
 

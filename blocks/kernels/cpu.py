@@ -36,7 +36,9 @@ def forward(
     s_at = 0 if s is None else s.data_ptr()
     weight_at = 0 if weight is None else weight.data_ptr()
     bias_at = 0 if bias is None else bias.data_ptr()
-    z_at = x_at if s is None else y_at if z is None else z.data_ptr()  # A sum that is not kept waits in y.
+    z_at = x_at
+    if s is not None:
+        z_at = y_at if z is None else z.data_ptr()  # A sum that is not kept waits in y.
     launch(_pack_forward(width, eps, center, x_at, s_at, weight_at, bias_at, y_at, z_at))
     return y, z
 
@@ -62,8 +64,10 @@ def backward(
     bias_sums = grad_bias_at = 0 if grad_bias is None else grad_bias.data_ptr()
     if add_up:
         sums = empty_like(like_sums)
-        sums_at = sums.data_ptr()
-        weight_sums, bias_sums = sums_at * wants_weight, (sums_at + sums_bytes * wants_weight) * wants_bias
+        if wants_weight:
+            weight_sums = sums.data_ptr()
+        if wants_bias:  # Its sums follow the weight's.
+            bias_sums = weight_sums + sums_bytes if wants_weight else sums.data_ptr()
     weight_at = 0 if weight is None else weight.data_ptr()
     grad_sum_at = 0 if grad_sum is None else grad_sum.data_ptr()
     rows = z.data_ptr(), grad_y.data_ptr(), weight_at, grad_sum_at, grad_z.data_ptr(), weight_sums, bias_sums

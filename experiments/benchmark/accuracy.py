@@ -65,8 +65,10 @@ def parameter_errors(
     shrink = 2**-4 if dtype == torch.float16 else 1  # Or the bias's gradient would not fit.
     x, upstream = x.to(dtype), ((upstream + 0.5) * shrink).to(dtype)
     parameters = list(torch.randn(2, width, generator=generator).to(dtype).requires_grad_())
-    found = torch.autograd.grad(norm(x, *parameters), parameters[: 1 + center], upstream)
-    z = x.double() - x.double().mean(-1, keepdim=True) * center
+    found = torch.autograd.grad(norm(x, *parameters), parameters if center else parameters[:1], upstream)
+    z = x.double()
+    if center:
+        z = z - z.mean(-1, keepdim=True)
     terms = upstream.double() * z / (z.square().mean(-1, keepdim=True) + 1e-5).sqrt(), upstream.double()
     errors = []
     for gradient, summands in zip(found, terms, strict=False):

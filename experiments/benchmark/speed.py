@@ -14,7 +14,8 @@ from torch.nn import functional as F
 
 import blocks
 
-from ..command.settings import Benchmark, UserError
+from ..command.settings import Benchmark
+from ..errors import UserError
 from .timing import median_seconds
 
 Entrant = Callable[..., Tensor]
@@ -72,13 +73,15 @@ def _measure_cell(grid: Benchmark, operation: str, dtype: str, shape: tuple[int,
         calls["copy"] = x.clone
 
     # The least traffic there can be: read the inputs and write y, then read the sum and a gradient and write one.
-    passes = 2 + ("s" in ARGUMENTS[operation]) + 3 * backward
+    passes = 3 if "s" in ARGUMENTS[operation] else 2
+    if backward:
+        passes += 3
+    moved = {name: passes for name in calls} | {"x + s": 3, "copy": 2}
     cell = {"operation": operation, "dtype": dtype, "tokens": shape[0], "width": shape[1]}
     cell["direction"] = "forward+backward" if backward else "forward"
     return [
-        cell | {"entrant": name, "seconds": seconds, "bytes_per_second": moved * x.nbytes / seconds}
+        cell | {"entrant": name, "seconds": seconds, "bytes_per_second": moved[name] * x.nbytes / seconds}
         for name, seconds in median_seconds(calls, grid.rounds, device).items()
-        for moved in [{"x + s": 3, "copy": 2}.get(name, passes)]
     ]
 
 

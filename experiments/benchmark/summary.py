@@ -16,10 +16,11 @@ from matplotlib.figure import Figure
 from scipy.stats import gmean
 from torch import Tensor
 
-from ..command.settings import Benchmark, BenchmarkSettings, UserError
+from ..command.identity import run_id
+from ..command.settings import Benchmark, BenchmarkSettings
 from ..display import png, print_table
+from ..errors import UserError
 from ..store import files
-from ..store.names import run_id
 from .accuracy import Norm, hard_tokens, parameter_errors, token_errors
 from .model_costs import measure_models
 from .speed import EPS, OURS, PYTORCH, measure_grid

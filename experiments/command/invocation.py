@@ -21,7 +21,8 @@ class Invocation:
         if any(argument.lstrip("+").startswith("out=") for argument in self.arguments):
             return ["addnorm", *self.arguments]
         overrides = [argument for argument in self.arguments if argument not in ("-m", "--multirun")]
-        return ["addnorm", *["-m"] * (overrides != self.arguments), *overrides, f"out={self.out}"]
+        flags = ["-m"] if overrides != self.arguments else []
+        return ["addnorm", *flags, *overrides, f"out={self.out}"]
 
 
 invocation = Invocation()

@@ -16,11 +16,12 @@ from filelock import FileLock
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
+from ..errors import UserError
 from ..store import files
-from ..store.names import identity, run_id
-from ..training.text import load_corpus
+from . import assembly
+from .identity import identity, run_id
 from .invocation import invocation
-from .settings import TrainSettings, UserError
+from .settings import TrainSettings
 
 METRICS = ["step", "train_loss", "val_loss", "lr", "output_change"]
 
@@ -96,11 +97,19 @@ def _attempt(settings: TrainSettings, folder: Path, name: str, alone: bool) -> d
 
 
 def _train(settings: TrainSettings, folder: Path, alone: bool, sha256: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    from ..training.loop import fit, outcome  # Lightning takes seconds to import, and a finished run needs none of it.
+    from ..training.loop import (
+        Checkpoints,
+        fit,
+        outcome,
+    )  # Lightning takes seconds, and a finished run needs none of it.
 
-    if load_corpus(settings.data).sha256 != sha256:
+    learner, checkpoint = assembly.build_learner(settings), folder / "last.ckpt"
+    if learner.batches.corpus.sha256 != sha256:
         raise UserError(f"{settings.data.path} changed as the run was starting.")
-    learner = fit(settings, folder / "last.ckpt", alone)
+    if checkpoint.exists():
+        learner.restore(torch.load(checkpoint, "cpu", weights_only=True))
+    saving = Checkpoints(lambda: files.replacing(checkpoint), settings.trainer.checkpoint_seconds, at_end=alone)
+    fit(learner, saving, alone)
     return outcome(learner), learner.history
 
 

@@ -4,21 +4,14 @@ import math
 from typing import Annotated, Any, Literal
 
 from omegaconf import DictConfig, OmegaConf
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
 from blocks.orderings import ORDERINGS
 from blocks.residual import NORMS
 
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-NonNegative = Annotated[float, Field(ge=0)]
-
-
-class UserError(Exception):
-    """A mistake in the command or its files. The message is all the user sees."""
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+from ..errors import UserError
+from ..schema import Section
+from ..training.options import Data, Model, Optim, Trainer
 
 
 class Choice(Section):
@@ -26,49 +19,6 @@ class Choice(Section):
 
     model_config = ConfigDict(extra="allow")
     name: str
-
-
-class Data(Section):
-    path: str | None
-    context: PositiveInt
-    batch_size: PositiveInt
-    val_tokens: PositiveInt | None
-
-
-class Model(Section):
-    dim: PositiveInt
-    heads: PositiveInt
-    depth: PositiveInt
-    ff_dim: PositiveInt | None
-    activation: Literal["relu", "gelu"]
-    init: Literal["xavier", "normal", "gpt2"]
-    embed_std: PositiveFloat
-    bias: bool
-    tie_head: bool
-    qk_norm: bool
-    dropout: Fraction
-    eps: PositiveFloat
-    backend: Literal["auto", "fused", "reference"]
-
-
-class Optim(Section):
-    lr: PositiveFloat
-    warmup_steps: NonNegativeInt
-    final_lr_fraction: NonNegative
-    betas: tuple[Fraction, Fraction]
-    weight_decay: NonNegative
-    clip: PositiveFloat | None
-
-
-class Trainer(Section):
-    max_steps: PositiveInt
-    evaluations: PositiveInt
-    diagnostics: bool
-    accelerator: Literal["cpu", "cuda", "gpu"]
-    devices: PositiveInt
-    precision: Literal["32-true", "bf16-mixed"]
-    threads: PositiveInt | None
-    checkpoint_seconds: NonNegative
 
 
 class Report(Section):

@@ -15,13 +15,14 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 from rich.progress import MofNCompleteColumn, Progress
 
+from ..errors import UserError
 from ..report import publish
 from ..store import files
-from ..store.names import run_id
 from ..store.runs import choose_baseline
+from .identity import run_id
 from .invocation import Stop, invocation
 from .job import check_devices
-from .settings import Settings, TrainSettings, UserError, read_settings
+from .settings import Settings, TrainSettings, read_settings
 
 
 class Sweep(Callback):

@@ -10,7 +10,8 @@ from typing import Any
 
 import hydra
 
-from .settings import Choice, UserError
+from ..errors import UserError
+from .settings import Choice
 
 
 def build(choice: Choice) -> Any:
@@ -29,11 +30,14 @@ def fingerprint(choice: Choice) -> str | None:
 
 
 def _targets(node: Any) -> Iterator[str]:
-    if isinstance(node, dict) and "_target_" in node:
-        looks_up = str(node["_target_"]).startswith("hydra.utils.get_")
-        yield str(node.get("path") if looks_up else node["_target_"])
-    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
-        yield from _targets(child)
+    if isinstance(node, dict):
+        if "_target_" in node:
+            looks_up = str(node["_target_"]).startswith("hydra.utils.get_")
+            yield str(node.get("path") if looks_up else node["_target_"])
+        node = list(node.values())
+    if isinstance(node, list):
+        for child in node:
+            yield from _targets(child)
 
 
 @functools.cache  # As Python caches the module: an edit made while this process runs changes neither.
@@ -60,9 +64,18 @@ def _add_module(start: Path, parts: list[str], root: Path, found: set[Path]) -> 
             if file in found or not file.is_file():
                 continue
             found.add(file)
-            for node in ast.walk(ast.parse(file.read_bytes())):
-                for alias in node.names if isinstance(node, (ast.Import, ast.ImportFrom)) else ():
-                    level, package = getattr(node, "level", 0), getattr(node, "module", None)
-                    names = f"{package}.{alias.name}" if package else alias.name
-                    if level or names.partition(".")[0] != "blocks":
-                        _add_module(file.parents[level - 1] if level else root, names.split("."), root, found)
+            for level, imported in _imports(file):
+                if level:
+                    _add_module(file.parents[level - 1], imported, root, found)
+                elif imported[0] != "blocks":
+                    _add_module(root, imported, root, found)
+
+
+def _imports(file: Path) -> Iterator[tuple[int, list[str]]]:
+    """For each import in the file, its number of leading dots and the parts of its name."""
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from ((0, alias.name.split(".")) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = node.module.split(".") if node.module else []
+            yield from ((node.level, [*package, alias.name]) for alias in node.names)

@@ -14,7 +14,8 @@ import pandas as pd
 import torch
 from omegaconf import OmegaConf
 
-from ..command.settings import Settings, UserError
+from ..command.settings import Settings
+from ..errors import UserError
 
 FORMAT = 1
 

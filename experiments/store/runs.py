@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..command.settings import UserError
+from ..errors import UserError
 from . import files
 
 ALWAYS_NAMED = ["model.init", "model.depth", "optim.warmup_steps"]

@@ -1,42 +1,46 @@
-"""Batches of text. Each is a function of the seed and the step alone, so a resumed run sees the same ones."""
+"""Batches of a corpus. Each is a function of the seed and the step alone, so a resumed run sees the same ones."""
 
-import lightning as L
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
-from ..command.settings import Data
-from .text import load_corpus
+from .options import Data
+from .text import Corpus
 
 
-class TextData(L.LightningDataModule):
-    """Windows of context + 1 characters: all but the last are the input, and all but the first the targets."""
+class Batches:
+    """Windows of context + 1 tokens: all but the last are the input, and all but the first the targets."""
 
-    def __init__(self, data: Data, seed: int, steps: range = range(0)) -> None:
-        super().__init__()
-        self.data, self.seed, self.steps = data, seed, steps
-        self.corpus = load_corpus(data)
-        starts = np.arange(0, len(self.corpus.held_out) - data.context, data.context)
+    def __init__(self, corpus: Corpus, data: Data, seed: int) -> None:
+        self.corpus, self.data, self.seed = corpus, data, seed
+        available = (len(corpus.held_out) - 1) // data.context
+        self.validation_windows = available
         if data.val_tokens is not None:
-            count = min(len(starts), max(data.val_tokens // data.context, 1))
-            starts = starts[np.linspace(0, len(starts) - 1, count).astype(int)]
-        self.validation = self._windows(self.corpus.held_out, starts)
+            self.validation_windows = min(available, max(data.val_tokens // data.context, 1))
+        self._validation_starts = np.linspace(0, available - 1, self.validation_windows).astype(int) * data.context
 
-    def batch(self, step: int) -> Tensor:
+    def training(self, step: int) -> Tensor:
         generator = np.random.default_rng([self.seed, step])
         starts = generator.integers(len(self.corpus.train) - self.data.context, size=self.data.batch_size)
         return self._windows(self.corpus.train, starts)
 
-    def train_dataloader(self) -> DataLoader:
-        """Under DDP each device takes its share of the same batch."""
-        rank, devices = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
-        return DataLoader(self.steps, batch_size=None, collate_fn=lambda step: self.batch(step)[rank::devices])  # type: ignore[arg-type]
+    def validation(self, tokens_each: int) -> Iterator[Tensor]:
+        """The held-out windows that are scored, in batches of about this many tokens."""
+        size = max(tokens_each // (self.data.context + 1), 1)
+        for first in range(0, self.validation_windows, size):
+            yield self._windows(self.corpus.held_out, self._validation_starts[first : first + size])
+
+    def first_validation(self, windows: int) -> Tensor:
+        return self._windows(self.corpus.held_out, self._validation_starts[:windows])
 
     def frequency_loss(self) -> float:
-        """The validation loss of a model that knows only how common each character is."""
+        """The validation loss of a model that knows only how common each token is."""
         counts = self.corpus.train_counts + 1
-        return float(-np.log(counts / counts.sum())[self.validation[:, 1:].numpy()].mean())
+        surprise = -np.log(counts / counts.sum())
+        total = sum(surprise[windows[:, 1:].numpy()].sum() for windows in self.validation(1 << 20))
+        return float(total / (self.validation_windows * self.data.context))
 
-    def _windows(self, text: np.ndarray, starts: np.ndarray) -> Tensor:
-        return torch.from_numpy(text[starts[:, None] + np.arange(self.data.context + 1)].astype(np.int64))
+    def _windows(self, ids: np.ndarray, starts: np.ndarray) -> Tensor:
+        return torch.from_numpy(ids[starts[:, None] + np.arange(self.data.context + 1)].astype(np.int64))

@@ -1,27 +1,28 @@
-"""Runs a `Learner` under Lightning's Trainer, from its last checkpoint, and judges the outcome."""
+"""Runs a `Learner` under Lightning's Trainer, and judges the outcome."""
 
 import logging
+import os
 import time
 import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import lightning as L
-import torch
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from ..command.settings import TrainSettings
-from ..store.files import replacing
 from .learner import Learner
 
 
 class Checkpoints(L.Callback):
-    """Saves by the clock, so a short run never writes one."""
+    """Saves by the clock, so a short run never writes one. `destination()` lends the file to write to."""
 
-    def __init__(self, path: Path, seconds: float, at_end: bool) -> None:
-        self.path, self.seconds, self.at_end, self.saved_at = path, seconds, at_end, time.monotonic()
+    def __init__(self, destination: Callable[[], AbstractContextManager[Path]], seconds: float, at_end: bool) -> None:
+        self.destination, self.seconds, self.at_end = destination, seconds, at_end
+        self.saved_at = time.monotonic()
 
     def on_train_batch_start(self, trainer: L.Trainer, module: L.LightningModule, batch: Any, batch_idx: int) -> None:
         if batch_idx and trainer.strategy.broadcast(time.monotonic() - self.saved_at >= self.seconds):
@@ -33,22 +34,21 @@ class Checkpoints(L.Callback):
 
     def _save(self, trainer: L.Trainer) -> None:
         if trainer.is_global_zero:
-            with replacing(self.path) as partial:
-                trainer.save_checkpoint(partial, weights_only=False)
+            with self.destination() as path:
+                trainer.save_checkpoint(path, weights_only=False)
         else:
-            trainer.save_checkpoint(self.path, weights_only=False)  # Every rank takes part, and only the first writes.
+            trainer.save_checkpoint(os.devnull, weights_only=False)  # Every rank takes part, and only the first writes.
         self.saved_at = time.monotonic()
 
 
-def fit(settings: TrainSettings, checkpoint: Path | None = None, alone: bool = False) -> Learner:
-    """A run that is `alone`, not one of many, shows a progress bar and keeps its last checkpoint."""
-    saved = torch.load(checkpoint, "cpu", weights_only=True) if checkpoint and checkpoint.exists() else None
-    learner, options = Learner(settings, saved), settings.trainer
-    if not learner.text.steps:
-        return learner
+def fit(learner: Learner, checkpoints: Checkpoints | None = None, alone: bool = False) -> None:
+    """Takes the learner's remaining steps. A run that is `alone`, not one of many, shows a progress bar."""
+    if not learner.remaining_steps():
+        return
+    options = learner.options
     callbacks: list[L.Callback] = [TQDMProgressBar(refresh_rate=10)] if alone else []
-    if checkpoint:
-        callbacks.append(Checkpoints(checkpoint, options.checkpoint_seconds, at_end=alone))
+    if checkpoints:
+        callbacks.append(checkpoints)
     for name in "lightning.pytorch", "lightning.fabric":
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings():
@@ -68,19 +68,21 @@ def fit(settings: TrainSettings, checkpoint: Path | None = None, alone: bool = F
             use_distributed_sampler=False,
         )
         try:
-            trainer.fit(learner, datamodule=learner.text)
+            trainer.fit(learner)
         except SIGTERMException:  # Lightning would exit with status 0.
             raise SystemExit(143) from None
         except SystemExit:  # What Lightning makes of Ctrl-C.
             raise KeyboardInterrupt from None
-    return learner
 
 
 def outcome(learner: Learner) -> dict[str, Any]:
-    history, frequency_loss = learner.history, learner.text.frequency_loss()
+    history, frequency_loss = learner.history, learner.batches.frequency_loss()
     val_loss = None if history["diverged"] else history["metrics"][-1]["val_loss"]
+    status = "diverged"
+    if val_loss is not None:
+        status = "learned" if val_loss <= 0.95 * frequency_loss else "collapsed"
     return {
-        "status": "diverged" if val_loss is None else "learned" if val_loss <= 0.95 * frequency_loss else "collapsed",
+        "status": status,
         "val_loss": val_loss,
         "initial_loss": history["metrics"][0]["val_loss"],
         "frequency_loss": frequency_loss,

@@ -1,35 +1,39 @@
-"""A character-level causal language model on `TransformerStack`."""
+"""A causal language model on `TransformerStack`."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from blocks import SublayerWrapper, TransformerStack
+from blocks.orderings import OrderingLike
+from blocks.residual import NormLike
 from blocks.sublayers import Projection
 
-from ..command import user_code
-from ..command.settings import TrainSettings
+from .options import Model
 
 
-class CharacterModel(nn.Module):
-    def __init__(self, settings: TrainSettings, alphabet_size: int) -> None:
+class LanguageModel(nn.Module):
+    """Maps ids [batch, tokens] to the logits of each next one, [batch, tokens, vocabulary_size]."""
+
+    def __init__(
+        self, model: Model, vocabulary_size: int, context: int, ordering: OrderingLike, norm: NormLike, seed: int
+    ) -> None:
         super().__init__()
-        model = settings.model
         init = "normal" if model.init == "gpt2" else model.init
-        torch.manual_seed(settings.seed)
-        self.characters = nn.Embedding(alphabet_size, model.dim)
-        self.positions = nn.Embedding(settings.data.context, model.dim)
+        torch.manual_seed(seed)
+        self.characters = nn.Embedding(vocabulary_size, model.dim)
+        self.positions = nn.Embedding(context, model.dim)
         self.stack = TransformerStack(
-            ordering=user_code.build(settings.ordering),
-            norm=user_code.build(settings.norm),
+            ordering=ordering,
+            norm=norm,
             causal=True,
             init=init,
             **model.model_dump(exclude={"init", "embed_std", "tie_head"}),
         )
-        self.head = Projection(model.dim, alphabet_size, (1.0,), init, bias=model.bias)
+        self.head = Projection(model.dim, vocabulary_size, (1.0,), init, bias=model.bias)
 
         # Drawn again, because a user's norm may have used random numbers and variants must start alike.
-        torch.manual_seed(settings.seed)
+        torch.manual_seed(seed)
         for embedding in self.characters, self.positions:
             nn.init.normal_(embedding.weight, std=model.embed_std)
         for module in self.modules():
@@ -44,9 +48,13 @@ class CharacterModel(nn.Module):
         if model.tie_head:
             self.head.weight = self.characters.weight
 
-    def hidden(self, characters: Tensor) -> Tensor:
-        return self.stack(self.characters(characters) + self.positions.weight[: characters.shape[-1]])
+    def hidden(self, ids: Tensor) -> Tensor:
+        return self.stack(self.characters(ids) + self.positions.weight[: ids.shape[-1]])
 
-    def forward(self, windows: Tensor) -> Tensor:
-        """The mean loss, in nats, of predicting each character from those before it."""
-        return F.cross_entropy(self.head(self.hidden(windows[:, :-1])).flatten(0, 1), windows[:, 1:].flatten())
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.head(self.hidden(ids))
+
+
+def mean_loss(model: nn.Module, windows: Tensor) -> Tensor:
+    """The loss, in nats, of predicting each token of the windows from those before it."""
+    return F.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..command.settings import Data, UserError
+from ..errors import UserError
+from .options import Data
 
 SIZE_LIMIT = 500_000_000
 PIECE = 1 << 22  # Characters read at a time, so that the whole text is never held as a string.

@@ -7,9 +7,9 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from ..command.settings import Settings, TrainSettings, read_settings
-from ..command.user_code import fingerprint
 from ..training.text import load_corpus
+from .settings import Settings, TrainSettings, read_settings
+from .user_code import fingerprint
 
 IRRELEVANT: Any = {"out": True, "report": True, "data": {"path"}, "trainer": {"checkpoint_seconds"}}
 

@@ -1,0 +1,53 @@
+"""The type and range of each option of a training run. Their usual values are in `configs/training.yaml`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from ..schema import Section
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+NonNegative = Annotated[float, Field(ge=0)]
+
+
+class Data(Section):
+    path: str | None
+    context: PositiveInt
+    batch_size: PositiveInt
+    val_tokens: PositiveInt | None
+
+
+class Model(Section):
+    dim: PositiveInt
+    heads: PositiveInt
+    depth: PositiveInt
+    ff_dim: PositiveInt | None
+    activation: Literal["relu", "gelu"]
+    init: Literal["xavier", "normal", "gpt2"]
+    embed_std: PositiveFloat
+    bias: bool
+    tie_head: bool
+    qk_norm: bool
+    dropout: Fraction
+    eps: PositiveFloat
+    backend: Literal["auto", "fused", "reference"]
+
+
+class Optim(Section):
+    lr: PositiveFloat
+    warmup_steps: NonNegativeInt
+    final_lr_fraction: NonNegative
+    betas: tuple[Fraction, Fraction]
+    weight_decay: NonNegative
+    clip: PositiveFloat | None
+
+
+class Trainer(Section):
+    max_steps: PositiveInt
+    evaluations: PositiveInt
+    diagnostics: bool
+    accelerator: Literal["cpu", "cuda", "gpu"]
+    devices: PositiveInt
+    precision: Literal["32-true", "bf16-mixed"]
+    threads: PositiveInt | None
+    checkpoint_seconds: NonNegative
