@@ -19,7 +19,7 @@ test-more: .venv/.developer
 lint: .venv/.developer
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy blocks experiments
+	$(BIN)/mypy _addnorm.py blocks experiments
 
 gpu: .venv/.installed
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch sees no CUDA device.')"

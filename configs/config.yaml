@@ -18,7 +18,7 @@ hydra:
     subdir: ${run_name:}
   callbacks:
     sweep:
-      _target_: blocks.experiments.command.sweep.Sweep
+      _target_: blocks.experiments.command.sweep.TakeOver
   help:
     template: |
       addnorm: run and compare the Transformer's Add & Norm.

@@ -1,22 +1,34 @@
-"""Tables for the terminal and figures for files. Neither reads a user's text as markup."""
+"""Tables and progress bars for the terminal, and figures for files. None reads a user's text as markup."""
 
 import io
+import sys
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from matplotlib.figure import Figure
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
+from tqdm import tqdm
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(*(Column(Text(name), overflow="fold") for name in header), box=box.SIMPLE_HEAD, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(str(cell)) for cell in row))
-    console = Console()
-    console.print(Text(title, style="bold"), soft_wrap=True)
-    (console if console.is_terminal else Console(width=160)).print(table)
+    console = Console(width=None if sys.stdout.isatty() else 160)
+    with console.capture() as captured:
+        console.print(Text(title, style="bold"), soft_wrap=True)
+        console.print(table)
+    print(captured.get(), end="")
+
+
+def progress(title: str, items: Iterable[Any] | None = None, **options: Any) -> tqdm:
+    """A log file gets an update every ten seconds."""
+    interval = 0.5 if sys.stderr.isatty() else 10
+    layout = "{desc}: {n}/{total} |{bar:30}| {elapsed}, {remaining} to go"
+    return tqdm(items, title, bar_format=layout, mininterval=interval, miniters=0, smoothing=0, **options)
 
 
 def literal(text: str) -> str:
@@ -24,7 +36,7 @@ def literal(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def png(figure: Figure) -> bytes:
+def png(figure: Figure, creator: str = "addnorm") -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=110)
+    figure.savefig(buffer, format="png", dpi=110, metadata={"Software": creator})
     return buffer.getvalue()

@@ -3,3 +3,13 @@
 
 class UserError(Exception):
     """A mistake in the command or its files. The message is all the user sees."""
+
+
+class Damaged(UserError):
+    """A stored file that cannot be read. It costs what the file held, and no more."""
+
+    def __init__(self, path: object, reason: object) -> None:
+        super().__init__(path, reason)
+
+    def __str__(self) -> str:
+        return "{} is damaged ({})".format(*self.args)

@@ -14,7 +14,7 @@ from torch import Tensor
 from blocks import TransformerStack
 
 from .command import assembly
-from .command.identity import run_id
+from .command.identity import claim
 from .command.settings import Choice, PapersSettings
 from .diagnostics import output_change, quiet_output
 from .display import print_table
@@ -34,7 +34,9 @@ class Finding:
 
 
 def run(settings: PapersSettings, folder: Path) -> None:
-    files.claim(folder, run_id(settings), settings)
+    deepest = max(*settings.papers.depths, 2 * settings.model.depth)
+    assembly.check_machine(_seeded(settings, "pre", deepest)[0])
+    claim(folder, settings)
     studies = [stream_lengths, gradient_slopes, warm_up, model_updates, curse_of_depth]
     findings = [finding for study in track(studies, "Measuring") for finding in study(settings)]
     rows = [asdict(finding) | {"holds": bool(finding.holds)} for finding in findings]

@@ -12,7 +12,7 @@ from torch import Tensor
 from blocks import Ordering, SublayerWrapper
 
 from .command import user_code
-from .command.identity import run_id
+from .command.identity import claim
 from .command.settings import ToySettings
 from .display import literal, png, print_table
 from .store import files
@@ -59,7 +59,7 @@ def run(settings: ToySettings, folder: Path) -> None:
         precomputed = wrapper.norm_in is None and wrapper.ordering.input_scale == 1
         return wrapper(x, sublayer(x) if precomputed else sublayer)
 
-    files.claim(folder, run_id(settings), settings)
+    claim(folder, settings)
     wrapper = wrap(user_code.build(settings.ordering), user_code.build(settings.norm))
     stages, y = _traced(wrapper, x, step)
     summed = stages.get("sum", y)
@@ -91,7 +91,7 @@ def run(settings: ToySettings, folder: Path) -> None:
             result["predicted_variance"] = (variance / (divisor + eps)).tolist()
     files.write_result(folder, result)
     before = ("before the norm (x + sublayer)", summed) if "sum" in stages else ("before (x)", x)
-    (folder / "toy.png").write_bytes(png(_plot(name, dict([before, ("after", y)]))))
+    files.write_bytes(folder / "toy.png", png(_plot(name, dict([before, ("after", y)]))))
 
     if "sum" in stages and settings.norm.name == "layer":
         stages["sum - mean"] = summed - summed.mean(-1, keepdim=True)

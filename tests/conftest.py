@@ -1,11 +1,12 @@
 import os
+import shutil
 import sys
 from unittest.mock import patch
 
 import numpy
 import pytest
 import torch
-from helpers import Backend, Finished
+from helpers import STORED, Backend, Finished
 from hypothesis import HealthCheck, settings
 
 from blocks.kernels import eligibility
@@ -52,6 +53,13 @@ def addnorm(tmp_path, monkeypatch, capsys):
     for name, module in list(sys.modules.items()):  # The next test's own code may have the same names.
         if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
+
+
+@pytest.fixture
+def lab(tmp_path):
+    """The `addnorm` fixture's folder, holding what the first release wrote."""
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    return tmp_path
 
 
 @pytest.fixture(

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import subprocess
@@ -5,6 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -23,12 +25,25 @@ both_norms = pytest.mark.parametrize("center", [True, False], ids=["layer", "rms
 TINY = ["model.dim=16", "model.depth=2", "data.context=8", "data.val_tokens=64", "trainer.max_steps=6"]
 
 
+HERE = ["experiment=train", *TINY, "hydra/launcher=basic", "out=sweep"]
+STORED = ROOT / "tests/stored/format1"
+
+
+def contents(folder, pattern="**/*"):
+    return {path: path.read_bytes() for path in folder.glob(pattern) if path.is_file()}
+
+
 class Finished(NamedTuple):
     status: int
     output: str
 
     def succeeded(self):
         assert self.status == 0, self.output
+        return self.output
+
+    def refused(self):
+        assert self.status == 1, self.output
+        assert "Traceback" not in self.output
         return self.output
 
 
@@ -101,6 +116,20 @@ def randomize(module):
             if parameter.dim() == 1:
                 parameter.add_(0.3 * torch.randn_like(parameter))
     return module
+
+
+@contextlib.contextmanager
+def kernel_calls():
+    """The CPU kernel's launches, in order. A right answer alone could also come from the reference."""
+    from blocks.kernels import cpu
+
+    calls = []
+
+    def noting(kernel):
+        return lambda *arguments: calls.append(kernel.__name__) or kernel(*arguments)
+
+    with patch.object(cpu, "forward", noting(cpu.forward)), patch.object(cpu, "backward", noting(cpu.backward)):
+        yield calls
 
 
 def start_python(code, *arguments, **environment):

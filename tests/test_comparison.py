@@ -5,7 +5,8 @@ import math
 import numpy as np
 import pandas as pd
 import pytest
-from blocks.experiments.report.statistics import cautions, holm, summarize
+from blocks.experiments.report.cautions import about_the_rates, flips
+from blocks.experiments.report.statistics import holm, summarize
 
 
 def runs(losses, setting="xavier"):
@@ -77,9 +78,18 @@ def test_equal_variants_rarely_look_different():
     assert false_alarms <= 7  # 3 are expected, and 19 without the correction.
 
 
-def test_cautions():
-    table = pd.concat([runs(CASE), runs({("base", 2): [2.0] * 3, ("good", 2): [2.4] * 3}, "normal")], ignore_index=True)
-    notes = "\n".join(cautions(table, summarize(table, "base")))
-    assert "grid's edge for good (1)." in notes
-    assert "flips with model.init" in notes
-    assert "good leads base by 0.100 with xavier, and trails it by 0.400 with normal" in notes
+def test_a_best_rate_at_the_edge_is_named():
+    assert "grid's edge for good (1)." in next(about_the_rates(summarize(runs(CASE), "base")))
+
+
+@pytest.mark.parametrize("baseline", ["base", "other"])
+@pytest.mark.parametrize("losses, flipped", [([2.41, 2.4, 2.39], True), ([2.9, 2.4, 1.9], False)])
+def test_a_ranking_flips_only_when_both_gaps_are_distinguishable(baseline, losses, flipped):
+    first = {("base", 2): [2.0, 2.1, 2.2], ("good", 2): [1.901, 2.0, 2.099], ("other", 2): [2.2, 2.9, 2.0]}
+    second = {("base", 2): [2.0] * 3, ("good", 2): losses, ("other", 2): [2.2, 2.9, 2.0]}
+    table = pd.concat([runs(first), runs(second, "normal")], ignore_index=True)
+    expected = (
+        "The ranking flips with model.init for 1 of 3 pairs. "
+        "Most of all, good leads base by 0.100 with xavier, and trails it by 0.400 with normal."
+    )
+    assert list(flips(table, summarize(table, baseline))) == [expected] * flipped

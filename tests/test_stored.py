@@ -1,30 +1,21 @@
 """What each release wrote, in tests/stored, still opens."""
 
 import json
-import shutil
 
 import pandas as pd
 import pytest
 import torch
-from helpers import ROOT, read_result, run_name
+import yaml
+from blocks.experiments.command.settings import TASKS
+from blocks.experiments.store import names
+from helpers import ROOT, STORED, contents, read_result, run_name
 from stored import kinds
 from torch.testing import assert_close
 
-STORED = ROOT / "tests/stored/format1"
 RECORD = json.loads((STORED / "commands.json").read_text())
 COMMANDS = {name: command.split() for name, command in RECORD["commands"].items()}
 # Kernels and processors change the last bits, and 40 steps of training enlarge that.
 LOSS_TOLERANCE, OUTPUT_TOLERANCE = 1e-3, 1e-5
-
-
-@pytest.fixture
-def lab(tmp_path):
-    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
-    return tmp_path
-
-
-def contents(folder, pattern):
-    return {path: path.read_bytes() for path in folder.glob(pattern)}
 
 
 def assert_same_table(found, expected, tolerance, but=()):
@@ -51,6 +42,47 @@ def assert_resumes(addnorm, lab, monkeypatch):
 
 def test_the_same_command_skips_finished_runs_and_resumes_the_cut_one(addnorm, lab, monkeypatch):
     assert_resumes(addnorm, lab, monkeypatch)
+
+
+def test_a_copy_without_dotfiles_reports_and_resumes(addnorm, lab, monkeypatch):
+    for path in list(lab.rglob(".*")):
+        path.unlink()
+    assert "unfinished: 1 of 8" in addnorm("experiment=report", "out=sweep").succeeded()
+    assert_resumes(addnorm, lab, monkeypatch)
+    finished = (lab / "single/result.json").read_bytes()
+    addnorm(*COMMANDS["single"]).succeeded()
+    assert (lab / "single/result.json").read_bytes() == finished
+    assert "other settings" in addnorm(*COMMANDS["single"], "seed=1").refused()
+    addnorm(*COMMANDS["toy"]).succeeded()
+
+
+def keys_of(settings):
+    sections = {name: field.annotation for name, field in settings.model_fields.items()}
+    inner = {name: getattr(kind, "model_fields", None) for name, kind in sections.items()}
+    return {key for name in sections for key in ([f"{name}.{own}" for own in inner[name]] if inner[name] else [name])}
+
+
+def test_every_added_key_names_the_value_that_means_as_before():
+    released = set(names.flattened(yaml.safe_load((STORED / "single/config.yaml").read_text())))
+    released |= {"toy.eps", "papers.seeds", "papers.depths"}
+    released |= {f"benchmark.{key}" for key in ["device", "shapes", "dtypes", "operations", "allocators"]}
+    released |= {"benchmark.compile", "benchmark.compiled_block", "benchmark.rounds"}
+    assert set().union(*map(keys_of, TASKS.values())) == released | set(names.AS_BEFORE)
+    assert not released & set(names.AS_BEFORE)
+
+
+def test_no_yaml_file_is_added_that_would_hide_a_users():
+    """New options go into configs/added.yaml."""
+    options = {path.relative_to(ROOT / "configs").with_suffix("").as_posix() for path in ROOT.glob("configs/**/*.yaml")}
+    released = {
+        "": "config training added",
+        "benchmark/": "full gpu quick",
+        "experiment/": "ablation benchmark nanogpt orderings papers report toy train",
+        "hydra/launcher/": "cores",
+        "norm/": "dyt layer rms",
+        "ordering/": "branch deepnorm mix post pre rezero sandwich scaled_pre",
+    }
+    assert options == {group + name for group, own in released.items() for name in own.split()}
 
 
 def test_the_report_has_the_same_tables(addnorm, lab):

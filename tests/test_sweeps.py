@@ -11,9 +11,8 @@ import pandas as pd
 import pytest
 from blocks.experiments.command import user_code
 from blocks.experiments.command.settings import Choice
-from helpers import ADDNORM, ROOT, TINY, read_result, run_addnorm
+from helpers import ADDNORM, HERE, ROOT, TINY, read_result, run_addnorm
 
-HERE = ["experiment=train", *TINY, "hydra/launcher=basic", "out=sweep"]
 LONGER = ["experiment=train", *TINY, "trainer.max_steps=300", "trainer.checkpoint_seconds=0.2", "seed=0,1,2"]
 
 

@@ -11,10 +11,6 @@ from torch import Tensor
 Norm = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def promised_epsilons(dtype: torch.dtype) -> int:
-    return 8 if dtype.itemsize >= 4 else 1
-
-
 def token_errors(
     norm: Norm, token: Tensor, weight: Tensor, bias: Tensor, upstream: Tensor, eps: float, center: bool = True
 ) -> tuple[float, float]:

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from scipy.stats import gmean
 from torch import Tensor
 
-from ..command.identity import run_id
+from ..command.identity import claim
 from ..command.settings import Benchmark, BenchmarkSettings
 from ..display import png, print_table
 from ..errors import UserError
@@ -33,7 +33,7 @@ CELL = ["allocator", "operation", "direction", "dtype", "tokens", "width"]
 def run(settings: BenchmarkSettings, folder: Path) -> None:
     grid = settings.benchmark
     hardware = _describe(torch.device(grid.device))
-    files.claim(folder, run_id(settings), settings)
+    claim(folder, settings)
     print(hardware)
     if grid.compile and not any(map(shutil.which, [os.environ.get("CXX", "g++"), "clang++", "cl"])):
         print("torch.compile is left out: it needs a C++ compiler.")
@@ -42,7 +42,7 @@ def run(settings: BenchmarkSettings, folder: Path) -> None:
     timings = pd.DataFrame([row for allocator in allocators for row in _in_fresh_process(grid, allocator)])
     files.write_csv(folder / "benchmark.csv", timings)
     ratios = _ratios(timings)
-    (folder / "benchmark.png").write_bytes(png(_plot(ratios, hardware)))
+    files.write_bytes(folder / "benchmark.png", png(_plot(ratios, hardware)))
     means = _print_speed(timings, ratios)
 
     accuracy = _accuracy(grid.device)

@@ -1,6 +1,5 @@
 """What the entry point and the running experiment both need to know about this command."""
 
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 
@@ -13,8 +12,6 @@ class Invocation:
     arguments: list[str] = field(default_factory=list)
     out: str | None = None
     """Set once there is work that the same command would resume."""
-    cleanup: ExitStack = field(default_factory=ExitStack)
-    """Closed however the command ends. Hydra calls no callback after an interrupt."""
 
     def command(self) -> list[str]:
         """The command as typed, with its results folder spelt out."""

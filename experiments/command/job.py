@@ -3,7 +3,7 @@
 import functools
 import multiprocessing
 import os
-import signal
+import sys
 import threading
 import time
 import traceback
@@ -15,46 +15,44 @@ import torch
 from filelock import FileLock
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
+from hydra.utils import to_absolute_path
 
-from ..errors import UserError
-from ..store import files
-from . import assembly
-from .identity import identity, run_id
+from ..errors import Damaged, UserError
+from ..store import files, names, ownership, runs
+from ..training import hardware, repeats
+from . import assembly, cards
+from .identity import identity
 from .invocation import invocation
 from .settings import TrainSettings
 
-METRICS = ["step", "train_loss", "val_loss", "lr", "output_change"]
-
 
 def run(settings: TrainSettings, folder: Path) -> None:
-    alone, name = HydraConfig.get().mode != RunMode.MULTIRUN, run_id(settings)
+    alone = HydraConfig.get().mode != RunMode.MULTIRUN
     check_devices(settings, alone)
-    if threads := settings.trainer.threads or (None if alone else 1):
-        torch.set_num_threads(threads)
     if alone:
         invocation.out = settings.out
     elif multiprocessing.parent_process():
         _end_with_parent()
-    files.check_owner(folder, name)
-    rank = int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_PROCID") or 0)
-    if rank and settings.trainer.devices > 1:
-        if not _finished(folder):  # A further rank of DDP trains, and leaves the folder to the first.
-            _train(settings, folder, alone, identity(settings)["data"]["sha256"])
+    if settings.trainer.threads or not alone:
+        torch.set_num_threads(settings.trainer.threads or 1)
+    known, config = identity(settings), settings.model_dump(mode="json")
+    name = names.run_name(known)
+    ownership.check_run_folder(folder, name, config)
+    if settings.trainer.devices > 1 and hardware.rank(settings.trainer):
+        if not runs.finished_result(folder):  # A further rank of DDP trains, and leaves the folder to the first.
+            _train(settings, folder, known, alone)
         return
 
     with FileLock(folder / ".lock"):  # Another command, or a worker that outlived one, may be on this run.
-        files.check_owner(folder, name)
-        result = _finished(folder) or _attempt(settings, folder, name, alone)
-        if not alone and result["status"] != "failed":
-            (folder / "last.ckpt").unlink(missing_ok=True)
-    if alone and result["status"] == "failed":
-        raise UserError(f"the run failed with {result['error']}\nIts traceback is in {folder / 'result.json'}")
+        ownership.check_run_folder(folder, name, config)
+        if not runs.finished_result(folder):
+            if alone:  # Before the folder is taken. In a sweep the refusal is the run's result.
+                assembly.check_machine(settings)
+            _name_a_damaged_result(folder)
+            ownership.claim_run_folder(folder, name, config)
+            _attempt(settings, folder, known, alone)
     if alone:
-        loss = "not finite" if result["val_loss"] is None else f"{result['val_loss']:.4f}"
-        print(
-            f"{result['status']}: validation loss {loss} (character frequencies alone: {result['frequency_loss']:.4f})"
-        )
-        print(f"Results: {folder}")
+        _print_result(settings, folder)
 
 
 def check_devices(settings: TrainSettings, alone: bool) -> None:
@@ -63,28 +61,30 @@ def check_devices(settings: TrainSettings, alone: bool) -> None:
         raise UserError(f"a sweep takes one device a job, got trainer.devices={trainer.devices}. Train that run alone.")
     if settings.data.batch_size % trainer.devices:
         raise UserError(f"trainer.devices={trainer.devices} must divide data.batch_size={settings.data.batch_size}.")
+    hardware.check_slurm(trainer)
 
 
-def _finished(folder: Path) -> dict[str, Any] | None:
-    result = files.read_json(folder / "result.json")
-    return result if result and result["status"] != "failed" else None
-
-
-def _attempt(settings: TrainSettings, folder: Path, name: str, alone: bool) -> dict[str, Any]:
-    for leftover in folder.glob(".*.partial"):
-        leftover.unlink()
-    files.claim(folder, name, settings)
-    started, known = time.monotonic(), identity(settings)
+def _name_a_damaged_result(folder: Path) -> None:
     try:
-        result, history = _train(settings, folder, alone, known["data"]["sha256"])
-        files.write_csv(folder / "metrics.csv", pd.DataFrame(history["metrics"], columns=METRICS))
+        runs.read_result(folder)
+    except Damaged as damage:
+        print(f"{damage}. Doing that run again.", file=sys.stderr)
+
+
+def _attempt(settings: TrainSettings, folder: Path, known: dict[str, Any], alone: bool) -> None:
+    started = time.monotonic()
+    try:
+        result, history = _train(settings, folder, known, alone)
+        files.write_csv(folder / "metrics.csv", pd.DataFrame(history["metrics"], columns=runs.METRICS))
         if history["blocks"]:
             files.write_csv(folder / "diagnostics.csv", pd.DataFrame(history["blocks"]))
+    except BrokenPipeError:  # The progress bar's reader has gone, which is no fault of the run.
+        raise
     except Exception as error:  # Recorded, so that one run cannot stop a sweep.
-        message = f"{type(error).__name__}: {error}"
+        message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
         result = {"status": "failed", "val_loss": None, "error": message, "traceback": traceback.format_exc()}
     hydra = HydraConfig.get()
-    config_dirs = [s.path for s in hydra.runtime.config_sources if s.provider == "command-line"]
+    config_dirs = [source.path for source in hydra.runtime.config_sources if source.provider == "command-line"]
     result |= {
         "seconds": time.monotonic() - started,
         "data_path": settings.data.path,
@@ -93,30 +93,49 @@ def _attempt(settings: TrainSettings, folder: Path, name: str, alone: bool) -> d
         "arguments": [f"--config-dir={path}" for path in config_dirs] + list(hydra.overrides.task),
     }
     files.write_result(folder, result)
-    return result
+    if not alone and result["status"] != "failed":
+        (folder / "last.ckpt").unlink(missing_ok=True)
 
 
-def _train(settings: TrainSettings, folder: Path, alone: bool, sha256: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    from ..training.loop import (
-        Checkpoints,
-        fit,
-        outcome,
-    )  # Lightning takes seconds, and a finished run needs none of it.
+def _train(
+    settings: TrainSettings, folder: Path, known: dict[str, Any], alone: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    card = None
+    if settings.trainer.accelerator != "cpu" and not alone:
+        card = cards.take(Path(to_absolute_path(HydraConfig.get().sweep.dir)))
+    assembly.check_machine(settings, card or 0)
+
+    from ..training.loop import Checkpoints, fit, outcome  # Lightning takes seconds, and a finished run needs none.
 
     learner, checkpoint = assembly.build_learner(settings), folder / "last.ckpt"
-    if learner.batches.corpus.sha256 != sha256:
+    if learner.batches.corpus.sha256 != known["data"]["sha256"]:
         raise UserError(f"{settings.data.path} changed as the run was starting.")
     if checkpoint.exists():
-        learner.restore(torch.load(checkpoint, "cpu", weights_only=True))
+        try:
+            learner.restore(files.read_checkpoint(checkpoint))
+        except Damaged as damage:
+            print(f"{damage}. Starting that run again.", file=sys.stderr)
     saving = Checkpoints(lambda: files.replacing(checkpoint), settings.trainer.checkpoint_seconds, at_end=alone)
-    fit(learner, saving, alone)
-    return outcome(learner), learner.history
+    fit(learner, saving, alone, card)
+    repeated = {"repeated_share": repeats.repeated_share(learner.batches.corpus)} if alone else {}
+    return outcome(learner) | repeated, learner.history
+
+
+def _print_result(settings: TrainSettings, folder: Path) -> None:
+    result = runs.read_result(folder)
+    assert result
+    if result.status == "failed":
+        raise UserError(f"the run failed with {result.error}\nIts traceback is in {folder / 'result.json'}")
+    loss = "not finite" if result.val_loss is None else f"{result.val_loss:.4f}"
+    print(f"{result.status}: validation loss {loss} (character frequencies alone: {result.frequency_loss:.4f})")
+    if result.repeated_share and result.repeated_share >= repeats.NOTABLE:
+        print(f"Caution: {repeats.caution(settings.data.path or 'the default text', result.repeated_share)}")
+    print(f"Results: {folder}")
 
 
 @functools.cache
 def _end_with_parent() -> None:
-    """A joblib worker leaves Ctrl-C to the command, and does not train on after the command is killed."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    """A joblib worker does not train on after the command is killed."""
     parent: Any = multiprocessing.parent_process()
 
     def watch() -> None:

@@ -1,6 +1,5 @@
 """The type and range of every config key. Defaults are in the YAML files."""
 
-import math
 from typing import Annotated, Any, Literal
 
 from omegaconf import DictConfig, OmegaConf
@@ -11,6 +10,7 @@ from blocks.residual import NORMS
 
 from ..errors import UserError
 from ..schema import Section
+from ..store import names
 from ..training.options import Data, Model, Optim, Trainer
 
 
@@ -95,7 +95,7 @@ def read_settings(config: DictConfig) -> Settings:
     if values.get("task") not in TASKS:
         raise UserError(f"task must be one of {', '.join(TASKS)}. Start an experiment's file with `defaults: [train]`.")
     try:
-        settings = TASKS[values["task"]].model_validate(values)
+        settings = TASKS[values["task"]].model_validate(names.filled(values))
     except ValidationError as error:
         problems = [
             ".".join(map(str, problem["loc"]))
@@ -103,10 +103,18 @@ def read_settings(config: DictConfig) -> Settings:
             for problem in error.errors()
         ]
         raise UserError("; ".join(problems) + ".") from None
-    for group, names in ("ordering", ORDERINGS), ("norm", NORMS):
+    for group, known in ("ordering", ORDERINGS), ("norm", NORMS):
         choice = getattr(settings, group)
-        if choice.name not in names and not choice.model_extra:
-            raise UserError(f"{group}={choice.name} is none of {', '.join(names)}, and has no _target_.")
-    if isinstance(settings, PapersSettings) and settings.model.dim % math.lcm(settings.model.heads, 2):
-        raise UserError(f"model.heads={settings.model.heads}, and DeepNet's 2, must divide model.dim.")
+        if choice.name not in known and not choice.model_extra:
+            raise UserError(f"{group}={choice.name} is none of {', '.join(known)}, and has no _target_.")
+    if isinstance(settings, TrainSettings):
+        _check_sizes(settings)
     return settings
+
+
+def _check_sizes(settings: TrainSettings) -> None:
+    model = settings.model
+    if model.dim % model.heads:
+        raise UserError(f"model.heads={model.heads} must divide model.dim={model.dim}.")
+    if isinstance(settings, PapersSettings) and model.dim % 2:
+        raise UserError(f"DeepNet's 2 heads must divide model.dim={model.dim}.")

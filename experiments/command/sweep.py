@@ -1,127 +1,119 @@
-"""The Hydra callback around a multirun: check every job first, show one progress bar, and end with the report."""
+"""Our Hydra sweeper: check every job, record the plan, launch what is not finished, and end with the report."""
 
+import os
 import shlex
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
 from hydra.experimental.callback import Callback
+from hydra.plugins.sweeper import Sweeper
+from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
-from rich.progress import MofNCompleteColumn, Progress
 
-from ..errors import UserError
-from ..report import publish
-from ..store import files
-from ..store.runs import choose_baseline
-from .identity import run_id
+from ..errors import Damaged, UserError
+from ..report import texts
+from ..report.variants import Variant, choose_baseline, with_planned
+from ..store import ownership, runs
+from ..store.plan import Plan, read_plan, write_plan
+from ..training import hardware
+from . import assembly, grid
 from .invocation import Stop, invocation
 from .job import check_devices
-from .settings import Settings, TrainSettings, read_settings
+from .launching import Launching
+from .reporting import report_on
+from .settings import TrainSettings
+
+SHOWN_FAILURES = 10
 
 
-class Sweep(Callback):
-    def __init__(self) -> None:
-        self.planned: list[str] = []
+class TakeOver(Callback):
+    """Puts our sweeper in the place of Hydra's basic one, whose options it takes."""
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
-        with _stopping():
-            trainings = {}
-            for job in _compose_jobs(config):
-                name = run_id(job)  # Also reads the text and imports the user's code.
-                if isinstance(job, TrainSettings) and job.task == "train":
-                    check_devices(job, alone=False)
-                    trainings[name] = job
-            if not trainings:
-                return
-            self.out, self.planned = Path(config.hydra.sweep.dir), list(trainings)
-            self._record_plan(list(trainings.values()))
-            invocation.cleanup.enter_context(_progress_bar([self.out / name for name in self.planned]))
-
-    def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
-        invocation.cleanup.close()
-        if not self.planned:
-            return
-        with _stopping():
-            publish.publish(self.out, baseline=None)
-            results = {name: files.read_json(self.out / name / "result.json") for name in self.planned}
-            problems = [
-                f"  {self.out / name}: {result['error'] if result else 'left no result'}"
-                for name, result in results.items()
-                if not result or result["status"] == "failed"
-            ]
-            if problems:
-                retry = f"To try them again:\n  {shlex.join(invocation.command())}"
-                raise UserError("\n".join([f"{len(problems)} of {len(results)} runs failed:", *problems, retry]))
-
-    def _record_plan(self, jobs: list[TrainSettings]) -> None:
-        plan = files.read_json(self.out / "sweep.json") or {
-            "commands": [],
-            "runs": [],
-            "variants": [],
-            "baseline": None,
-        }
-        variants = sorted({*plan["variants"], *(f"{job.ordering.name}/{job.norm.name}" for job in jobs)})
-        baseline = jobs[0].report.baseline or plan["baseline"]
-        choose_baseline(baseline and baseline.partition("[")[0], variants)
-        invocation.out = str(self.out)
-        self.out.mkdir(parents=True, exist_ok=True)
-        commands = list(dict.fromkeys([*plan["commands"], shlex.join(invocation.command())]))
-        runs = sorted({*plan["runs"], *self.planned})
-        files.write_json(
-            self.out / "sweep.json", {"commands": commands, "runs": runs, "variants": variants, "baseline": baseline}
-        )
+        sweeper = config.hydra.sweeper
+        if not sweeper._target_.endswith(".basic_sweeper.BasicSweeper"):
+            choice = config.hydra.runtime.choices["hydra/sweeper"]
+            raise Stop(UserError(f"hydra/sweeper={choice} is not supported. Sweep with comma lists: seed=0,1,2."))
+        sys.modules[Sweep.__module__] = sys.modules[__name__]
+        Plugins.instance().register(Sweep)
+        sweeper._target_ = f"{Sweep.__module__}.Sweep"
 
 
-@contextmanager
-def _stopping() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise Stop(error) from None
+class Sweep(Sweeper):
+    # Hydra takes plugins only from this namespace. Installed there, ours would load in every other Hydra app.
+    __module__ = "hydra_plugins.addnorm"
 
+    def __init__(self, max_batch_size: int | None = None, params: dict[str, str] | None = None) -> None:
+        self.max_batch_size, self.params = max_batch_size, params or {}
 
-def _compose_jobs(config: DictConfig) -> Iterator[Settings]:
-    """The settings of each job that Hydra's sweeper is about to launch."""
-    loader = GlobalHydra.instance().config_loader()
-    axes = [f"{key}={values}" for key, values in (config.hydra.sweeper.params or {}).items()]
-    overrides = OverridesParser.create(loader).parse_overrides([*axes, *config.hydra.overrides.task])
-    (jobs,) = BasicSweeper.split_arguments(overrides, None)
-    print(f"Checking {len(jobs)} runs...", file=sys.stderr)
-    return (read_settings(loader.load_sweep_config(config, job)) for job in jobs)
+    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        self.composer = grid.Composer(config, hydra_context.config_loader)
+        self.launching = Launching(hydra_context, task_function, config, self.max_batch_size)
+        self.out = self.composer.out
 
-
-@contextmanager
-def _progress_bar(folders: list[Path]) -> Iterator[None]:
-    """Jobs run in other processes or on other machines, so the bar watches their result files."""
-
-    def written(folder: Path) -> int:
-        return (folder / "result.json").stat().st_mtime_ns if (folder / "result.json").exists() else 0
-
-    results = {folder: files.read_json(folder / "result.json") for folder in folders}
-    waiting = {
-        folder: written(folder) for folder, result in results.items() if not result or result["status"] == "failed"
-    }
-    stopped = threading.Event()
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, refresh_per_second=2, speed_estimate_period=3600) as progress:
-        task = progress.add_task("Runs", total=len(folders), completed=len(folders) - len(waiting))
-
-        def update() -> None:
-            progress.update(task, completed=len(folders) - sum(written(f) == then for f, then in waiting.items()))
-
-        def watch() -> None:
-            while not stopped.wait(1):
-                update()
-
-        threading.Thread(target=watch, daemon=True).start()
+    def sweep(self, arguments: list[str]) -> None:
         try:
-            yield
+            self._sweep([*(f"{key}={values}" for key, values in self.params.items()), *arguments])
         finally:
-            stopped.set()
-            update()
+            HydraConfig.instance().cfg = None
+
+    def _sweep(self, arguments: list[str]) -> None:
+        jobs = self.composer.check(grid.expand(arguments, self.composer.loader))
+        trainings = [job for job in jobs if job.settings.task == "train"]
+        if trainings:
+            self._start_plan(trainings)
+        self.launching.launch([job for job in jobs if job.settings.task != "train"], "Jobs")
+        if trainings:
+            self._train(trainings, "Runs")
+            report_on(self.out, _settings(trainings[0]).report)
+            self._raise_failures(trainings)
+
+    def _start_plan(self, jobs: list[grid.Job]) -> None:
+        """The last checks. Nothing is written before they pass."""
+        for job in jobs:
+            check_devices(_settings(job), alone=False)
+            if self.launching.uses_joblib:  # Other launchers may run the jobs on other machines.
+                hardware.check_accelerator(_settings(job).trainer)
+        ownership.check_report_files(self.out)
+        try:
+            self.plan = plan = read_plan(self.out)
+        except Damaged as damage:
+            ownership.check_damaged_plan(self.out)
+            print(f"{damage}. Writing it anew.", file=sys.stderr)
+            self.plan = plan = Plan()
+        variants = [Variant.of(job.identity) for job in jobs]
+        if baseline := _settings(jobs[0]).report.baseline:
+            stored = [Variant.of(run.result.settings) for run in runs.read_runs(self.out, plan.runs)[0]]
+            choose_baseline(baseline, with_planned([*variants, *stored], plan.variants))
+            plan.baseline = baseline
+        invocation.out = str(self.out)
+        plan.commands = list(dict.fromkeys([*plan.commands, shlex.join(invocation.command())]))
+        plan.variants = sorted({*plan.variants, *((variant.ordering, variant.norm) for variant in variants)})
+        for job in jobs:
+            if (key := texts.key(job.identity)) not in plan.texts:
+                plan.texts[key] = texts.measure(assembly.corpus_for(_settings(job)), _settings(job).data)
+
+    def _train(self, jobs: list[grid.Job], title: str) -> None:
+        self.plan.runs = sorted({*self.plan.runs, *(os.path.relpath(job.folder, self.out) for job in jobs)})
+        self.out.mkdir(parents=True, exist_ok=True)
+        write_plan(self.out, self.plan)
+        self.launching.launch([job for job in jobs if not runs.finished_result(job.folder)], title)
+
+    def _raise_failures(self, jobs: list[grid.Job]) -> None:
+        problems = []
+        for job in jobs:
+            result = runs.read_result(job.folder)
+            if not result or result.status == "failed":
+                problems.append(f"  {job.folder}: {result.error if result else 'left no result'}")
+        if problems:
+            lines = [f"{len(problems)} of {len(jobs)} runs failed:", *problems[:SHOWN_FAILURES]]
+            if len(problems) > SHOWN_FAILURES:
+                lines.append("  runs.csv lists the rest.")
+            raise UserError("\n".join([*lines, f"To try them again:\n  {shlex.join(invocation.command())}"]))
+
+
+def _settings(job: grid.Job) -> TrainSettings:
+    assert isinstance(job.settings, TrainSettings)
+    return job.settings

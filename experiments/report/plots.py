@@ -1,7 +1,6 @@
 """The report's figures. A variant has one colour and one marker in all of them."""
 
 import textwrap
-from pathlib import Path
 from typing import Any
 
 import matplotlib
@@ -13,6 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from ..display import literal
+from ..store.runs import TABLES
 from .statistics import cells, scored
 
 Styles = dict[str, dict[str, Any]]
@@ -51,9 +51,9 @@ def loss_against_rate(runs: pd.DataFrame, styles: Styles) -> Figure:
     return figure
 
 
-def training_curves(out: Path, best_runs: pd.DataFrame, styles: Styles) -> Figure:
+def training_curves(best_runs: pd.DataFrame, styles: Styles) -> Figure:
     figure, (losses, changes) = _figure(1, 2, styles, 10, 3.8)
-    for variant, metrics in _tables(out, best_runs, "metrics.csv").items():
+    for variant, metrics in _tables(best_runs, "metrics.csv").items():
         means = metrics.groupby("step").mean().replace(np.inf, np.nan)
         losses.plot(means.train_loss.dropna(), markevery=0.2, **styles[variant])
         changes.plot(means.output_change.dropna(), **styles[variant])
@@ -62,8 +62,8 @@ def training_curves(out: Path, best_runs: pd.DataFrame, styles: Styles) -> Figur
     return figure
 
 
-def block_diagnostics(out: Path, best_runs: pd.DataFrame, styles: Styles) -> Figure | None:
-    if not (tables := _tables(out, best_runs, "diagnostics.csv")):
+def block_diagnostics(best_runs: pd.DataFrame, styles: Styles) -> Figure | None:
+    if not (tables := _tables(best_runs, "diagnostics.csv")):
         return None
     figure, panels = _figure(2, 3, styles, 10, 2.9)
     last = max(table.step.max() for table in tables.values())
@@ -81,10 +81,13 @@ def block_diagnostics(out: Path, best_runs: pd.DataFrame, styles: Styles) -> Fig
     return figure
 
 
-def _tables(out: Path, runs: pd.DataFrame, name: str) -> dict[str, pd.DataFrame]:
-    paths = {variant: [out / run / name for run in group.run] for variant, group in runs.groupby("variant")}
-    tables = {variant: [pd.read_csv(path) for path in own if path.exists()] for variant, own in paths.items()}
-    return {variant: pd.concat(own) for variant, own in tables.items() if own}
+def _tables(runs: pd.DataFrame, name: str) -> dict[str, pd.DataFrame]:
+    """For each variant, the rows of one file from all its runs."""
+    found = {}
+    for variant, own in runs.groupby("variant"):
+        if arrays := [tables[name] for tables in own.tables if name in tables]:
+            found[variant] = pd.DataFrame(np.concatenate(arrays), columns=TABLES[name])
+    return found
 
 
 def _figure(rows: int, columns: int, styles: Styles, width: float, row_height: float) -> tuple[Figure, list[Axes]]:

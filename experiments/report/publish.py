@@ -1,4 +1,4 @@
-"""`experiment=report`, and the end of every sweep: its tables, its plot and one self-contained page."""
+"""Writes a study's tables, its plot and one self-contained page, and prints the short of it."""
 
 import base64
 import shlex
@@ -9,41 +9,34 @@ import jinja2
 import pandas as pd
 from matplotlib.colors import to_hex
 
-from ..command.settings import ReportSettings
 from ..display import png, print_table
 from ..store import files
-from ..store.runs import choose_baseline, read_runs
+from ..store.ownership import CREATOR
 from . import plots, statistics
+from .cautions import cautions
+from .sources import UNPUBLISHED, Study
 
 SCOPE = "Runs this small show mechanisms and stability, not quality at scale."
 HEADER = ["variant", "best rate", "learned", "loss", "spread", "sensitivity", "difference", "interval", "detectable"]
 FRESH_SEEDS, LEADERS = 8, 2
+# A figure takes about a second and 100 kB, so only the first settings get them.
+PLOTTED, DETAILED = 12, 4
 
 
-def run(settings: ReportSettings, folder: Path) -> None:
-    publish(Path(settings.out), settings.report.baseline)
-
-
-def publish(out: Path, baseline: str | None) -> None:
-    runs, plan = read_runs(out), files.read_json(out / "sweep.json") or {"commands": [], "runs": [], "baseline": None}
-    variants = sorted(runs.variant.unique())
-    newest = runs.groupby("variant").finished.max()  # Of two versions of a user's code, the later is the baseline.
-    candidates = sorted(variants, key=lambda variant: (variant.partition("[")[0], -newest[variant]))
-    if plan["baseline"] and not baseline:  # An unfinished sweep may have no run of its baseline yet.
-        baseline, candidates = plan["baseline"], candidates + plan["variants"]
-    baseline = choose_baseline(baseline, candidates)
+def publish(study: Study, out: Path) -> None:
+    runs, baseline = study.runs, study.baseline
     summary = statistics.summarize(runs, baseline)
-    cautions = statistics.cautions(runs, summary)
-    if missing := len(set(plan["runs"]) - set(runs.run)):
-        cautions.insert(0, f"This sweep is unfinished: {missing} of {len(plan['runs'])} planned runs have no result.")
-    files.write_csv(out / "runs.csv", runs.drop(columns=["arguments", "setting_values", "finished"]))
+    notes = cautions(study, summary)
+    files.write_csv(out / "runs.csv", runs.drop(columns=UNPUBLISHED))
     files.write_csv(out / "summary.csv", summary)
 
-    styles = plots.styles_for(variants)
-    overview = png(plots.loss_against_rate(runs, styles))
-    with files.replacing(out / "loss_vs_lr.png") as partial:
-        partial.write_bytes(overview)
-    sections = [_section(out, runs, rows, styles) for _, rows in summary.groupby("setting", sort=False)]
+    styles, settings = plots.styles_for(sorted(runs.variant.unique())), list(summary.setting.unique())
+    overview = png(plots.loss_against_rate(runs[runs.setting.isin(settings[:PLOTTED])], styles), CREATOR)
+    files.write_bytes(out / "loss_vs_lr.png", overview)
+    sections = [
+        _section(runs[runs.setting == setting], rows, styles, detailed=setting in settings[:DETAILED])
+        for setting, rows in summary.groupby("setting", sort=False)
+    ]
     confirmation = _confirmation(out, runs, summary)
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     environment.filters["base64"] = lambda image: base64.b64encode(image).decode()
@@ -51,43 +44,47 @@ def publish(out: Path, baseline: str | None) -> None:
         sections=sections,
         header=HEADER,
         baseline=baseline,
-        cautions=cautions,
+        cautions=notes,
         scope=SCOPE,
         run_count=len(runs),
         comparisons=summary.p.notna().sum(),
         overview=overview,
+        plotted=PLOTTED,
         confirmation=confirmation,
-        commands=plan["commands"],
+        commands=study.plan.commands,
         colours={variant: to_hex(style["color"]) for variant, style in styles.items()},
     )
     files.write_text(out / "report.html", page)
 
-    for section in sections:
+    for section in sections[:PLOTTED]:
         print_table(f"\nValidation loss (runs that learned) by rate, with {section['setting']}", *section["grid"])
         brief = [[*row[:4], row[6], row[-1]] for row in section["rows"]]
         print_table(f"At the best rate, against {baseline}", [*HEADER[:4], HEADER[6], "verdict"], brief)
         print(section["answer"])
-    print("", *(f"Caution: {caution}" for caution in cautions), SCOPE, sep="\n")
-    if confirmation:
+    if len(sections) > PLOTTED:
+        print(f"\nThe report has the other {len(sections) - PLOTTED} settings.")
+    print("", *(f"Caution: {note}" for note in notes), SCOPE, sep="\n")
+    if confirmation and len(sections) <= PLOTTED:
         print("To confirm the leaders on fresh seeds:", *confirmation, sep="\n  ")
     print(f"Report: {(out / 'report.html').absolute()}")
 
 
-def _section(out: Path, runs: pd.DataFrame, summary: pd.DataFrame, styles: plots.Styles) -> dict[str, Any]:
-    setting = summary.setting.iloc[0]
-    best_runs = runs.merge(summary[["setting", "variant", "lr"]])
-    cells = statistics.cells(runs[runs.setting == setting])
+def _section(runs: pd.DataFrame, summary: pd.DataFrame, styles: plots.Styles, detailed: bool) -> dict[str, Any]:
+    cells = statistics.cells(runs)
     cells["text"] = [f"{_number(cell.loss)} ({cell.learned} of {cell.runs})" for cell in cells.itertuples()]
     grid = cells.pivot(index="variant", columns="lr", values="text").fillna("")
-    diagnostics = plots.block_diagnostics(out, best_runs, styles)
-    return {
-        "setting": setting,
+    section = {
+        "setting": summary.setting.iloc[0],
         "answer": _answer(summary),
         "rows": [_row(row) for row in summary.itertuples()],
         "grid": (["variant", *(f"{rate:g}" for rate in grid.columns)], grid.reset_index().to_numpy().tolist()),
-        "curves": png(plots.training_curves(out, best_runs, styles)),
-        "diagnostics": diagnostics and png(diagnostics),
     }
+    if detailed:
+        best_runs = runs.merge(summary[["variant", "lr"]])
+        section["curves"] = png(plots.training_curves(best_runs, styles))
+        if diagnostics := plots.block_diagnostics(best_runs, styles):
+            section["diagnostics"] = png(diagnostics)
+    return section
 
 
 def _row(row: Any) -> list[str]:

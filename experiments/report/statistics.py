@@ -1,14 +1,19 @@
 """The statistics of a sweep: each variant at its best rate, against a baseline, paired by seed."""
 
+import functools
 import itertools
 import math
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 ALPHA, POWER = 0.05, 0.8
+COLUMNS = "setting variant lr learned runs loss spread sensitivity rates at_edge baseline difference low high p p_holm"
+
+Scores = dict[int, float]
+"""One cell's scores, by seed."""
 
 
 def scored(runs: pd.DataFrame) -> pd.DataFrame:
@@ -29,53 +34,90 @@ def cells(runs: pd.DataFrame) -> pd.DataFrame:
 
 def summarize(runs: pd.DataFrame, baseline: str) -> pd.DataFrame:
     """One row for each setting and variant, best first."""
-    by_seed = scored(runs).set_index(["setting", "variant", "lr", "seed"]).score.sort_index()
+    scores, differences = _scores(runs), {}
     rows: list[dict[str, Any]] = []
-    differences = {}
-    for setting, table in cells(runs).groupby("setting", sort=False):
-        best = table.sort_values("loss", kind="stable").drop_duplicates("variant").set_index("variant", drop=False)
-        for variant, cell in best.iterrows():
-            rates = table[table.variant == variant]
-            row = {**cell, "sensitivity": (rates.loss - cell.loss).mean(), "rates": len(rates), "baseline": baseline}
-            row["at_edge"] = len(rates) > 1 and cell.lr in (rates.lr.min(), rates.lr.max())
-            if variant == baseline:
+    for setting, table in _at_best_rates(runs).groupby("setting", sort=False):
+        own = table.sort_values("loss", kind="stable").to_dict("records")
+        base = next((row for row in own if row["variant"] == baseline), None)
+        for row in own:
+            if row["variant"] == baseline:
                 row["verdict"] = "baseline"
-            elif baseline not in best.index:
+            elif base is None:
                 row["verdict"] = "untested: no baseline here"
             else:
-                base = best.loc[baseline]
-                paired = (by_seed[setting, variant, cell.lr] - by_seed[setting, baseline, base.lr]).dropna()
-                row["difference"] = paired.mean()
-                if cell.learned < cell.runs:
-                    row["verdict"] = "untested: not every run learned"
-                elif base.learned < base.runs:
-                    row["verdict"] = "untested: not every baseline run learned"
-                elif len(paired) < 2:
-                    row["verdict"] = "untested: needs 2 shared seeds"
-                else:
-                    differences[len(rows)] = paired.to_numpy()
-            rows.append(row)
+                paired = _paired(scores[setting, row["variant"], row["lr"]], scores[setting, baseline, base["lr"]])
+                row["difference"] = paired.mean() if len(paired) else math.nan
+                row["verdict"] = _why_untested(row, base, paired)
+                if not row["verdict"]:
+                    differences[len(rows)] = paired
+            rows.append(row | {"baseline": baseline})
 
     tests = [paired_test(values, len(differences)) for values in differences.values()]
     for index, test, corrected in zip(differences, tests, holm([test["p"] for test in tests]), strict=True):
         direction = "better" if rows[index]["difference"] < 0 else "worse"
-        rows[index] |= test | {
-            "p_holm": corrected,
-            "verdict": direction if corrected < ALPHA else "not distinguishable",
-        }
-    columns = "setting variant lr learned runs loss spread sensitivity rates at_edge baseline difference low high"
-    return pd.DataFrame(rows, columns=[*columns.split(), "p", "p_holm", "detectable", "verdict"])
+        verdict = direction if corrected < ALPHA else "not distinguishable"
+        rows[index] |= test | {"p_holm": corrected, "verdict": verdict}
+    return pd.DataFrame(rows, columns=[*COLUMNS.split(), "detectable", "verdict"])
+
+
+def _at_best_rates(runs: pd.DataFrame) -> pd.DataFrame:
+    table = cells(runs)
+    search = table.groupby(["setting", "variant"], sort=False)
+    table = table.assign(sensitivity=search.loss.transform("mean") - table.loss, rates=search.lr.transform("size"))
+    at_an_end = (table.lr == search.lr.transform("min")) | (table.lr == search.lr.transform("max"))
+    table["at_edge"] = at_an_end & (table.rates > 1)
+    return table.sort_values("loss", kind="stable").drop_duplicates(["setting", "variant"]).sort_index()
+
+
+def _scores(runs: pd.DataFrame) -> dict[tuple[str, str, float], Scores]:
+    found: dict[tuple[str, str, float], Scores] = {}
+    for run in scored(runs)[["setting", "variant", "lr", "seed", "score"]].itertuples():
+        cell = found.setdefault((run.setting, run.variant, run.lr), {})
+        if not math.isnan(run.score):
+            cell[run.seed] = run.score
+    return found
+
+
+def _paired(own: Scores, other: Scores) -> np.ndarray:
+    return np.array([own[seed] - other[seed] for seed in sorted(own.keys() & other.keys())])
+
+
+def _why_untested(row: dict[str, Any], base: dict[str, Any], paired: np.ndarray) -> str | None:
+    if row["learned"] < row["runs"]:
+        return "untested: not every run learned"
+    if base["learned"] < base["runs"]:
+        return "untested: not every baseline run learned"
+    return "untested: needs 2 shared seeds" if len(paired) < 2 else None
 
 
 def paired_test(differences: np.ndarray, comparisons: int) -> dict[str, float]:
     """Student's paired test. The interval and the detectable difference hold for all `comparisons` at once."""
-    mean, freedom = differences.mean(), len(differences) - 1
-    error = differences.std(ddof=1) / math.sqrt(len(differences))
-    p = 2 * stats.t.sf(abs(mean) / error, freedom) if error else float(mean == 0)
-    critical = stats.t.isf(ALPHA / comparisons / 2, freedom)
+    mean, error = differences.mean(), _standard_error(differences)
+    critical, shift = _critical_values(len(differences), comparisons)
+    return {
+        "p": _p_value(differences),
+        "low": mean - critical * error,
+        "high": mean + critical * error,
+        "detectable": shift * error,
+    }
+
+
+def _standard_error(differences: np.ndarray) -> float:
+    return differences.std(ddof=1) / math.sqrt(len(differences))
+
+
+def _p_value(differences: np.ndarray) -> float:
+    mean, error = differences.mean(), _standard_error(differences)
+    return 2 * special.stdtr(len(differences) - 1, -abs(mean) / error) if error else float(mean == 0)
+
+
+@functools.cache
+def _critical_values(seeds: int, comparisons: int) -> tuple[float, float]:
+    """In standard errors: the difference that passes the test, and the true one that passes it with `POWER`."""
+    critical = stats.t.isf(ALPHA / comparisons / 2, seeds - 1)
     # The square of a noncentral t is a noncentral F, which covers both tails.
-    shift = optimize.brentq(lambda d: stats.ncf.sf(critical**2, 1, freedom, d**2) - POWER, 0.1, 2 * critical + 2)
-    return {"p": p, "low": mean - critical * error, "high": mean + critical * error, "detectable": shift * error}
+    shift = optimize.brentq(lambda d: stats.ncf.sf(critical**2, 1, seeds - 1, d**2) - POWER, 0.1, 2 * critical + 2)
+    return critical, shift
 
 
 def holm(p_values: list[float]) -> np.ndarray:
@@ -85,27 +127,14 @@ def holm(p_values: list[float]) -> np.ndarray:
     return np.minimum(corrected, 1)
 
 
-def cautions(runs: pd.DataFrame, summary: pd.DataFrame) -> list[str]:
-    """What a reader must know before trusting the summary."""
-    notes = []
-    if failed := (runs.status == "failed").sum():
-        notes.append(f"{failed} of {len(runs)} runs failed with an error and have no loss. runs.csv gives each error.")
-    for setting, rows in summary.groupby("setting", sort=False):
-        if edge := [f"{row.variant} ({row.lr:g})" for row in rows.itertuples() if row.at_edge]:
-            notes.append(f"With {setting}, the best rate is at the grid's edge for {', '.join(edge)}. Widen optim.lr.")
-    if (summary.rates == 1).any():
-        notes.append("Where only one rate was tried, it may suit one variant more than another.")
-    losses = summary.pivot(index="variant", columns="setting", values="loss")
-    values = dict(zip(runs.setting, runs.setting_values, strict=True))
-    for first, second in itertools.combinations(values, 2):
-        changed = [key for key in values[first] if values[first][key] != values[second][key]]
-        gaps = {(a, b): losses.loc[b] - losses.loc[a] for a, b in itertools.permutations(losses.index, 2)}
-        flips = {pair: gap for pair, gap in gaps.items() if gap[first] > 0 > gap[second]}
-        if flips and (len(changed) == 1 or len(values) == 2):
-            (a, b), gap = max(flips.items(), key=lambda flip: min(flip[1][first], -flip[1][second]))
-            notes.append(
-                f"The ranking flips with {' and '.join(changed)} for {len(flips)} of {len(gaps) // 2} pairs. "
-                f"Most of all, {a} leads {b} by {gap[first]:.3f} with {first}, "
-                f"and trails it by {-gap[second]:.3f} with {second}."
-            )
-    return notes
+def distinguishable_gaps(runs: pd.DataFrame, summary: pd.DataFrame) -> dict[str, dict[tuple[str, str], float]]:
+    """By setting, the lead of one variant over another wherever it passes the bar that the verdicts had to pass."""
+    bar = max([ALPHA / max(summary.p.count(), 1), *summary.p[summary.p_holm < ALPHA]])
+    scores = _scores(runs)
+    gaps: dict[str, dict[tuple[str, str], float]] = {setting: {} for setting in summary.setting}
+    for setting, rows in summary[summary.learned == summary.runs].groupby("setting", sort=False):
+        for one, other in itertools.permutations(rows.itertuples(), 2):
+            lead = _paired(scores[setting, other.variant, other.lr], scores[setting, one.variant, one.lr])
+            if len(lead) > 1 and lead.mean() > 0 and _p_value(lead) <= bar:
+                gaps[setting][one.variant, other.variant] = lead.mean()
+    return gaps

@@ -1,23 +1,26 @@
-"""Writes results so that a kill leaves the old file or the new one, and never replaces another run's."""
+"""Writes files so that a kill leaves the old one or the new one, and reads them back or says that they are damaged."""
 
+import csv
 import json
 import math
 import os
 import platform
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import pandas as pd
 import torch
-from omegaconf import OmegaConf
+from pydantic import BaseModel, ValidationError
 
-from ..command.settings import Settings
-from ..errors import UserError
+from ..errors import Damaged, UserError
 
-FORMAT = 1
+FORMAT = 2
+Record = TypeVar("Record", bound=BaseModel)
 
 
 @contextmanager
@@ -33,25 +36,17 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
 
 
 def write_json(path: Path, values: dict[str, Any]) -> None:
     write_text(path, json.dumps(_without_nan({"format": FORMAT, **values}), indent=1) + "\n")
-
-
-def read_json(path: Path) -> dict[str, Any] | None:
-    if not path.exists():
-        return None
-    try:
-        values = json.loads(path.read_bytes())
-        if values["format"] > FORMAT:
-            raise UserError(f"{path} has format {values['format']}, from a newer addnorm. Upgrade to read it.")
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged or not addnorm's ({error}). Move it away to run it again.") from None
-    return values
 
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:
@@ -67,20 +62,47 @@ def write_result(folder: Path, values: dict[str, Any]) -> None:
     write_json(folder / "result.json", values | {"versions": versions})
 
 
-def check_owner(folder: Path, owner: str) -> None:
-    """Refuse a folder in which we would overwrite what another run, or the user, put there."""
-    marker = folder / ".run"
-    if marker.exists():
-        if marker.read_text(encoding="utf-8") != owner:
-            raise UserError(f"{folder} holds a run with other settings, text or code. Choose another out=.")
-    elif taken := [name for name in ("config.yaml", "metrics.csv", "result.json") if (folder / name).exists()]:
-        raise UserError(f"{folder} already holds a {taken[0]} that addnorm did not write. Choose another out=.")
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())
+        newer = values["format"] > FORMAT
+    except (ValueError, KeyError, TypeError, OSError):
+        raise Damaged(path, "not JSON as addnorm writes it") from None
+    if newer:
+        raise UserError(f"{path} has format {values['format']}, from a newer addnorm. Upgrade to read it.")
+    return values
 
 
-def claim(folder: Path, owner: str, settings: Settings) -> None:
-    check_owner(folder, owner)
-    write_text(folder / ".run", owner)
-    write_text(folder / "config.yaml", OmegaConf.to_yaml(settings.model_dump(mode="json")))
+def as_record(kind: type[Record], values: dict[str, Any], path: Path) -> Record:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise Damaged(path, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+
+
+def read_numbers(path: Path, columns: list[str]) -> np.ndarray:
+    """These columns of a CSV file. pandas would take ten times as long for each of a sweep's thousands."""
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            header, *rows = filter(None, csv.reader(file))
+        places = [header.index(column) for column in columns]
+        return np.array([[float(row[place] or "nan") for place in places] for row in rows]).reshape(-1, len(columns))
+    except (ValueError, IndexError, OSError, csv.Error):
+        raise Damaged(path, "not the comma-separated numbers that were written") from None
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            intact = archive.testzip() is None  # torch.load does not check the checksums that torch.save writes.
+        if intact:
+            return torch.load(path, "cpu", weights_only=True)
+    except PermissionError:
+        raise
+    except Exception:  # What a cut or garbled archive raises depends on where it was hit.
+        raise Damaged(path, "not a whole checkpoint") from None
+    raise Damaged(path, "a checksum fails")
 
 
 def _without_nan(value: Any) -> Any:

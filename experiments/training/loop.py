@@ -10,11 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
-from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
 from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from . import hardware
 from .learner import Learner
+from .options import Trainer
 
 
 class Checkpoints(L.Callback):
@@ -41,8 +48,11 @@ class Checkpoints(L.Callback):
         self.saved_at = time.monotonic()
 
 
-def fit(learner: Learner, checkpoints: Checkpoints | None = None, alone: bool = False) -> None:
-    """Takes the learner's remaining steps. A run that is `alone`, not one of many, shows a progress bar."""
+def fit(learner: Learner, checkpoints: Checkpoints | None = None, alone: bool = False, card: int | None = None) -> None:
+    """Takes the learner's remaining steps. A run that is `alone`, not one of many, shows a progress bar.
+
+    `card` says which GPU a run on one device takes.
+    """
     if not learner.remaining_steps():
         return
     options = learner.options
@@ -55,12 +65,12 @@ def fit(learner: Learner, checkpoints: Checkpoints | None = None, alone: bool = 
         warnings.filterwarnings("ignore", module="lightning")  # Advice on loader workers and idle devices.
         trainer = L.Trainer(
             accelerator=options.accelerator,
-            devices=options.devices,
+            devices=options.devices if card is None else [card],
             strategy="ddp" if options.devices > 1 else "auto",
             precision=options.precision,
             max_epochs=1,
             callbacks=callbacks,
-            plugins=None if alone else LightningEnvironment(),  # On Slurm, submitit alone requeues a sweep's jobs.
+            plugins=_cluster(options),
             logger=False,
             enable_checkpointing=False,
             enable_model_summary=False,
@@ -73,6 +83,15 @@ def fit(learner: Learner, checkpoints: Checkpoints | None = None, alone: bool = 
             raise SystemExit(143) from None
         except SystemExit:  # What Lightning makes of Ctrl-C.
             raise KeyboardInterrupt from None
+
+
+def _cluster(options: Trainer) -> ClusterEnvironment:
+    """Lightning would take any Slurm allocation for a promise that srun has started one process for each task."""
+    if options.devices > 1 and hardware.started_by_srun() == options.devices:
+        return SLURMEnvironment(auto_requeue=False)  # It would resume from checkpoints of its own.
+    if options.devices > 1 and TorchElasticEnvironment.detect():
+        return TorchElasticEnvironment()
+    return LightningEnvironment()
 
 
 def outcome(learner: Learner) -> dict[str, Any]:

@@ -30,8 +30,9 @@ class Corpus:
     sha256: str
 
 
-def load_corpus(data: Data) -> Corpus:
-    corpus = _default_corpus() if data.path is None else _file_corpus(*_checked(Path(data.path)))
+def load_corpus(data: Data, start: Path = Path()) -> Corpus:
+    """A relative path starts at `start`."""
+    corpus = _default_corpus() if data.path is None else _file_corpus(*_checked(start / data.path))
     if len(corpus.held_out) <= data.context:
         raise UserError(
             f"{data.path or 'The default text'} is too short: it has {len(corpus.train) + len(corpus.held_out)} "

@@ -1,0 +1,80 @@
+"""Turns the command line as people type it into what Hydra takes, and back."""
+
+import argparse
+import functools
+import os
+import sys
+from dataclasses import dataclass
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+PATH_KEYS = ("data.path", "out")
+
+
+@dataclass(frozen=True)
+class Arguments:
+    for_hydra: list[str]
+    config_dir: str | None
+    search_path: list[str]
+    """Every place in which the command line says to look for the user's YAML files."""
+
+
+def prepare(typed: list[str]) -> Arguments:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-dir", "-cd")
+    parser.add_argument("--cfg", "-c")  # Or argparse would take -c for -cd.
+    known, others = parser.parse_known_args([quoted(argument) for argument in typed])
+    overrides = [override for argument in others if (override := _parse(argument))]
+    config_dir = os.path.abspath(known.config_dir) if known.config_dir else None
+
+    flags, search_path = [], []  # Hydra takes no flag between two overrides.
+    sweeps = any(override.is_sweep_override() for override in overrides)
+    if sweeps and not known.cfg and not {"-m", "--multirun", "-h", "--help"} & set(others):
+        flags.append("--multirun")
+    if known.cfg:
+        flags += ["--cfg", known.cfg]
+    if config_dir:
+        flags += ["--config-dir", config_dir]
+        search_path.append(config_dir)
+    for override in overrides:
+        if override.key_or_group == "hydra.searchpath" and isinstance(places := override.value(), list):
+            search_path += map(str, places)
+    return Arguments([*flags, *others], config_dir, search_path)
+
+
+def make_importable(folder: str) -> None:
+    """For this process and for the jobs that it starts."""
+    sys.path.append(folder)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), folder]))
+
+
+def quoted(argument: str) -> str:
+    """Hydra's grammar rejects accents and brackets, and would read out=1e-3 as a number."""
+    key, equals, value = argument.partition("=")
+    if not equals or key.lstrip("+") not in PATH_KEYS or value.startswith(("'", '"')) or value == "null":
+        return argument
+    paths = [value] if key.endswith("out") or os.path.exists(os.path.expanduser(value)) else value.split(",")
+    return f"{key}=" + ",".join(as_string(os.path.expanduser(path)) for path in paths)
+
+
+@functools.cache
+def unquoted(argument: str) -> str:
+    """A path as one would type it, since the shell's quotes and `quoted` are enough."""
+    override = _parse(argument)
+    plain = f"{override.get_key_element()}={override.value()}" if override else argument
+    return plain if quoted(plain) == argument else argument
+
+
+def as_string(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _parse(argument: str) -> Override | None:
+    if "=" not in argument or argument.startswith("-"):
+        return None
+    try:
+        return OverridesParser.create().parse_overrides([argument])[0]
+    except HydraException:
+        return None  # Hydra meets it again, and the command words the error.

@@ -1,0 +1,123 @@
+"""Expands a sweep's arguments into jobs, and composes and checks each before any starts."""
+
+import copy
+import itertools
+import math
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+
+from ..display import progress
+from ..errors import UserError
+from ..store import names, ownership
+from .arguments import as_string
+from .identity import identity
+from .settings import Settings, read_settings
+
+MOST_JOBS, QUIET_SECONDS = 100_000, 2
+# Composing takes Hydra 0.2 s, so jobs that differ in only these keys share one composition.
+QUICK_KEYS = ("seed", "optim.lr")
+
+Choices = dict[str, str]
+"""A job's overrides: each value as Hydra would read it, by key."""
+
+
+@dataclass(frozen=True)
+class Job:
+    overrides: list[str]
+    settings: Settings
+    identity: dict[str, Any]
+    name: str
+    folder: Path
+
+
+def expand(arguments: list[str], loader: ConfigLoader) -> list[Choices]:
+    """Every combination. A later argument replaces an earlier one for the same key."""
+    overrides = OverridesParser.create(loader).parse_overrides(arguments)
+    axes = {override.get_key_element(): _values(override) for override in overrides}
+    if math.prod(map(len, axes.values())) > MOST_JOBS:
+        sizes = " x ".join(key for key, values in axes.items() if len(values) > 1)
+        raise UserError(f"the grid {sizes} has more than {MOST_JOBS:,} jobs, which is the limit.")
+    if empty := [key for key, values in axes.items() if not values]:
+        raise UserError(f"{empty[0]} is swept over no values.")
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def _values(override: Override) -> list[str]:
+    if not override.is_sweep_override():
+        return [override.get_value_element_as_str()]
+    if not override.is_discrete_sweep():
+        raise UserError(f"{override.input_line} is no list of values. Write them out, with commas.")
+    return list(itertools.islice(override.sweep_string_iterator(), MOST_JOBS + 1))
+
+
+class Composer:
+    """Makes each job once, and numbers the jobs in that order."""
+
+    def __init__(self, config: DictConfig, loader: ConfigLoader) -> None:
+        self.config, self.loader, self.out = config, loader, Path(config.hydra.sweep.dir)
+        self.jobs: dict[str, Job] = {}
+        self._folders: set[Path] = set()
+        self._last: tuple[Choices, DictConfig] | None = None
+
+    def check(self, grid: list[Choices]) -> list[Job]:
+        """The grid's distinct jobs, in its order."""
+        print(f"Checking {len(grid)} runs...", file=sys.stderr)
+        alike: dict[tuple[Any, ...], list[Choices]] = {}
+        for choices in grid:
+            alike.setdefault(tuple(_slow(choices).items()), []).append(choices)
+        ordered = list(itertools.chain.from_iterable(alike.values()))
+        jobs = {
+            tuple(choices.items()): self.job(choices) for choices in progress("Checking", ordered, delay=QUIET_SECONDS)
+        }
+        in_order = [jobs[tuple(choices.items())] for choices in grid]
+        return list({job.name: job for job in in_order}.values())
+
+    def job(self, choices: Choices) -> Job:
+        config = self._compose(choices)
+        with open_dict(config.hydra), read_write(config.hydra):
+            config.hydra.job.id = config.hydra.job.num = len(self.jobs)
+            config.hydra.runtime.output_dir = str(self.out.absolute())
+        HydraConfig.instance().set_config(config)  # For values that use `${hydra:...}`.
+        settings = read_settings(config)
+        known = identity(settings)  # Also reads the data and imports the user's code.
+        name = names.run_name(known)
+        if name not in self.jobs:
+            overrides, subdir = _as_overrides(choices), str(config.hydra.sweep.subdir)
+            if subdir != name:  # The user's own pattern, which may count jobs that are not launched again.
+                overrides.append(f"hydra.sweep.subdir={as_string(subdir)}")
+            self.jobs[name] = Job(overrides, settings, known, name, self.out / subdir)
+            self._check_folder(self.jobs[name])
+        return self.jobs[name]
+
+    def _compose(self, choices: Choices) -> DictConfig:
+        if not self._last or self._last[0] != _slow(choices):
+            self._last = _slow(choices), self.loader.load_sweep_config(self.config, _as_overrides(choices))
+            return self._last[1]
+        config = copy.deepcopy(self._last[1])
+        quick = {key: choices[key] for key in QUICK_KEYS if key in choices}
+        for override in OverridesParser.create().parse_overrides(_as_overrides(quick)):
+            OmegaConf.update(config, override.key_or_group, override.value())
+        return config
+
+    def _check_folder(self, job: Job) -> None:
+        if job.folder in self._folders:
+            raise UserError(f"hydra.sweep.subdir gives two runs the folder {job.folder}. Add ${{run_name:}} to it.")
+        self._folders.add(job.folder)
+        if job.settings.task in ownership.TASK_FILES:
+            ownership.check_run_folder(job.folder, job.name, job.settings.model_dump(mode="json"))
+
+
+def _slow(choices: Choices) -> Choices:
+    return {key: "" if key in QUICK_KEYS else value for key, value in choices.items()}
+
+
+def _as_overrides(choices: Choices) -> list[str]:
+    return [f"{key}={value}" for key, value in choices.items()]

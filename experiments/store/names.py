@@ -1,0 +1,62 @@
+"""What makes two runs the same run: every setting that can change the numbers, the data, and the user's code.
+
+Settings are nested dictionaries here, as they are stored, and a key is written with dots.
+"""
+
+import copy
+import hashlib
+import json
+import re
+from typing import Any
+
+# Every key added since the first release, with the value that means "as before". That value is left out of a run's
+# name, and filled in wherever the key is missing: in a stored run, or in a user's own experiment file.
+AS_BEFORE: dict[str, Any] = {}
+# These cannot change a run's numbers. The data counts by its content.
+UNNAMED = ["out", "report", "data.path", "trainer.checkpoint_seconds"]
+NAME = re.compile(r"[\w-]*-[0-9a-f]{16}")
+
+
+def run_name(settings: dict[str, Any]) -> str:
+    named = relevant(settings)
+    for key, as_before in AS_BEFORE.items():
+        section, name = _locate(named, key)
+        if name in section and section[name] == as_before:
+            del section[name]
+    digest = hashlib.sha256(json.dumps(named, sort_keys=True).encode()).hexdigest()[:16]
+    return re.sub(r"[^\w-]", "_", f"{named['ordering']['name'][:40]}-{named['norm']['name'][:40]}-{digest}")
+
+
+def filled(settings: dict[str, Any]) -> dict[str, Any]:
+    settings = copy.deepcopy(settings)
+    for key, as_before in AS_BEFORE.items():
+        section, name = _locate(settings, key)
+        section.setdefault(name, as_before)
+    return settings
+
+
+def relevant(settings: dict[str, Any]) -> dict[str, Any]:
+    settings = copy.deepcopy(settings)
+    for key in UNNAMED:
+        section, name = _locate(settings, key)
+        section.pop(name, None)
+    return settings
+
+
+def flattened(settings: dict[str, Any]) -> dict[str, Any]:
+    """Values by dotted key. A list or a deeper dictionary becomes its JSON, so that every value can be hashed."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            flat |= {f"{key}.{name}": item for name, item in value.items()}
+        elif value is not None:
+            flat[key] = value
+    return {key: json.dumps(value) if isinstance(value, (list, dict)) else value for key, value in flat.items()}
+
+
+def _locate(settings: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    """The section that holds a key, and its name there. A section that this task lacks is an empty stand-in."""
+    section, _, name = key.rpartition(".")
+    if not section:
+        return settings, name
+    return (settings[section] if isinstance(settings.get(section), dict) else {}), name

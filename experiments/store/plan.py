@@ -1,0 +1,37 @@
+"""`sweep.json`: what the commands run in a folder set out to do."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from . import files
+
+
+class TextFacts(BaseModel):
+    """What was measured on the data itself."""
+
+    repeated_share: float
+
+
+class Plan(BaseModel):
+    commands: list[str] = []
+    runs: list[str] = []
+    """Their folders, relative to the sweep's."""
+    variants: list[tuple[str, str]] = []
+    """Each ordering and norm by name, so that a baseline can be chosen before it has run."""
+    baseline: str | None = None
+    texts: dict[str, TextFacts] = {}
+
+
+def read_plan(out: Path) -> Plan:
+    path = out / "sweep.json"
+    if not path.exists():
+        return Plan()
+    values = files.read_json(path)
+    if values["format"] == 1:
+        values["variants"] = [str(variant).rsplit("/", 1) for variant in values.get("variants", [])]
+    return files.as_record(Plan, values, path)
+
+
+def write_plan(out: Path, plan: Plan) -> None:
+    files.write_json(out / "sweep.json", plan.model_dump(mode="json"))
