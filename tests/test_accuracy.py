@@ -5,17 +5,19 @@ import math
 
 import pytest
 import torch
-from blocks.experiments.benchmark.accuracy import hard_tokens, parameter_errors, promised_epsilons, token_errors
+from blocks.experiments.benchmark.accuracy import hard_tokens, parameter_errors, token_errors
 from helpers import both_norms, every_dtype
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+PROMISED = {torch.float32: 8, torch.float64: 8, torch.bfloat16: 1, torch.float16: 1}  # Machine epsilons.
+
 
 def assert_promise(backend, token, weight, bias, upstream, eps=1e-5, center=True):
     norm = functools.partial(backend.norm, eps=eps, center=center)
     errors = token_errors(norm, token, weight, bias * center, upstream, eps, center)
-    assert max(errors) <= promised_epsilons(token.dtype), errors
+    assert max(errors) <= PROMISED[token.dtype], errors
 
 
 @st.composite
@@ -83,7 +85,21 @@ def test_one_outlier_under_a_constant_upstream_gradient(backend, center, width):
 def test_parameter_gradients(backend, dtype, center):
     tokens = 600 if backend.name == "interpreted" else 262144  # The interpreter takes 10 ms a token.
     errors = parameter_errors(functools.partial(backend.norm, center=center), dtype, center, tokens)
-    assert max(errors) <= promised_epsilons(dtype), errors
+    assert max(errors) <= PROMISED[dtype], errors
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_yardstick_measures_a_known_error(dtype):
+    """The token normalizes to (-1, 1), and each result is moved by 32 epsilons of its size."""
+    wrong = 1 + 32 * torch.finfo(dtype).eps
+
+    def norm(x, weight, bias, eps=1e-5):
+        return (F.layer_norm(x.double(), x.shape[-1:], weight.double(), bias.double(), eps) * wrong).to(dtype)
+
+    token, weight, bias, upstream = torch.tensor([[-1, 1, -1, 1], [1] * 4, [0] * 4, [1, 0, -1, 0]], dtype=dtype)
+    errors = token_errors(functools.partial(norm, eps=1e-20), token, weight, bias, upstream, 1e-20)
+    assert errors == pytest.approx((32, 32))
+    assert parameter_errors(norm, dtype, tokens=4096) == pytest.approx([32, 32], abs=1.5)
 
 
 def test_the_yardstick_catches_pytorch():

@@ -33,18 +33,47 @@ def test_the_toy_through_the_real_command(tmp_path):
     assert "sum - mean" in output
     assert (folder / "toy.png").read_bytes().startswith(b"\x89PNG")
     assert result["max_oracle_error"] < 1e-10
-    assert result["output_variance"] == pytest.approx(result["predicted_variance"])
+    x = torch.tensor(result["input"], dtype=torch.float64)
+    variance = (x + 0.5 * torch.sin(x.roll(1, -1)) + 0.25 * x.flip(-1)).var(-1, correction=0)
+    for name in "output_variance", "predicted_variance":
+        assert result[name] == pytest.approx((variance / (variance + 1e-5)).tolist())
     assert min(result["output_variance"]) < 0.9
     assert result["change_when_others_perturbed"] == 0
     assert min(result["distance_from_post_ln"].values()) > 1
+
+
+def toy_equations(norm):
+    """From the table in docs/orderings.md, for one block."""
+
+    def f(x):
+        return 0.5 * torch.sin(x.roll(1, -1)) + 0.25 * x.flip(-1)
+
+    return {
+        "post": lambda x: norm(x + f(x)),
+        "pre": lambda x: x + f(norm(x)),
+        "sandwich": lambda x: x + norm(f(norm(x))),
+        "branch": lambda x: x + norm(f(x)),
+        "deepnorm": lambda x: norm(2**0.25 * x + f(x)),
+        "mix": lambda x: x + f(norm(x)),
+        "scaled_pre": lambda x: x + f(norm(x)),
+        "rezero": lambda x: x,
+    }
 
 
 def test_the_toy_with_every_ordering_and_norm(addnorm, tmp_path):
     addnorm(f"ordering={','.join(ORDERINGS)}", "out=toys").succeeded()
     addnorm("norm=rms,dyt", "out=toys").succeeded()
     results = [read_result(path.parent) for path in tmp_path.glob("toys/*/result.json")]
+    norms = {
+        "layer": lambda x: torch.nn.functional.layer_norm(x, (6,)),
+        "rms": lambda x: torch.nn.functional.rms_norm(x, (6,), eps=1e-5),
+        "dyt": lambda x: torch.tanh(0.5 * x),
+    }
     assert len(results) == 10
-    assert max(result["max_oracle_error"] for result in results) < 1e-10
+    for result in results:
+        x, y = (torch.tensor(result[name], dtype=torch.float64) for name in ("input", "output"))
+        assert (y - toy_equations(norms[result["norm"]])[result["ordering"]](x)).abs().max() < 1e-10
+        assert result["max_oracle_error"] < 1e-10
 
 
 @pytest.mark.parametrize(
@@ -60,6 +89,14 @@ def test_the_toy_with_every_ordering_and_norm(addnorm, tmp_path):
         (["experiment=train", "model.depth=2,0"], "model.depth=0"),
         (["experiment=train", "model.init=he"], "xavier"),
         (["experiment=train", *TINY, "model.heads=5"], "must divide"),
+        (["experiment=train", *TINY, "model.heads=3,4"], "model.heads=3 must divide model.dim=16"),
+        (["experiment=train", "model.depth=5000", "model.dim=1024"], "need at least 1,101.0 GB"),
+        (["experiment=papers", "papers.depths=[2,9000000]"], "GB of memory"),
+        (["experiment=train", "data.batch_size=1000000000"], "GB of memory"),
+        (["experiment=train", "seed=range(0,1000000000000)"], "more than 100,000 jobs"),
+        (["experiment=ablation", "seed=range(0,100)", "model.depth=range(1,100)"], "more than 100,000 jobs"),
+        (["experiment=train", "optim.lr=interval(0.1,1)"], "no list of values"),
+        (["experiment=train", "seed=range(0,0)"], "no values"),
         (["experiment=train", "data.path=missing.txt"], "missing.txt does not exist"),
         (["experiment=ablation", "data.path=."], "is not a file"),
         (["experiment=ablation", "trainer.devices=2"], "one device a job"),
@@ -73,9 +110,10 @@ def test_the_toy_with_every_ordering_and_norm(addnorm, tmp_path):
         (["experiment=train", "+norm._target_=nowhere.Norm"], "cannot load nowhere.Norm"),
     ],
 )
-def test_a_mistake_gets_a_short_message(addnorm, arguments, message):
+def test_a_mistake_gets_a_short_message(addnorm, tmp_path, arguments, message):
     status, output = addnorm(*arguments)
     assert status == 1
+    assert not list(tmp_path.rglob("*.json"))
     assert message in output
     assert "Traceback" not in output
     assert len(output.splitlines()) < 20
@@ -94,12 +132,6 @@ def test_a_broken_yaml_file_is_named(addnorm, tmp_path):
     status, output = addnorm("-cd", "mine", "-c", "job", "ordering=bad")
     assert status == 1
     assert "bad.yaml" in output
-
-
-def test_a_users_own_files_are_not_overwritten(addnorm, tmp_path):
-    (tmp_path / "config.yaml").write_text("mine")
-    assert "did not write" in addnorm("out=.").output
-    assert (tmp_path / "config.yaml").read_text() == "mine"
 
 
 def test_papers_reports_a_claim_that_does_not_reproduce(addnorm):
@@ -133,7 +165,11 @@ def test_a_wheel_runs_beside_a_users_own_folders(tmp_path):
     source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "outputs", "build", "__pycache__", "*.egg-info"))
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True)
-    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"bin", "blocks"}
+    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} - {"__pycache__"} == {
+        "bin",
+        "blocks",
+        "_addnorm.py",
+    }
     assert (site / "blocks/py.typed").exists()
     for folder in "configs", "experiments":
         (work / folder).mkdir(parents=True)

@@ -1,6 +1,8 @@
 """What is particular to the CPU kernel: its bits, its threads, its cache and its targets."""
 
 import concurrent.futures
+import ctypes
+import threading
 
 import pytest
 import torch
@@ -12,12 +14,18 @@ from blocks.kernels import cpu, cpu_runtime
 
 CHECK = """
 import sys, torch, blocks
-from helpers import inputs, with_gradients
+from helpers import inputs, oracle, with_gradients
+torch.manual_seed(0)
 for name in sys.argv[1:]:
-    tensors = inputs(64, 600, dtype=getattr(torch, name))
-    outputs = (blocks.post_norm_residual(*tensors, backend=backend) for backend in ("fused", "reference"))
-    found, expected = (with_gradients(output, tensors) for output in outputs)
-    torch.testing.assert_close(found, expected, rtol=0.02, atol=1e-4)
+    x, s, weight, bias = tensors = inputs(64, 600, dtype=getattr(torch, name))
+    output = blocks.post_norm_residual(*tensors, backend="fused")
+    upstream = torch.randn_like(output)
+    found = output, *torch.autograd.grad(output, [x, weight, bias], upstream)
+    z, weight, bias = wide = [tensor.detach().double().requires_grad_() for tensor in (x + s, weight, bias)]
+    exact = oracle(z, 0, weight, bias)
+    epsilons = 8 if name == "float32" else 1
+    for value, truth in zip(found, [exact, *torch.autograd.grad(exact, wide, upstream.double())], strict=True):
+        assert (value - truth).abs().max() <= epsilons * torch.finfo(value.dtype).eps * truth.abs().max()
 """
 
 
@@ -25,15 +33,35 @@ def results(tensors):
     return with_gradients(blocks.post_norm_residual(*tensors, backend="fused"), tensors)
 
 
+@pytest.fixture
+def teams(monkeypatch):
+    """For each launch on PyTorch's threads, the threads that took part."""
+    parallel_for, found = cpu_runtime._find_parallel_for(), []
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+
+    def watched(begin, end, grain, kernel, args):
+        found.append(team := set())
+        share = signature(lambda *arguments: (team.add(threading.get_ident()), signature(kernel.value)(*arguments))[1])
+        return parallel_for(begin, end, grain, share, args)
+
+    monkeypatch.setattr(cpu_runtime, "_find_parallel_for", lambda: parallel_for and watched)
+    for plan in "_plan_forward", "_plan_backward":
+        monkeypatch.setattr(cpu, plan, getattr(cpu, plan).__wrapped__)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield found
+    torch.set_num_threads(threads)
+
+
 @every_dtype
-def test_every_thread_count_gives_the_same_bits(dtype):
-    tensors, original, runs = inputs(1001, 1100, dtype=dtype), torch.get_num_threads(), []
-    try:
-        for threads in 1, 2, 5:
-            torch.set_num_threads(threads)
-            runs.append(results(tensors))
-    finally:
-        torch.set_num_threads(original)
+def test_every_thread_count_gives_the_same_bits(dtype, teams):
+    tensors, runs = inputs(1001, 1100, dtype=dtype), []
+    for threads in 1, 2, 5:
+        torch.set_num_threads(threads)
+        runs.append(results(tensors))
+        forward, backward, _ = teams
+        assert len(forward) == len(backward) == threads
+        teams.clear()
     assert_close(runs[1:], [runs[0]] * 2, rtol=0, atol=0)
 
 
@@ -97,15 +125,23 @@ def test_lazy_negations_and_zeros_are_not_read_as_memory():
     )
 
 
-def test_python_threads():
-    work = [inputs(200, 300) for _ in range(8)]
+def test_python_threads(teams):
+    work, together = [inputs(200, 300) for _ in range(8)], threading.Barrier(4, timeout=120)
+
+    def at_once(tensors):
+        together.wait()
+        return results(tensors)
+
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        assert_close(list(pool.map(results, work)), [results(tensors) for tensors in work], rtol=0, atol=0)
+        found = list(pool.map(at_once, work))
+    assert [len(team) for team in teams] == [2] * 16
+    assert_close(found, [results(tensors) for tensors in work], rtol=0, atol=0)
 
 
-def test_forked_loader_workers():
+def test_forked_loader_workers(teams):
     x = torch.randn(4, 300, 300)
-    expected = blocks.layer_norm(x, None, None)  # Starts the parent's threads before the fork.
+    expected = blocks.layer_norm(x, None, None)
+    assert [len(team) for team in teams] == [2]  # The parent's threads are running before the fork.
     loader = torch.utils.data.DataLoader(
         x,
         num_workers=2,
@@ -116,13 +152,12 @@ def test_forked_loader_workers():
     assert torch.equal(torch.stack(list(loader)), expected)
 
 
-def test_without_the_thread_entry_point(monkeypatch):
+def test_without_the_thread_entry_point(monkeypatch, teams):
     tensors = inputs(300, 300)
     expected = results(tensors)
     monkeypatch.setattr(cpu_runtime, "_find_parallel_for", lambda: None)
-    for plan in "_plan_forward", "_plan_backward":
-        monkeypatch.setattr(cpu, plan, getattr(cpu, plan).__wrapped__)
     assert_close(results(tensors), expected, rtol=0, atol=0)
+    assert [len(team) for team in teams] == [2, 2]
 
 
 def test_import_loads_torch_alone():

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import finish, inputs, oracle, randomize, start_python
+from helpers import finish, inputs, kernel_calls, oracle, randomize, start_python
 from torch import distributed
 from torch.testing import assert_close
 
@@ -16,7 +16,11 @@ def check_data_parallel(wrap, whole):
     alone = randomize(blocks.TransformerStack(16, 2, 4, "mix"))
     (x, upstream), rank = torch.randn(2, 4, 5, 16), distributed.get_rank()
     shared = wrap(copy.deepcopy(alone))
-    shared(x[rank::2]).backward(upstream[rank::2])
+    with kernel_calls() as calls:
+        shared(x[rank::2]).backward(upstream[rank::2])
+    assert calls == ["forward"] * 9 + ["backward"] * 9
+    for norm in alone.modules():
+        norm.backend = "reference"
     alone(x).backward(upstream / 2)
     assert_close([whole(p.grad) for p in shared.parameters()], [p.grad for p in alone.parameters()])
 

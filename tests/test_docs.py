@@ -1,10 +1,14 @@
-"""Runs the manual's Python examples, and checks its commands' options and its links."""
+"""Runs the manual's Python examples, and checks its commands' values, its keys and its links."""
 
+import importlib
 import re
 import shlex
+import shutil
 
 import pytest
-from helpers import ROOT
+from blocks.experiments import cli
+from blocks.experiments.command.launching import Launching
+from helpers import ROOT, STORED, settings_for
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -27,11 +31,36 @@ def test_examples_run(page):
     assert "blocks" in names
 
 
+class Checked(BaseException):
+    """Ends a command at the point where its work would start."""
+
+
 @pytest.mark.parametrize("command", COMMANDS)
-def test_commands_compose(command, addnorm, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    arguments = [re.sub(r"^([\w.]+=[^,\[]+),.*", r"\1", part) for part in shlex.split(command, comments=True)[1:]]
-    assert "task:" in addnorm(*arguments, "--cfg", "job").succeeded()
+def test_commands_pass_every_check(command, addnorm, tmp_path, monkeypatch):
+    def stop(*_):
+        raise Checked
+
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    for name in re.findall(r"=(\S+\.txt)", command):
+        shutil.copy(STORED / "book.txt", name)
+    for module in cli.TASK_MODULES.values():
+        monkeypatch.setattr(importlib.import_module(module, "blocks.experiments"), "run", stop)
+    monkeypatch.setattr(Launching, "launch", lambda self, jobs, title: jobs and stop())
+    with pytest.raises(Checked):
+        addnorm(*shlex.split(command, comments=True)[1:]).succeeded()
+
+
+def test_the_table_of_keys_names_every_key_and_no_other():
+    table = (ROOT / "docs/experiments.md").read_text().partition("## Keys")[2].partition("\n## ")[0]
+    documented = set()
+    for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE):
+        first, *others = re.findall(r"`(.*?)`", cell)
+        documented |= {first, *(first.partition(".")[0] + key if key[0] == "." else key for key in others)}
+    config = settings_for("experiment=train").model_dump()
+    sections = {name for name in ("data", "model", "optim", "trainer", "report") if config[name]}
+    assert documented == {f"{name}.{key}" for name in sections for key in config[name]} | set(config) - sections - {
+        "task"
+    }
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

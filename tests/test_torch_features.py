@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from helpers import ORDERINGS, inputs, oracle, randomize, with_gradients
+from helpers import ORDERINGS, inputs, kernel_calls, oracle, randomize, with_gradients
 from torch import func, nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -14,9 +14,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import blocks
-from blocks.kernels import cpu
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings("error::DeprecationWarning", "error::FutureWarning")
 
 
 def model():
@@ -29,12 +28,9 @@ def model():
     ).eval()
 
 
-def test_the_default_backend_runs_the_kernel_both_ways(monkeypatch):
-    calls = []
-    for name in "forward", "backward":
-        kernel = getattr(cpu, name)
-        monkeypatch.setattr(cpu, name, lambda *a, kernel=kernel: calls.append(kernel.__name__) or kernel(*a))
-    model()(torch.randn(2, 5, 16)).sum().backward()
+def test_the_default_backend_runs_the_kernel_both_ways():
+    with kernel_calls() as calls:
+        model()(torch.randn(2, 5, 16)).sum().backward()
     assert calls == ["forward"] * 5 + ["backward"] * 5
 
 
@@ -191,24 +187,30 @@ def test_autocast(ordering):
     )
     theirs.load_state_dict(randomize(ours).state_dict())
     x = torch.randn(2, 5, 16, requires_grad=True)
-    with torch.autocast("cpu", torch.bfloat16):
-        found, expected = ours(x), theirs(x)
-    assert_close(with_gradients(found, x), with_gradients(expected, x), rtol=0.05, atol=0.05)
+    with kernel_calls() as calls:
+        with torch.autocast("cpu", torch.bfloat16):
+            found, expected = ours(x), theirs(x)
+        assert_close(with_gradients(found, x), with_gradients(expected, x), rtol=0.05, atol=0.05)
+    norms = sum(isinstance(module, nn.LayerNorm) for module in theirs.modules())
+    assert calls == ["forward"] * norms + ["backward"] * norms
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(reentrant):
     eager, x = model(), torch.randn(2, 5, 16, requires_grad=True)
     upstream = torch.randn_like(x)
-    checkpoint(eager, x, use_reentrant=reentrant).backward(upstream)
+    with kernel_calls() as calls:
+        checkpoint(eager, x, use_reentrant=reentrant).backward(upstream)
+    assert calls == ["forward"] * 10 + ["backward"] * 5
     tensors = [x, *eager.parameters()]
     assert_close([tensor.grad for tensor in tensors], list(torch.autograd.grad(eager(x), tensors, upstream)))
 
 
 def test_inference_mode_and_a_default_device():
     eager, x = model(), torch.randn(2, 5, 16)
-    with torch.inference_mode():
+    with torch.inference_mode(), kernel_calls() as calls:
         found = eager(x.clone())
+    assert calls == ["forward"] * 5
     assert torch.equal(found, eager(x))
     tensors = inputs(21, 13)
     with torch.device("meta"):
