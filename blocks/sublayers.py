@@ -8,7 +8,31 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 INITS = ("xavier", "normal")
-ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": nn.ReLU, "gelu": nn.GELU}
+
+
+class SwiGLU(nn.Module):
+    """silu(gate) * value, for an input that holds the two side by side (arXiv 2002.05202)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, value = x.chunk(2, -1)
+        return F.silu(gate) * value
+
+
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": nn.ReLU, "gelu": nn.GELU, "swiglu": SwiGLU}
+
+
+def rotate(query: Tensor, key: Tensor, base: float) -> tuple[Tensor, Tensor]:
+    """Rotary positions (arXiv 2104.09864) for [..., tokens, heads, d].
+
+    Features i and i + d/2 of token t turn by the angle t * base^(-2i/d), so a score depends on the distance alone.
+    """
+    tokens, half = query.shape[-3], query.shape[-1] // 2
+    wide: dict[str, Any] = {"dtype": torch.promote_types(query.dtype, torch.float32), "device": query.device}
+    angles = torch.arange(tokens, **wide)[:, None, None] * base ** (-torch.arange(half, **wide) / half)
+    angles = angles.expand(-1, query.shape[-2], -1)  # Broadcasting over heads would make the products' loops short.
+    cos, sin = angles.cos().to(query.dtype), angles.sin().to(query.dtype)
+    cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+    return query * cos + query.roll(half, -1) * sin, key * cos + key.roll(half, -1) * sin
 
 
 class Projection(nn.Linear):
@@ -37,6 +61,8 @@ class Projection(nn.Linear):
 class SelfAttention(nn.Module):
     """Multi-head self-attention over [batch, tokens, dim]. `head_norm` builds the norms of QK-norm."""
 
+    rotary_base: float | None = None  # For pickles from before it existed.
+
     def __init__(
         self,
         dim: int,
@@ -44,10 +70,11 @@ class SelfAttention(nn.Module):
         causal: bool,
         head_norm: Callable[[], nn.Module] | None,
         init_scale: float,
+        rotary_base: float | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
-        self.heads, self.causal = heads, causal
+        self.heads, self.causal, self.rotary_base = heads, causal, rotary_base
         self.qkv = Projection(dim, dim, (1.0, 1.0, init_scale), **options)
         self.output = Projection(dim, dim, (init_scale,), **options)
         self.query_norm = head_norm() if head_norm else None
@@ -57,6 +84,8 @@ class SelfAttention(nn.Module):
         query, key, value = (part.unflatten(-1, (self.heads, -1)) for part in self.qkv(x).chunk(3, -1))
         if self.query_norm is not None and self.key_norm is not None:
             query, key = self.query_norm(query), self.key_norm(key)
+        if self.rotary_base is not None:
+            query, key = rotate(query, key, self.rotary_base)
         visible = None if padding_mask is None else ~padding_mask[..., None, None, :]
         if visible is not None and self.causal:
             visible = visible & visible.new_ones(x.shape[-2], x.shape[-2]).tril()
@@ -70,7 +99,8 @@ class FeedForward(nn.Module):
 
     def __init__(self, dim: int, hidden_dim: int, activation: str, init_scale: float, **options: Any) -> None:
         super().__init__()
-        self.hidden = Projection(dim, hidden_dim, (init_scale,), **options)
+        matrices = 2 if activation == "swiglu" else 1
+        self.hidden = Projection(dim, hidden_dim, (init_scale,) * matrices, **options)
         self.activation = ACTIVATIONS[activation]()
         self.output = Projection(hidden_dim, dim, (init_scale,), **options)
 

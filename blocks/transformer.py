@@ -1,5 +1,6 @@
 """A Transformer block and a stack of them, for every ordering."""
 
+import math
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ class TransformerBlock(nn.Module):
     """Self-attention, then feed-forward, each inside a `SublayerWrapper`. Maps [batch, tokens, dim] to the same.
 
     `ff_dim` defaults to 4 * dim. `init` is "xavier" or "normal" (deviation 0.02), before the ordering's scale.
-    `qk_norm` normalizes each head's queries and keys. The other options are `SublayerWrapper`'s.
+    `qk_norm` normalizes each head's queries and keys, and `positions="rotary"` then turns them by their place.
+    The other options are `SublayerWrapper`'s.
     """
 
     def __init__(
@@ -30,6 +32,8 @@ class TransformerBlock(nn.Module):
         activation: str = "relu",
         init: str = "xavier",
         qk_norm: bool = False,
+        positions: str | None = None,
+        rotary_base: float = 10000.0,
         eps: float = 1e-5,
         dropout: float = 0.0,
         layer: int | None = None,
@@ -50,6 +54,8 @@ class TransformerBlock(nn.Module):
             raise ValueError(f"heads must divide dim={dim}, got {heads}.")
         check_choice("activation", activation, ACTIVATIONS)
         check_choice("init", init, INITS)
+        if positions is not None:
+            _check_rotary(positions, rotary_base, dim // heads)
         self.dim = dim
         shared: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
         wrapping: dict[str, Any] = dict(shared, eps=eps, dropout=dropout, layer=layer, depth=depth, backend=backend)
@@ -59,7 +65,8 @@ class TransformerBlock(nn.Module):
 
         scale = self.attention_residual.ordering.init_scale
         head_norm = norm_builder(dim // heads, norm, eps, bias, backend, device, dtype) if qk_norm else None
-        self.attention = SelfAttention(dim, heads, causal, head_norm, scale, init=init, **shared)
+        base = float(rotary_base) if positions == "rotary" else None
+        self.attention = SelfAttention(dim, heads, causal, head_norm, scale, base, init=init, **shared)
         self.feed_forward = FeedForward(dim, ff_dim, activation, scale, init=init, **shared)
 
         # The gate spans both sublayers, so the block owns it and it has one state-dict key.
@@ -105,6 +112,14 @@ class TransformerStack(nn.Module):
         for block in self.blocks:
             x = block(x, padding_mask=padding_mask)
         return self.final_norm(x)
+
+
+def _check_rotary(positions: str, base: float, head_dim: int) -> None:
+    check_choice("positions", positions, ["rotary"])
+    if head_dim % 2:
+        raise ValueError(f"Rotary positions turn pairs of features, so dim / heads must be even, got {head_dim}.")
+    if not 1 <= base < math.inf:
+        raise ValueError(f"rotary_base must be finite and at least 1, got {base!r}.")
 
 
 def _check_input(x: Tensor, padding_mask: Tensor | None, dim: int) -> None:

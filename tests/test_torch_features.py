@@ -15,14 +15,20 @@ from torch.utils.checkpoint import checkpoint
 
 import blocks
 
-pytestmark = pytest.mark.filterwarnings("error::DeprecationWarning", "error::FutureWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::DeprecationWarning",
+    "error::FutureWarning",
+    # PyTorch's compiler, exporter and forward mode set these off themselves. We call none of them.
+    "ignore:`torch.jit.script(_method)?` is deprecated",
+    "ignore:`isinstance.treespec, LeafSpec.` is deprecated",
+)
 
 
 def model():
     return randomize(
         nn.Sequential(
             blocks.TransformerBlock(16, 2),
-            blocks.TransformerBlock(16, 2, "pre", "rms", causal=True),
+            blocks.TransformerBlock(16, 2, "pre", "rms", causal=True, positions="rotary", activation="swiglu"),
             blocks.LayerNorm(16, elementwise_affine=False),
         )
     ).eval()
@@ -68,6 +74,7 @@ def test_export(strict):
 
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings("ignore:`torch.jit.(trace|trace_method|save|load)` is deprecated")
 def test_jit_trace():
     eager, x, saved = model(), torch.randn(4, 5, 16), io.BytesIO()
     torch.jit.save(torch.jit.trace(eager, torch.randn(2, 5, 16)), saved)
@@ -89,6 +96,8 @@ def test_fx(trace):
 
 
 @pytest.mark.parametrize("dynamo", [pytest.param(True, marks=pytest.mark.slow), False])
+@pytest.mark.filterwarnings("ignore:You are using the legacy TorchScript-based ONNX export")
+@pytest.mark.filterwarnings("ignore:The feature will be removed:DeprecationWarning:torch.onnx")
 def test_onnx(dynamo, tmp_path):
     import onnxruntime
 

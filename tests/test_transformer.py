@@ -1,3 +1,5 @@
+import cmath
+
 import pytest
 import torch
 from helpers import randomize, with_gradients
@@ -51,9 +53,45 @@ def test_qk_norm_normalizes_each_head():
     assert_close(attention(x), attention.output(mixed.transpose(1, 2).flatten(2)))
 
 
+@pytest.mark.parametrize("base", [100, 10000])
+def test_rotary_positions_against_complex_numbers(base):
+    block = TransformerBlock(24, 3, qk_norm=True, positions="rotary", rotary_base=base, dtype=torch.float64)
+    attention, x = randomize(block).attention, torch.randn(2, 7, 24, dtype=torch.float64, requires_grad=True)
+    q, k, v = attention.qkv(x).view(2, 7, 3, 3, 8).permute(2, 0, 3, 1, 4)
+    turns = [[cmath.exp(1j * token * base ** (-2 * pair / 8)) for pair in range(4)] for token in range(7)]
+    q, k = (
+        torch.complex(part[..., :4], part[..., 4:]) * torch.tensor(turns, dtype=torch.complex128)
+        for part in (attention.query_norm(q), attention.key_norm(k))
+    )
+    expected = attention.output((((q @ k.mH).real / 8**0.5).softmax(-1) @ v).transpose(1, 2).flatten(2))
+    assert_close(with_gradients(attention(x), x), with_gradients(expected, x))
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-4), (torch.bfloat16, 0.1)], ids=str)
+def test_rotary_positions_see_distances_alone(dtype, tolerance):
+    stack = TransformerStack(16, 2, 2, "pre", causal=True, positions="rotary", dtype=dtype)
+    x = torch.randn(1, 700, 16, dtype=dtype)
+    late = stack(x, padding_mask=torch.arange(700)[None] < 695)[:, 695:]
+    assert_close(late, stack(x[:, 695:]), rtol=0, atol=tolerance)
+    last_two_swapped = stack(x[:, [0, 1, 3, 2]])
+    assert (last_two_swapped[:, 3] - stack(x[:, [1, 0, 3, 2]])[:, 3]).abs().max() > tolerance
+
+
+def test_swiglu():
+    feed_forward = randomize(TransformerBlock(64, 2, "deepnorm", activation="swiglu", ff_dim=96, depth=2)).feed_forward
+    x = torch.randn(3, 64)
+    gate, value = (x @ feed_forward.hidden.weight.T + feed_forward.hidden.bias).split(96, -1)
+    assert_close(feed_forward(x), feed_forward.output(gate * gate.sigmoid() * value))
+    for matrix in feed_forward.hidden.weight.split(96):
+        assert matrix.std().item() == pytest.approx(0.5 * (2 / (64 + 96)) ** 0.5, rel=0.05)
+
+
 @pytest.mark.parametrize(
     "call, message",
     [
+        (lambda: TransformerStack(6, 2, 1, positions="rotary"), "must be even, got 3"),
+        (lambda: TransformerStack(8, 2, 1, positions="learned"), "positions must be one of rotary"),
+        (lambda: TransformerStack(8, 2, 1, positions="rotary", rotary_base=0), "rotary_base"),
         (lambda: TransformerBlock(10, 4), "heads must divide"),
         (lambda: TransformerStack(8, 2, 0), "depth must be at least 1"),
         (lambda: TransformerStack(8, 2, 1, init="he"), "xavier, normal"),
