@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2
 
 run: .venv/.installed
 	$(BIN)/addnorm
-	$(BIN)/addnorm experiment=ablation
+	$(BIN)/addnorm experiment=compare
 
 test: .venv/.installed
 	$(PYTEST) -m "not slow and not triton and not pretrained and not gpu"

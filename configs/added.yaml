@@ -1,3 +1,47 @@
 # The options added since the first release, by group and name. A user's own file of the same name wins over one of
 # these, which is why they are not files themselves: Hydra would find ours first.
-{}
+experiment:
+  # A recipe in which depth is at work: four blocks beat one, and a table of character triples.
+  compare:
+    defaults:
+      - train
+      - _self_
+    data:
+      batch_size: 24
+    model:
+      dim: 32
+      heads: 2
+      depth: 4
+      bias: false
+      positions: rotary
+      rotary_base: 100.0
+    optim:
+      lr: 1.0e-2
+      betas: [0.9, 0.95]
+      warmup_steps: 30
+      schedule: linear
+      hold_fraction: 0.5
+      final_lr_fraction: 0.0
+    trainer:
+      max_steps: 400
+      evaluations: 1
+    compare:
+      seeds: 6
+      pilot_seeds: 2
+    hydra:
+      mode: MULTIRUN
+      sweeper:
+        params:
+          ordering: post,pre
+          norm: layer,rms
+
+architecture:
+  transformer:  # Our own model, for a sweep beside a user's.
+    name: transformer
+
+logger:
+  tensorboard:
+    _target_: lightning.pytorch.loggers.TensorBoardLogger
+    name: tensorboard
+    version: ""
+    default_hp_metric: false

@@ -2,6 +2,7 @@
 task: train
 data:
   path: ???
+  val_path: null
   context: 32
   batch_size: 16
   val_tokens: 8192
@@ -11,6 +12,8 @@ model:
   depth: 6
   ff_dim: null
   activation: relu
+  positions: learned
+  rotary_base: 10000.0
   init: xavier
   embed_std: 1.0
   bias: true
@@ -22,6 +25,8 @@ model:
 optim:
   lr: 1.0e-3
   warmup_steps: 0
+  schedule: cosine
+  hold_fraction: 0.0
   final_lr_fraction: 1.0
   betas: [0.9, 0.999]
   weight_decay: 0.0
@@ -35,5 +40,7 @@ trainer:
   precision: 32-true
   threads: null
   checkpoint_seconds: 30
+  keep_checkpoints: false
 report:
   baseline: null
+  margin: 0.02

@@ -31,6 +31,11 @@ def progress(title: str, items: Iterable[Any] | None = None, **options: Any) -> 
     return tqdm(items, title, bar_format=layout, mininterval=interval, miniters=0, smoothing=0, **options)
 
 
+def some(cases: list[str], separator: str = ", ", shown: int = 4) -> str:
+    more = f"{separator}and {len(cases) - shown} more" if len(cases) > shown else ""
+    return separator.join(cases[:shown]) + more
+
+
 def literal(text: str) -> str:
     """Matplotlib would read what lies between two dollar signs as a formula."""
     return text.replace("$", r"\$")
@@ -39,4 +44,10 @@ def literal(text: str) -> str:
 def png(figure: Figure, creator: str = "addnorm") -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=110, metadata={"Software": creator})
+    return buffer.getvalue()
+
+
+def svg(figure: Figure, creator: str) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="svg", metadata={"Creator": creator, "Date": None})
     return buffer.getvalue()

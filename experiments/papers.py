@@ -13,7 +13,7 @@ from torch import Tensor
 
 from blocks import TransformerStack
 
-from .command import assembly
+from .command import assembly, preflight
 from .command.identity import claim
 from .command.settings import Choice, PapersSettings
 from .diagnostics import output_change, quiet_output
@@ -35,7 +35,7 @@ class Finding:
 
 def run(settings: PapersSettings, folder: Path) -> None:
     deepest = max(*settings.papers.depths, 2 * settings.model.depth)
-    assembly.check_machine(_seeded(settings, "pre", deepest)[0])
+    preflight.check_here(_seeded(settings, "pre", deepest)[0])
     claim(folder, settings)
     studies = [stream_lengths, gradient_slopes, warm_up, model_updates, curse_of_depth]
     findings = [finding for study in track(studies, "Measuring") for finding in study(settings)]

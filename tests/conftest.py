@@ -44,6 +44,7 @@ def addnorm(tmp_path, monkeypatch, capsys):
         captured = capsys.readouterr()
         return Finished(status, captured.err + captured.out + message)
 
+    monkeypatch.setattr("blocks.experiments.report.publish.DETAILED", 0)  # These figures take seconds to draw.
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     threads = torch.get_num_threads()

@@ -23,7 +23,7 @@ def test_every_shipped_config_composes(path):
 
 def test_help_lists_every_experiment(addnorm):
     output = addnorm("--help").succeeded()
-    assert all(f"experiment={name}" in output for name in EXPERIMENTS if name != "toy")
+    assert all(f"experiment={name}" in output for name in [*EXPERIMENTS, "compare"] if name != "toy")
 
 
 def test_the_toy_through_the_real_command(tmp_path):

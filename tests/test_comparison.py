@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from blocks.experiments.report.cautions import about_the_rates, flips
-from blocks.experiments.report.statistics import holm, summarize
+from blocks.experiments.report.statistics import conclusion, holm, seeds_needed, summarize
 
 
 def runs(losses, setting="xavier"):
@@ -18,6 +18,8 @@ def runs(losses, setting="xavier"):
             "variant": variant,
             "lr": lr,
             "seed": seed,
+            "role": "test",
+            "chosen_lr": math.nan,
             "val_loss": math.nan if loss is None else loss,
             "initial_loss": 5.0,
             "status": "diverged" if loss is None else "collapsed" if loss > 3 else "learned",
@@ -61,6 +63,15 @@ def test_a_case_worked_by_hand():
     assert shaky.verdict == "untested: not every run learned"
 
 
+@pytest.mark.parametrize("differences, needed", [([0.0, 0.1, 0.2], 10), ([-0.1, 0.0, 0.1], 199)])
+def test_the_seeds_that_would_settle_an_undecided_case(differences, needed):
+    """By the tables of power, 80% at the 5% level takes 10 pairs for an effect of one spread, and 199 for a fifth."""
+    summary = summarize(runs({("a", 1): [2.0] * 3, ("b", 1): 2 + np.array(differences)}), "a")
+    (row,) = summary[summary.variant == "b"].itertuples()
+    assert conclusion(row, 0.02) == "undecided"
+    assert seeds_needed(row, 1, 0.02) == needed
+
+
 def test_holm_steps_down_and_never_decreases():
     assert holm([0.04, 0.01, 0.03, 0.6]) == pytest.approx([0.09, 0.04, 0.09, 0.6])
 
@@ -79,7 +90,7 @@ def test_equal_variants_rarely_look_different():
 
 
 def test_a_best_rate_at_the_edge_is_named():
-    assert "grid's edge for good (1)." in next(about_the_rates(summarize(runs(CASE), "base")))
+    assert "grid's edge for good (1)." in next(about_the_rates(summarize(runs(CASE), "base").assign(tuned=False)))
 
 
 @pytest.mark.parametrize("baseline", ["base", "other"])

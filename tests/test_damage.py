@@ -17,6 +17,7 @@ REPORT = ["experiment=report", "out=sweep"]
     "command, name",
     [
         *((SWEEP, name) for name in ("summary.csv", "runs.csv", "report.html", "loss_vs_lr.png", "sweep.json")),
+        *((SWEEP, name) for name in ("yardsticks.csv", "differences.svg", "loss_vs_model.depth.svg")),
         *((SINGLE, name) for name in ("last.ckpt", "metrics.csv", "diagnostics.csv", "result.json", ".run", ".lock")),
         ([], "config.yaml"),
         ([], "toy.png"),
@@ -41,9 +42,10 @@ def test_a_users_file_in_a_folder_that_is_otherwise_ours(addnorm, lab):
     assert contents(lab / "sweep") == before
 
 
-def test_a_sweep_leaves_other_files_alone_and_marks_its_own(addnorm, tmp_path):
+def test_a_sweep_leaves_other_files_alone_and_marks_its_own(addnorm, tmp_path, monkeypatch):
+    monkeypatch.setattr("blocks.experiments.report.publish.DETAILED", 1)
     (tmp_path / "multirun.yaml").write_text("mine")
-    addnorm(*SWEEP, "out=.").succeeded()
+    addnorm(*HERE, "model.depth=1,2", "out=.").succeeded()
     assert (tmp_path / "multirun.yaml").read_text() == "mine"
     for path in set(contents(tmp_path, "*")) - {tmp_path / "multirun.yaml", tmp_path / "sweep.json"}:
         written = path.read_bytes()

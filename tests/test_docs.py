@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 
+import numpy as np
 import pytest
 from blocks.experiments import cli
 from blocks.experiments.command.launching import Launching
@@ -43,6 +44,8 @@ def test_commands_pass_every_check(command, addnorm, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "docs", tmp_path / "docs")
     for name in re.findall(r"=(\S+\.txt)", command):
         shutil.copy(STORED / "book.txt", name)
+    for name in re.findall(r"=(\S+\.bin)", command):
+        np.arange(1000, dtype="<u2").tofile(name)
     for module in cli.TASK_MODULES.values():
         monkeypatch.setattr(importlib.import_module(module, "blocks.experiments"), "run", stop)
     monkeypatch.setattr(Launching, "launch", lambda self, jobs, title: jobs and stop())

@@ -6,7 +6,39 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import STORED, read_result
+from blocks.experiments.report import publish
+from helpers import STORED, read_result, run_addnorm
+
+
+def test_an_older_sweep_is_set_beside_the_counts(addnorm, lab):
+    output = addnorm("experiment=report", "out=sweep").succeeded()
+    losses = pd.read_csv("sweep/yardsticks.csv").set_index("name").loss
+    assert losses["frequencies"] == pytest.approx(pd.read_csv("sweep/runs.csv").frequency_loss[0])
+    assert f"pre/layer (2.283) against pairs ({losses['pairs']:.3f}) and triples" in output
+    (lab / "book.txt").unlink()
+    assert "could not be counted" in addnorm("experiment=report", "out=sweep").succeeded()
+
+
+def test_panels_share_a_scale_that_spans_the_differences(addnorm, tmp_path, monkeypatch):
+    figures, result = {}, read_result(STORED / "single")
+    monkeypatch.setattr(publish, "_save", lambda figure, out, name: figures.setdefault(name, figure) and "")
+    grid = itertools.product([2, 4], [8, 16], ["pre", "post"], [0.01, 0.1], [0, 1])
+    for index, (depth, dim, ordering, lr, seed) in enumerate(grid):
+        result["settings"] |= {"ordering": {"name": ordering}, "seed": seed}
+        result["settings"]["model"] |= {"depth": depth, "dim": dim}
+        result["settings"]["optim"]["lr"] = lr
+        result["val_loss"] = 1.8 - depth / 50 + (ordering == "post") * (dim + seed) / 200 + 1.2 * (lr == 0.1)
+        (tmp_path / f"sweep/{index}").mkdir(parents=True)
+        (tmp_path / f"sweep/{index}/result.json").write_text(json.dumps(result))
+    addnorm("experiment=report", "out=sweep").succeeded()
+    assert list(figures) == ["loss_vs_lr", "differences", "loss_vs_model.depth", "loss_vs_model.dim"]
+    for name, panels in ("loss_vs_lr", 4), ("loss_vs_model.depth", 2):
+        ((bottom, top),) = {panel.get_ylim() for panel in figures[name].axes}
+        assert len(figures[name].axes) == panels
+        assert 1.65 < bottom < 1.72 < 1.845 < top < 2.2
+    ((left, right),) = {panel.get_xlim() for panel in figures["differences"].axes}
+    summary = pd.read_csv("sweep/summary.csv")
+    assert left < summary.low.min() < summary.high.max() < right < 0.3
 
 
 def write_large_sweep(out):
@@ -25,11 +57,11 @@ def write_large_sweep(out):
 
 
 @pytest.mark.slow
-def test_a_large_sweeps_report_stays_small(addnorm, tmp_path):
+def test_a_large_sweeps_report_stays_small(tmp_path):
     write_large_sweep(tmp_path / "sweep")
-    output = addnorm("experiment=report", "out=sweep").succeeded()
+    output = run_addnorm("experiment=report", "out=sweep", cwd=tmp_path).succeeded()
     assert (tmp_path / "sweep/report.html").stat().st_size < 5e6
-    assert 2 <= output.count("Caution:") <= 5
+    assert 2 <= output.count("Caution:") <= 6
     assert "flips with model.dim for 4 of 6 pairs" in output
     assert max(len(line) for line in output.splitlines() if line.startswith("Caution")) < 500
     assert len(pd.read_csv("sweep/summary.csv")) == 400

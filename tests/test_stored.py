@@ -57,9 +57,12 @@ def test_a_copy_without_dotfiles_reports_and_resumes(addnorm, lab, monkeypatch):
 
 
 def keys_of(settings):
-    sections = {name: field.annotation for name, field in settings.model_fields.items()}
-    inner = {name: getattr(kind, "model_fields", None) for name, kind in sections.items()}
-    return {key for name in sections for key in ([f"{name}.{own}" for own in inner[name]] if inner[name] else [name])}
+    """An added section that may be absent, such as `compare`, counts as one key."""
+    keys = set()
+    for name, field in settings.model_fields.items():
+        inner = getattr(field.annotation, "model_fields", None)
+        keys |= {f"{name}.{key}" for key in inner} if inner else {name}
+    return keys
 
 
 def test_every_added_key_names_the_value_that_means_as_before():
@@ -69,6 +72,25 @@ def test_every_added_key_names_the_value_that_means_as_before():
     released |= {"benchmark.compile", "benchmark.compiled_block", "benchmark.rounds"}
     assert set().union(*map(keys_of, TASKS.values())) == released | set(names.AS_BEFORE)
     assert not released & set(names.AS_BEFORE)
+
+
+@pytest.mark.parametrize("new_first", [False, True])
+def test_runs_with_an_added_key_are_a_setting_of_their_own(addnorm, lab, new_first):
+    addnorm(*COMMANDS["sweep"], "ordering=pre", "optim.lr=3e-2", "optim.schedule=cosine,linear").succeeded()
+    for number, path in enumerate(sorted(lab.glob("sweep/*/result.json"))):
+        if read_result(path.parent)["format"] > 1:
+            path.parent.rename(lab / "sweep" / f"{'a' if new_first else 'z'}{number}")
+    addnorm("experiment=report", "out=sweep").succeeded()
+    runs = pd.read_csv("sweep/runs.csv")
+    assert runs.groupby(["optim.schedule", "setting"]).size().droplevel(1).to_dict() == {"cosine": 7, "linear": 2}
+
+
+def test_a_users_experiment_that_spells_out_the_first_releases_keys(addnorm, lab):
+    (lab / "mine/experiment").mkdir()
+    (lab / "mine/experiment/whole.yaml").write_text("# @package _global_\n" + (lab / "single/config.yaml").read_text())
+    before = contents(lab, "single/*")
+    addnorm("--config-dir", "mine", "experiment=whole").succeeded()
+    assert contents(lab, "single/*") == before
 
 
 def test_no_yaml_file_is_added_that_would_hide_a_users():

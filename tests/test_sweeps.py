@@ -34,7 +34,10 @@ def test_a_tiny_ablation_through_the_real_command(tmp_path):
     assert set(runs.status) == {"collapsed", "diverged"}
     assert "init=xavier, depth=2, warmup_steps=0" in output
     assert output.splitlines()[-1] == f"Report: {tmp_path / 's/report.html'}"
-    assert (tmp_path / "s/loss_vs_lr.png").exists()
+    assert "The leader does not beat the counts" in output
+    assert {path.name for path in tmp_path.glob("s/*.*g")} == {
+        *("differences.png", "differences.svg", "loss_vs_lr.png", "loss_vs_lr.svg", "curves_1.svg", "blocks_1.svg")
+    }
 
 
 def test_a_repeated_command_adds_only_what_is_new(addnorm, tmp_path):
@@ -115,7 +118,7 @@ def test_the_report_of_an_unfinished_sweep(addnorm, tmp_path):
 
 
 def test_the_confirming_commands_run_fresh_seeds(addnorm, monkeypatch):
-    monkeypatch.setattr("blocks.experiments.report.publish.FRESH_SEEDS", 2)
+    monkeypatch.setattr("blocks.experiments.report.confirmation.FRESH_SEEDS", 2)
     output = addnorm(*HERE, "ordering=post,pre", "optim.lr=1e-2", "trainer.max_steps=60").succeeded()
     commands = [shlex.split(line)[1:] for line in output.splitlines() if line.startswith("  addnorm")]
     for command in commands:

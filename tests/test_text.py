@@ -7,6 +7,7 @@ import torch
 from blocks.experiments.errors import UserError
 from blocks.experiments.training import text
 from blocks.experiments.training.batches import Batches
+from blocks.experiments.training.corpus import load_corpus
 from blocks.experiments.training.options import Data
 from helpers import settings_for
 
@@ -14,7 +15,7 @@ SAMPLE = "Ça va, 世界 🙂 Việt 한글\nsecond line\n\n" * 30
 
 
 def data(path=None):
-    return Data(path=path and str(path), context=8, batch_size=4, val_tokens=None)
+    return Data(path=path and str(path), val_path=None, context=8, batch_size=4, val_tokens=None)
 
 
 def decode(corpus, numbers):
@@ -28,17 +29,17 @@ def test_a_file_as_users_save_it(tmp_path, monkeypatch, encoding, newline, accen
     monkeypatch.setattr(text, "PIECE", 7)
     (tmp_path / "clean").write_bytes(SAMPLE.encode())
     (tmp_path / "saved").write_text(unicodedata.normalize(accents, SAMPLE), encoding, newline=newline)
-    corpus = text.load_corpus(data(tmp_path / "saved"))
+    corpus = load_corpus(data(tmp_path / "saved"))
     assert decode(corpus, corpus.train) + decode(corpus, corpus.held_out) == SAMPLE
     assert len(corpus.train) == len(SAMPLE) * 9 // 10
     assert corpus.train_counts.tolist() == np.bincount(corpus.train).tolist()
-    assert corpus.sha256 == text.load_corpus(data(tmp_path / "clean")).sha256
+    assert corpus.sha256 == load_corpus(data(tmp_path / "clean")).sha256
 
 
 def test_an_alphabet_beyond_one_byte(tmp_path):
     sample = "".join(map(chr, range(0x4E00, 0x4E00 + 300)))
     (tmp_path / "wide").write_bytes(sample.encode())
-    corpus = text.load_corpus(data(tmp_path / "wide"))
+    corpus = load_corpus(data(tmp_path / "wide"))
     assert decode(corpus, corpus.held_out) == sample[270:]
 
 
@@ -60,18 +61,18 @@ def test_a_bad_file_is_named(tmp_path, content, message):
     if content is not None:
         (tmp_path / "bad.txt").write_bytes(content)
     with pytest.raises(UserError, match=f"bad.txt.*{message}"):
-        text.load_corpus(data(tmp_path / "bad.txt"))
+        load_corpus(data(tmp_path / "bad.txt"))
 
 
 def test_a_file_over_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge").open("wb") as file:
         file.truncate(text.SIZE_LIMIT + 1)
     with pytest.raises(UserError, match="limit of 500 MB"):
-        text.load_corpus(data(tmp_path / "huge"))
+        load_corpus(data(tmp_path / "huge"))
 
 
 def test_no_paragraph_of_the_default_text_is_in_both_parts():
-    corpus = text.load_corpus(data())
+    corpus = load_corpus(data())
     train, held_out = (
         {" ".join(paragraph.split()) for paragraph in re.split(r"\n\s*\n", decode(corpus, part))[1:-1]}
         for part in (corpus.train, corpus.held_out)
@@ -82,7 +83,7 @@ def test_no_paragraph_of_the_default_text_is_in_both_parts():
 
 def test_batches_depend_on_seed_and_step_alone():
     settings = settings_for("experiment=train")
-    first, again, other = (Batches(text.load_corpus(settings.data), settings.data, seed) for seed in (0, 0, 1))
+    first, again, other = (Batches(load_corpus(settings.data), settings.data, seed) for seed in (0, 0, 1))
     assert torch.equal(first.training(5), again.training(5))
     assert not torch.equal(first.training(5), first.training(6))
     assert not torch.equal(first.training(5), other.training(5))

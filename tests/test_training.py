@@ -28,6 +28,7 @@ def trained(settings):
     [
         (["trainer.max_steps=60", "optim.lr=1e-2", "ordering=pre"], "learned"),
         (["trainer.max_steps=60", "optim.lr=1e-2", "ordering=pre", "trainer.precision=bf16-mixed"], "learned"),
+        (["trainer.max_steps=60", "optim.lr=1e-2", "model.positions=rotary", "model.activation=swiglu"], "learned"),
         (["optim.lr=1e-9"], "collapsed"),
         (["optim.lr=1e30", "ordering=rezero"], "diverged"),
     ],
@@ -55,6 +56,13 @@ def test_nanogpts_recipe():
     assert scaled.stack.blocks[0].feed_forward.output.weight.std().item() == pytest.approx(0.02, rel=0.02)
     rates = [learning_rate(settings.optim, step, 2000) for step in (0, 99, 1050, 2000)]
     assert rates == pytest.approx([1e-5, 1e-3, 5.5e-4, 1e-4])
+
+
+def test_the_schedule_of_compare():
+    optim = tiny("optim.lr=1", "optim.warmup_steps=30", "optim.final_lr_fraction=0").optim
+    optim = optim.model_copy(update={"schedule": "linear", "hold_fraction": 0.5})
+    rates = [learning_rate(optim, step, 600) for step in (0, 29, 30, 300, 375, 599)]
+    assert rates == pytest.approx([1 / 30, 1, 1, 1, 0.75, 1 / 300])
 
 
 def test_diagnostics_do_not_change_the_result():

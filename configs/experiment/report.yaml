@@ -2,6 +2,8 @@
 task: report
 report:
   baseline: null
+  margin: null  # The sweep's own, or else 0.02.
+  runs: null
 
 hydra:
   run:

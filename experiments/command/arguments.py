@@ -10,7 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-PATH_KEYS = ("data.path", "out")
+PATH_KEYS = ("data.path", "data.val_path", "report.runs", "out")
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,19 @@ def prepare(typed: list[str]) -> Arguments:
     for override in overrides:
         if override.key_or_group == "hydra.searchpath" and isinstance(places := override.value(), list):
             search_path += map(str, places)
-    return Arguments([*flags, *others], config_dir, search_path)
+    swept = {override.key_or_group for override in overrides if override.is_sweep_override()}
+    return Arguments([*flags, *(_for_each_job(argument, swept) for argument in others)], config_dir, search_path)
+
+
+def _for_each_job(argument: str, swept: set[str]) -> str:
+    """In `ordering=pre,leaky ordering.a=2`, Hydra would set `a` before any ordering is chosen. A sweep waits."""
+    override = _parse(argument)
+    if not override or override.is_sweep_override() or override.is_delete():
+        return argument
+    group, dot, _ = override.key_or_group.partition(".")
+    if dot and group in swept:
+        return f"{override.get_key_element()}=choice({override.get_value_element_as_str()})"
+    return argument
 
 
 def make_importable(folder: str) -> None:

@@ -19,11 +19,12 @@ from ..errors import UserError
 from ..store import names, ownership
 from .arguments import as_string
 from .identity import identity
-from .settings import Settings, read_settings
+from .settings import USER_GROUPS, Settings, TrainSettings, read_settings
 
 MOST_JOBS, QUIET_SECONDS = 100_000, 2
 # Composing takes Hydra 0.2 s, so jobs that differ in only these keys share one composition.
 QUICK_KEYS = ("seed", "optim.lr")
+KEPT_COMPOSITIONS = 256
 
 Choices = dict[str, str]
 """A job's overrides: each value as Hydra would read it, by key."""
@@ -31,11 +32,17 @@ Choices = dict[str, str]
 
 @dataclass(frozen=True)
 class Job:
+    choices: Choices
     overrides: list[str]
     settings: Settings
     identity: dict[str, Any]
     name: str
     folder: Path
+
+    @property
+    def training(self) -> TrainSettings:
+        assert isinstance(self.settings, TrainSettings)
+        return self.settings
 
 
 def expand(arguments: list[str], loader: ConfigLoader) -> list[Choices]:
@@ -45,6 +52,8 @@ def expand(arguments: list[str], loader: ConfigLoader) -> list[Choices]:
     if math.prod(map(len, axes.values())) > MOST_JOBS:
         sizes = " x ".join(key for key, values in axes.items() if len(values) > 1)
         raise UserError(f"the grid {sizes} has more than {MOST_JOBS:,} jobs, which is the limit.")
+    if swept := [key for key, values in axes.items() if key.lstrip("+").startswith("compare.") and len(values) > 1]:
+        raise UserError(f"{swept[0]} applies to the whole comparison, so it takes one value.")
     if empty := [key for key, values in axes.items() if not values]:
         raise UserError(f"{empty[0]} is swept over no values.")
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
@@ -65,22 +74,27 @@ class Composer:
         self.config, self.loader, self.out = config, loader, Path(config.hydra.sweep.dir)
         self.jobs: dict[str, Job] = {}
         self._folders: set[Path] = set()
-        self._last: tuple[Choices, DictConfig] | None = None
+        self._composed: dict[tuple[Any, ...], DictConfig] = {}
+        self._applied: set[str] = set()
+        self._dropped: set[str] = set()
 
     def check(self, grid: list[Choices]) -> list[Job]:
         """The grid's distinct jobs, in its order."""
-        print(f"Checking {len(grid)} runs...", file=sys.stderr)
+        print(f"Checking {len(grid)} jobs...", file=sys.stderr)
         alike: dict[tuple[Any, ...], list[Choices]] = {}
         for choices in grid:
-            alike.setdefault(tuple(_slow(choices).items()), []).append(choices)
+            alike.setdefault(_slow(choices), []).append(choices)
         ordered = list(itertools.chain.from_iterable(alike.values()))
         jobs = {
             tuple(choices.items()): self.job(choices) for choices in progress("Checking", ordered, delay=QUIET_SECONDS)
         }
+        if unused := self._dropped - self._applied:
+            raise UserError(f"{min(unused).lstrip('+')} is an argument of none of the choices in this sweep.")
         in_order = [jobs[tuple(choices.items())] for choices in grid]
         return list({job.name: job for job in in_order}.values())
 
     def job(self, choices: Choices) -> Job:
+        choices = self._applicable(choices)
         config = self._compose(choices)
         with open_dict(config.hydra), read_write(config.hydra):
             config.hydra.job.id = config.hydra.job.num = len(self.jobs)
@@ -93,15 +107,36 @@ class Composer:
             overrides, subdir = _as_overrides(choices), str(config.hydra.sweep.subdir)
             if subdir != name:  # The user's own pattern, which may count jobs that are not launched again.
                 overrides.append(f"hydra.sweep.subdir={as_string(subdir)}")
-            self.jobs[name] = Job(overrides, settings, known, name, self.out / subdir)
+            self.jobs[name] = Job(choices, overrides, settings, known, name, self.out / subdir)
             self._check_folder(self.jobs[name])
         return self.jobs[name]
 
+    def _applicable(self, choices: Choices) -> Choices:
+        """An argument, such as `ordering.a`, applies to the choices that have it. An added one, to the user's own."""
+        arguments = [key for key in choices if key.lstrip("+").partition(".")[0] in USER_GROUPS and "." in key]
+        if not arguments:
+            return choices
+        bare = self._compose({key: value for key, value in choices.items() if key not in arguments})
+        kept = dict(choices)
+        for key in arguments:
+            group, name = key.lstrip("+").split(".")[:2]
+            own = set(bare.get(group) or [])
+            has_target = "_target_" in own or any(other.endswith(f"{group}._target_") for other in arguments)
+            if name in own or (key.startswith("+") and has_target):
+                self._applied.add(key)
+            else:
+                del kept[key]
+                self._dropped.add(key)
+        return kept
+
     def _compose(self, choices: Choices) -> DictConfig:
-        if not self._last or self._last[0] != _slow(choices):
-            self._last = _slow(choices), self.loader.load_sweep_config(self.config, _as_overrides(choices))
-            return self._last[1]
-        config = copy.deepcopy(self._last[1])
+        slow = _slow(choices)
+        if slow not in self._composed:
+            if len(self._composed) == KEPT_COMPOSITIONS:
+                self._composed.clear()
+            self._composed[slow] = self.loader.load_sweep_config(self.config, _as_overrides(choices))
+            return self._composed[slow]
+        config = copy.deepcopy(self._composed[slow])
         quick = {key: choices[key] for key in QUICK_KEYS if key in choices}
         for override in OverridesParser.create().parse_overrides(_as_overrides(quick)):
             OmegaConf.update(config, override.key_or_group, override.value())
@@ -115,8 +150,8 @@ class Composer:
             ownership.check_run_folder(job.folder, job.name, job.settings.model_dump(mode="json"))
 
 
-def _slow(choices: Choices) -> Choices:
-    return {key: "" if key in QUICK_KEYS else value for key, value in choices.items()}
+def _slow(choices: Choices) -> tuple[Any, ...]:
+    return tuple((key, None if key in QUICK_KEYS else value) for key, value in choices.items())
 
 
 def _as_overrides(choices: Choices) -> list[str]:

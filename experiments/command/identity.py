@@ -7,17 +7,20 @@ from omegaconf import DictConfig
 
 from ..store import names, ownership
 from .assembly import corpus_for
-from .settings import Settings, TrainSettings, read_settings
+from .settings import USER_GROUPS, Settings, TrainSettings, read_settings
 from .user_code import fingerprint
 
 
 def identity(settings: Settings) -> dict[str, Any]:
     values = names.relevant(settings.model_dump(mode="json"))
-    for group in "ordering", "norm":
-        if code := fingerprint(getattr(settings, group)):
+    for group in USER_GROUPS:
+        if (choice := getattr(settings, group)) and (code := fingerprint(choice)):
             values[group]["code"] = code
     if isinstance(settings, TrainSettings):
-        values["data"]["sha256"] = corpus_for(settings).sha256
+        corpus = corpus_for(settings)
+        values["data"]["sha256"] = corpus.sha256
+        if corpus.val_sha256:
+            values["data"]["val_sha256"] = corpus.val_sha256
     return values
 
 

@@ -18,9 +18,10 @@ from hydra.types import RunMode
 from hydra.utils import to_absolute_path
 
 from ..errors import Damaged, UserError
+from ..report import texts
 from ..store import files, names, ownership, runs
 from ..training import hardware, repeats
-from . import assembly, cards
+from . import assembly, cards, preflight, user_code
 from .identity import identity
 from .invocation import invocation
 from .settings import TrainSettings
@@ -28,7 +29,7 @@ from .settings import TrainSettings
 
 def run(settings: TrainSettings, folder: Path) -> None:
     alone = HydraConfig.get().mode != RunMode.MULTIRUN
-    check_devices(settings, alone)
+    preflight.check_options(settings, alone)
     if alone:
         invocation.out = settings.out
     elif multiprocessing.parent_process():
@@ -47,21 +48,12 @@ def run(settings: TrainSettings, folder: Path) -> None:
         ownership.check_run_folder(folder, name, config)
         if not runs.finished_result(folder):
             if alone:  # Before the folder is taken. In a sweep the refusal is the run's result.
-                assembly.check_machine(settings)
+                preflight.check_here(settings)
             _name_a_damaged_result(folder)
             ownership.claim_run_folder(folder, name, config)
             _attempt(settings, folder, known, alone)
     if alone:
         _print_result(settings, folder)
-
-
-def check_devices(settings: TrainSettings, alone: bool) -> None:
-    trainer = settings.trainer
-    if trainer.devices > 1 and not alone:
-        raise UserError(f"a sweep takes one device a job, got trainer.devices={trainer.devices}. Train that run alone.")
-    if settings.data.batch_size % trainer.devices:
-        raise UserError(f"trainer.devices={trainer.devices} must divide data.batch_size={settings.data.batch_size}.")
-    hardware.check_slurm(trainer)
 
 
 def _name_a_damaged_result(folder: Path) -> None:
@@ -77,23 +69,24 @@ def _attempt(settings: TrainSettings, folder: Path, known: dict[str, Any], alone
         result, history = _train(settings, folder, known, alone)
         files.write_csv(folder / "metrics.csv", pd.DataFrame(history["metrics"], columns=runs.METRICS))
         if history["blocks"]:
-            files.write_csv(folder / "diagnostics.csv", pd.DataFrame(history["blocks"]))
+            files.write_csv(folder / "diagnostics.csv", pd.DataFrame(history["blocks"], columns=runs.DIAGNOSTICS))
     except BrokenPipeError:  # The progress bar's reader has gone, which is no fault of the run.
         raise
     except Exception as error:  # Recorded, so that one run cannot stop a sweep.
-        message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        message = user_code.describe(error)
         result = {"status": "failed", "val_loss": None, "error": message, "traceback": traceback.format_exc()}
     hydra = HydraConfig.get()
     config_dirs = [source.path for source in hydra.runtime.config_sources if source.provider == "command-line"]
     result |= {
         "seconds": time.monotonic() - started,
         "data_path": settings.data.path,
+        "val_path": settings.data.val_path,
         "data_sha256": known["data"]["sha256"],
         "settings": known,
         "arguments": [f"--config-dir={path}" for path in config_dirs] + list(hydra.overrides.task),
     }
     files.write_result(folder, result)
-    if not alone and result["status"] != "failed":
+    if not (alone or settings.trainer.keep_checkpoints or result["status"] == "failed"):
         (folder / "last.ckpt").unlink(missing_ok=True)
 
 
@@ -103,21 +96,26 @@ def _train(
     card = None
     if settings.trainer.accelerator != "cpu" and not alone:
         card = cards.take(Path(to_absolute_path(HydraConfig.get().sweep.dir)))
-    assembly.check_machine(settings, card or 0)
+    if not alone:
+        preflight.check_here(settings, card or 0)
 
     from ..training.loop import Checkpoints, fit, outcome  # Lightning takes seconds, and a finished run needs none.
 
     learner, checkpoint = assembly.build_learner(settings), folder / "last.ckpt"
-    if learner.batches.corpus.sha256 != known["data"]["sha256"]:
-        raise UserError(f"{settings.data.path} changed as the run was starting.")
+    corpus = learner.batches.corpus
+    if (corpus.sha256, corpus.val_sha256) != (known["data"]["sha256"], known["data"].get("val_sha256")):
+        raise UserError("the data changed as the run was starting.")
     if checkpoint.exists():
         try:
             learner.restore(files.read_checkpoint(checkpoint))
         except Damaged as damage:
             print(f"{damage}. Starting that run again.", file=sys.stderr)
-    saving = Checkpoints(lambda: files.replacing(checkpoint), settings.trainer.checkpoint_seconds, at_end=alone)
-    fit(learner, saving, alone, card)
-    repeated = {"repeated_share": repeats.repeated_share(learner.batches.corpus)} if alone else {}
+    kept = alone or settings.trainer.keep_checkpoints
+    saving = Checkpoints(lambda: files.replacing(checkpoint), settings.trainer.checkpoint_seconds, at_end=kept)
+    if logger := assembly.build_logger(settings, folder):
+        logger.log_hyperparams(names.flattened(known))
+    fit(learner, saving, alone, card, logger)
+    repeated = {"repeated_share": repeats.repeated_share(corpus)} if alone else {}
     return outcome(learner) | repeated, learner.history
 
 
@@ -127,9 +125,9 @@ def _print_result(settings: TrainSettings, folder: Path) -> None:
     if result.status == "failed":
         raise UserError(f"the run failed with {result.error}\nIts traceback is in {folder / 'result.json'}")
     loss = "not finite" if result.val_loss is None else f"{result.val_loss:.4f}"
-    print(f"{result.status}: validation loss {loss} (character frequencies alone: {result.frequency_loss:.4f})")
-    if result.repeated_share and result.repeated_share >= repeats.NOTABLE:
-        print(f"Caution: {repeats.caution(settings.data.path or 'the default text', result.repeated_share)}")
+    print(f"{result.status}: validation loss {loss} (frequencies alone: {result.frequency_loss:.4f})")
+    for caution in texts.cautions({texts.name(result): result.repeated_share or 0}):
+        print(f"Caution: {caution}")
     print(f"Results: {folder}")
 
 

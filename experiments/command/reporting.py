@@ -4,21 +4,35 @@ from pathlib import Path
 
 from hydra.utils import to_absolute_path
 
-from ..report import publish, sources
+from ..errors import UserError
+from ..report import from_sweep, from_table, publish
 from ..store import ownership
 from .arguments import unquoted
 from .settings import Report, ReportSettings
 
 
 def run(settings: ReportSettings, folder: Path) -> None:
-    report_on(Path(settings.out), settings.report)
+    options, out = settings.report, _as_typed(Path(settings.out))
+    if options.runs is None:
+        report_on(out, options)
+        return
+    path = _as_typed(Path(options.runs))
+    if any(path.resolve() == own.resolve() for pattern in ownership.REPORT_FILES for own in out.glob(pattern)):
+        raise UserError(f"the report would replace {options.runs}, which it is made from. Choose another out=.")
+    if (out / "sweep.json").exists():
+        raise UserError(f"{out} holds a sweep, whose report this one would replace. Choose another out=.")
+    ownership.check_report_files(out)
+    publish.publish(from_table.read(path, f"report.runs: {options.runs}", options.baseline), out, options.margin)
 
 
 def report_on(out: Path, options: Report) -> None:
-    start = Path(to_absolute_path("."))  # Where the command was typed, also under hydra.job.chdir.
-    if start != Path.cwd():
-        out = start / out
     ownership.check_report_files(out)
-    study = sources.read_sweep(out, options.baseline, start)
+    study = from_sweep.read(out, options.baseline, _as_typed(Path()))
     study.runs["arguments"] = study.runs.arguments.map(lambda stored: list(map(unquoted, stored)))
-    publish.publish(study, out)
+    publish.publish(study, out, options.margin)
+
+
+def _as_typed(path: Path) -> Path:
+    """A relative path starts where the command was typed, also under hydra.job.chdir."""
+    start = Path(to_absolute_path("."))
+    return path if start == Path.cwd() else start / path

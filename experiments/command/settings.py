@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
@@ -13,9 +14,13 @@ from ..schema import Section
 from ..store import names
 from ..training.options import Data, Model, Optim, Trainer
 
+USER_GROUPS = ("ordering", "norm", "architecture")
+"""The groups in which a user's own code can stand."""
+ARCHITECTURE_KEYWORDS = ("vocabulary_size", "context", "dim", "depth", "ordering", "norm")
+
 
 class Choice(Section):
-    """An ordering or a norm: one of ours by name, or a user's object with `_target_` and its arguments."""
+    """One of ours by name, or a user's object with `_target_` and its arguments."""
 
     model_config = ConfigDict(extra="allow")
     name: str
@@ -23,6 +28,13 @@ class Choice(Section):
 
 class Report(Section):
     baseline: str | None
+    margin: PositiveFloat | None
+    runs: str | None
+
+
+class Compare(Section):
+    seeds: Annotated[int, Field(ge=2, le=10_000)]
+    pilot_seeds: Annotated[int, Field(ge=1, le=100)]
 
 
 class Toy(Section):
@@ -51,6 +63,9 @@ class Settings(Section):
     task: str
     ordering: Choice
     norm: Choice
+    architecture: Choice | None
+    logger: dict[str, Any] | None
+    compare: Compare | None
     seed: Annotated[int, Field(ge=0, lt=2**63)]
     out: Annotated[str, Field(min_length=1)]
 
@@ -94,6 +109,11 @@ def read_settings(config: DictConfig) -> Settings:
     values: Any = OmegaConf.to_container(own, resolve=True)
     if values.get("task") not in TASKS:
         raise UserError(f"task must be one of {', '.join(TASKS)}. Start an experiment's file with `defaults: [train]`.")
+    if values.get("architecture") == {"name": "transformer"}:
+        values["architecture"] = None
+    elif isinstance(values.get("architecture"), dict):
+        chosen = HydraConfig.get().runtime.choices.get("architecture") if HydraConfig.initialized() else None
+        values["architecture"].setdefault("name", chosen or "own")
     try:
         settings = TASKS[values["task"]].model_validate(names.filled(values))
     except ValidationError as error:
@@ -108,13 +128,31 @@ def read_settings(config: DictConfig) -> Settings:
         if choice.name not in known and not choice.model_extra:
             raise UserError(f"{group}={choice.name} is none of {', '.join(known)}, and has no _target_.")
     if isinstance(settings, TrainSettings):
-        _check_sizes(settings)
+        if settings.report.runs:
+            raise UserError("report.runs belongs to experiment=report.")
+        if settings.architecture:
+            _check_architecture(settings, settings.architecture)
+        else:
+            _check_sizes(settings)
     return settings
+
+
+def _check_architecture(settings: TrainSettings, architecture: Choice) -> None:
+    arguments = architecture.model_extra or {}
+    if isinstance(settings, PapersSettings):
+        raise UserError("experiment=papers measures our own model, and takes no architecture=.")
+    if "_target_" not in arguments:
+        raise UserError(f"architecture={architecture.name} has no _target_.")
+    if taken := [keyword for keyword in ARCHITECTURE_KEYWORDS if keyword in arguments]:
+        raise UserError(f"architecture={architecture.name} sets {taken[0]}, which the experiment passes. Take it out.")
 
 
 def _check_sizes(settings: TrainSettings) -> None:
     model = settings.model
     if model.dim % model.heads:
         raise UserError(f"model.heads={model.heads} must divide model.dim={model.dim}.")
-    if isinstance(settings, PapersSettings) and model.dim % 2:
-        raise UserError(f"DeepNet's 2 heads must divide model.dim={model.dim}.")
+    for heads in [model.heads, 2] if isinstance(settings, PapersSettings) else [model.heads]:
+        if model.dim % heads:
+            raise UserError(f"DeepNet's {heads} heads must divide model.dim={model.dim}.")
+        if model.positions == "rotary" and model.dim // heads % 2:
+            raise UserError(f"model.positions=rotary needs an even model.dim / heads, got {model.dim} / {heads}.")

@@ -3,8 +3,10 @@
 import os
 import shlex
 import sys
+from collections import Counter
 from typing import Any
 
+import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.experimental.callback import Callback
@@ -15,15 +17,14 @@ from omegaconf import DictConfig
 from ..errors import Damaged, UserError
 from ..report import texts
 from ..report.variants import Variant, choose_baseline, with_planned
-from ..store import ownership, runs
+from ..store import names, ownership, runs
 from ..store.plan import Plan, read_plan, write_plan
 from ..training import hardware
-from . import assembly, grid
+from . import assembly, grid, preflight
+from .compare import Comparison
 from .invocation import Stop, invocation
-from .job import check_devices
 from .launching import Launching
 from .reporting import report_on
-from .settings import TrainSettings
 
 SHOWN_FAILURES = 10
 
@@ -62,38 +63,54 @@ class Sweep(Sweeper):
     def _sweep(self, arguments: list[str]) -> None:
         jobs = self.composer.check(grid.expand(arguments, self.composer.loader))
         trainings = [job for job in jobs if job.settings.task == "train"]
-        if trainings:
-            self._start_plan(trainings)
-        self.launching.launch([job for job in jobs if job.settings.task != "train"], "Jobs")
-        if trainings:
-            self._train(trainings, "Runs")
-            report_on(self.out, _settings(trainings[0]).report)
-            self._raise_failures(trainings)
+        if not trainings:
+            self.launching.launch(jobs, "Jobs")
+            return
+        self._check(trainings)
+        baseline = self._start_plan(trainings)
+        comparison = Comparison([job for job in trainings if job.settings.compare], baseline, self.composer, self.plan)
+        invocation.out = str(self.out)
+        self.plan.commands = list(dict.fromkeys([*self.plan.commands, shlex.join(invocation.command())]))
 
-    def _start_plan(self, jobs: list[grid.Job]) -> None:
-        """The last checks. Nothing is written before they pass."""
+        self.launching.launch([job for job in jobs if job.settings.task != "train"], "Jobs")
+        done = [job for job in trainings if not job.settings.compare]
+        self._train(done, "Runs")
+        for number, own in enumerate(comparison.rounds(), 1):
+            stages = Counter(self.plan.stages[job.name] for job in own)
+            self._train(own, f"Round {number}, {' and '.join(f'{count} {stage}' for stage, count in stages.items())}")
+            done += own
+        if trainings[0].training.trainer.keep_checkpoints:
+            _name_missing_checkpoints(done)
+        report_on(self.out, trainings[0].training.report)
+        self._raise_failures(done)
+
+    def _check(self, jobs: list[grid.Job]) -> None:
         for job in jobs:
-            check_devices(_settings(job), alone=False)
+            preflight.check_options(job.training, alone=False)
             if self.launching.uses_joblib:  # Other launchers may run the jobs on other machines.
-                hardware.check_accelerator(_settings(job).trainer)
+                hardware.check_accelerator(job.training.trainer)
         ownership.check_report_files(self.out)
+        for job in {names.tuning_name(job.identity): job for job in jobs if job.settings.architecture}.values():
+            if job.training.trainer.accelerator == "cpu" and not preflight.memory_problem(job.training):
+                preflight.check_architecture(job.training, torch.device("cpu"))
+
+    def _start_plan(self, jobs: list[grid.Job]) -> Variant:
+        """Adds these jobs to what the folder's plan holds, and returns their baseline. Nothing is written yet."""
         try:
             self.plan = plan = read_plan(self.out)
         except Damaged as damage:
             ownership.check_damaged_plan(self.out)
             print(f"{damage}. Writing it anew.", file=sys.stderr)
             self.plan = plan = Plan()
-        variants = [Variant.of(job.identity) for job in jobs]
-        if baseline := _settings(jobs[0]).report.baseline:
-            stored = [Variant.of(run.result.settings) for run in runs.read_runs(self.out, plan.runs)[0]]
-            choose_baseline(baseline, with_planned([*variants, *stored], plan.variants))
-            plan.baseline = baseline
-        invocation.out = str(self.out)
-        plan.commands = list(dict.fromkeys([*plan.commands, shlex.join(invocation.command())]))
+        options, variants = jobs[0].training.report, [Variant.of(job.identity) for job in jobs]
+        stored = [Variant.of(run.result.settings) for run in runs.read_runs(self.out, plan.runs)[0]]
+        plan.baseline, plan.margin = options.baseline or plan.baseline, options.margin or plan.margin
+        baseline = choose_baseline(plan.baseline, with_planned([*variants, *stored], plan.variants))
         plan.variants = sorted({*plan.variants, *((variant.ordering, variant.norm) for variant in variants)})
         for job in jobs:
             if (key := texts.key(job.identity)) not in plan.texts:
-                plan.texts[key] = texts.measure(assembly.corpus_for(_settings(job)), _settings(job).data)
+                plan.texts[key] = texts.measure(assembly.corpus_for(job.training), job.training.data)
+        return baseline
 
     def _train(self, jobs: list[grid.Job], title: str) -> None:
         self.plan.runs = sorted({*self.plan.runs, *(os.path.relpath(job.folder, self.out) for job in jobs)})
@@ -114,6 +131,6 @@ class Sweep(Sweeper):
             raise UserError("\n".join([*lines, f"To try them again:\n  {shlex.join(invocation.command())}"]))
 
 
-def _settings(job: grid.Job) -> TrainSettings:
-    assert isinstance(job.settings, TrainSettings)
-    return job.settings
+def _name_missing_checkpoints(jobs: list[grid.Job]) -> None:
+    if count := sum(bool(runs.finished_result(job.folder)) and not (job.folder / "last.ckpt").exists() for job in jobs):
+        print(f"{count} runs had finished without keeping a checkpoint. Delete a run's result.json to train it again.")

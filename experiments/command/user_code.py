@@ -1,23 +1,44 @@
-"""Loads a user's own ordering or norm, and fingerprints its source so that an edit makes new runs."""
+"""Loads a user's own ordering, norm or architecture, and fingerprints its source so that an edit makes new runs."""
 
 import ast
 import functools
 import hashlib
 import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import hydra
 
+import blocks
+
 from ..errors import UserError
 from .settings import Choice
 
 
-def build(choice: Choice) -> Any:
-    """What `SublayerWrapper` takes for this choice."""
+def build(choice: Choice, **options: Any) -> Any:
+    """The user's object, or the name of one of ours."""
     arguments = choice.model_extra or {}
-    return hydra.utils.instantiate(arguments, _convert_="all") if arguments else choice.name
+    return hydra.utils.instantiate(arguments, _convert_="all", **options) if arguments else choice.name
+
+
+def load(target: str) -> Any:
+    try:
+        return hydra.utils.get_object(target)
+    except (ImportError, ValueError) as error:
+        reason = error.__cause__ or error
+        raise UserError(f"cannot load {target}: {reason}. Its file belongs in the --config-dir folder.") from None
+
+
+def describe(error: Exception) -> str:
+    """An error in one line, with the last place in the user's own code that it passed."""
+    if isinstance(error, UserError):
+        return str(error)
+    installed = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), str(Path(blocks.__file__).parent), "<")
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(installed)]
+    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {error}{place}"
 
 
 def fingerprint(choice: Choice) -> str | None:
@@ -42,11 +63,7 @@ def _targets(node: Any) -> Iterator[str]:
 
 @functools.cache  # As Python caches the module: an edit made while this process runs changes neither.
 def _source(target: str) -> bytes:
-    try:
-        hydra.utils.get_object(target)
-    except (ImportError, ValueError) as error:
-        reason = error.__cause__ or error
-        raise UserError(f"cannot load {target}: {reason}. Its file belongs in the --config-dir folder.") from None
+    load(target)
     parts, files = target.split("."), set[Path]()
     top = sys.modules[parts[0]]
     places = getattr(top, "__path__", None) or filter(None, [getattr(top, "__file__", None)])

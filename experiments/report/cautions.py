@@ -1,17 +1,18 @@
 """What a reader must know before trusting the summary: one caution for each kind, which groups its cases."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import pandas as pd
 
-from ..training import repeats
-from . import statistics
-from .sources import Study
-
-SHOWN = 4
+from ..display import some
+from . import statistics, texts
+from .pilot import CLIFF
+from .study import Study
+from .yardsticks import COUNTS, Yardsticks
 
 
 class Flip(NamedTuple):
@@ -23,19 +24,23 @@ class Flip(NamedTuple):
     second: str
 
 
-def cautions(study: Study, summary: pd.DataFrame) -> list[str]:
-    return [*_about_the_runs(study), *_about_the_data(study), *about_the_rates(summary), *flips(study.runs, summary)]
-
-
-def some(cases: list[str], separator: str = ", ", shown: int = SHOWN) -> str:
-    more = f"{separator}and {len(cases) - shown} more" if len(cases) > shown else ""
-    return separator.join(cases[:shown]) + more
+def cautions(study: Study, summary: pd.DataFrame, yardsticks: Yardsticks) -> list[str]:
+    return [
+        *study.notes,
+        *_about_the_runs(study),
+        *_about_the_data(study),
+        *_about_the_yardsticks(summary, yardsticks),
+        *(about_the_rates(summary) if study.has_rates else []),
+        *flips(study.compared, summary),
+    ]
 
 
 def _about_the_runs(study: Study) -> Iterator[str]:
     runs = study.runs
     if study.unfinished:
         yield f"This sweep is unfinished: {study.unfinished} of {len(study.plan.runs)} planned runs have no result."
+    if searching := sum(tuning.lr is None for tuning in study.plan.tunings.values()):
+        yield f"{searching} of {len(study.plan.tunings)} pilots are unfinished, so their variants are not tested yet."
     if study.unread:
         yield f"Left out: {some([str(problem).rstrip('.') for problem in study.unread], '; ', shown=10)}."
     if failed := (runs.status == "failed").sum():
@@ -51,16 +56,39 @@ def _about_the_runs(study: Study) -> Iterator[str]:
 
 def _about_the_data(study: Study) -> Iterator[str]:
     names = dict(zip(study.runs.text_key, study.runs.text_name, strict=True))
-    shares = {names[key]: facts.repeated_share for key, facts in study.texts.items() if facts}
-    if repeating := {name: share for name, share in shares.items() if share >= repeats.NOTABLE}:
-        yield repeats.caution(some(list(repeating)), min(repeating.values()))
+    yield from texts.cautions({names[key]: facts.repeated_share for key, facts in study.texts.items() if facts})
     if gone := sorted({names[key] for key, facts in study.texts.items() if not facts}):
-        yield f"The data could not be checked, because it has moved or changed: {some(gone)}."
+        yield f"The data could not be counted or checked for repeats, because it has moved or changed: {some(gone)}."
+
+
+def _about_the_yardsticks(summary: pd.DataFrame, yardsticks: Yardsticks) -> Iterator[str]:
+    behind_counts, behind_one_block = [], []
+    for setting, rows in summary.dropna(subset="loss").groupby("setting", sort=False):
+        own, leader = yardsticks.get(setting, {}), rows.iloc[0]
+        where = f" with {setting}" if summary.setting.nunique() > 1 else ""
+        if unbeaten := [f"{name} ({own[name]:.3f})" for name in COUNTS if name in own and own[name] <= leader.loss]:
+            behind_counts.append(f"{leader.variant} ({leader.loss:.3f}) against {' and '.join(unbeaten)}{where}")
+        for base in rows[(rows.variant == rows.baseline) & (rows.loss > own.get("one_block", math.inf))].itertuples():
+            behind_one_block.append(f"{base.loss:.3f} against {own['one_block']:.3f}{where}")
+    if behind_counts:
+        yield (
+            f"The leader does not beat the counts: {some(behind_counts, '; ', shown=2)}. "
+            "The ranking may reward whatever does least. Train longer, or use the recipe of experiment=compare."
+        )
+    if behind_one_block:
+        yield f"The baseline does not beat one block, so depth is not at work: {some(behind_one_block, '; ', shown=2)}."
 
 
 def about_the_rates(summary: pd.DataFrame) -> Iterator[str]:
-    if len(edge := summary[summary.at_edge]):
-        yield f"The best rate is at the grid's edge for {_cases(edge, summary)}. Widen optim.lr."
+    if len(edge := summary[summary.at_edge & ~summary.tuned]):
+        yield f"The best rate is at the grid's edge for {_cases(edge, summary)}. Widen the grid of rates."
+    if len(edge := summary[summary.at_edge & summary.tuned]):
+        yield f"The pilot reached the edge of the rates that it may try for {_cases(edge, summary)}."
+    if len(cliffs := summary[summary.cliff & summary.tuned]):
+        yield (
+            f"A cliff lies beside the chosen rate of {_cases(cliffs, summary)}: a neighbouring rate is over "
+            f"{CLIFF} worse, or fails to learn. Losses there can be skewed, which makes the intervals too narrow."
+        )
     if (summary.rates == 1).any():
         yield "Where only one rate was tried, it may suit one variant more than another."
 
@@ -68,7 +96,7 @@ def about_the_rates(summary: pd.DataFrame) -> Iterator[str]:
 def _cases(rows: pd.DataFrame, summary: pd.DataFrame) -> str:
     """Variants with their rates, by setting if there are few."""
     if summary.setting.nunique() == 1:
-        return some([f"{row.variant} ({row.lr:g})" for row in rows.itertuples()], shown=2 * SHOWN)
+        return some([f"{row.variant} ({row.lr:g})" for row in rows.itertuples()], shown=8)
     if rows.setting.nunique() <= 2:
         by_setting = rows.groupby("setting", sort=False)
         return "; ".join(f"{_cases(own, own)} with {setting}" for setting, own in by_setting)

@@ -1,10 +1,6 @@
-"""Reads a sweep's folder into one table, in which only runs that differ in nothing but seed and rate share labels.
-
-A *variant* is an ordering with a norm. A *setting* is everything else: initialisation, depth, warm-up, text and so on.
-"""
+"""Reads a sweep's folder into a study, in which only runs that differ in nothing but seed and rate share labels."""
 
 import os
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,31 +8,17 @@ import pandas as pd
 
 from ..errors import Damaged, UserError
 from ..store import names
-from ..store.plan import Plan, TextFacts, read_plan
+from ..store.plan import Plan, Tuning, read_plan
 from ..store.runs import Run, load_tables, read_runs
 from . import texts
+from .study import Study
 from .variants import GROUPS, Variant, choose_baseline, labels, varying_keys, with_planned
 
 ALWAYS_NAMED = ["model.init", "model.depth", "optim.warmup_steps"]
 OUTCOME = ["status", "val_loss", "initial_loss", "frequency_loss", "seconds", "error"]
-UNPUBLISHED = ["arguments", "setting_values", "text_key", "text_name", "versions", "tables"]
-"""The columns that runs.csv leaves out."""
 
 
-@dataclass
-class Study:
-    """All that a report is made from."""
-
-    runs: pd.DataFrame
-    baseline: str
-    plan: Plan = field(default_factory=Plan)
-    texts: dict[str, TextFacts | None] = field(default_factory=dict)
-    """By `text_key`. None where the data could not be read again."""
-    unread: list[UserError] = field(default_factory=list)
-    unfinished: int = 0
-
-
-def read_sweep(out: Path, baseline: str | None, start: Path) -> Study:
+def read(out: Path, baseline: str | None, start: Path) -> Study:
     """`start` is the folder in which the runs' data is looked for."""
     unread: list[UserError] = []
     try:
@@ -45,7 +27,7 @@ def read_sweep(out: Path, baseline: str | None, start: Path) -> Study:
         plan, unread = Plan(), [damage]
     runs, problems = read_runs(out, plan.runs)
     if not runs:
-        reason = problems[0] if problems else "Give out= the folder of a sweep"
+        reason = str(problems[0]).rstrip(".") if problems else "Give out= the folder of a sweep"
         raise UserError(f"{out} holds no finished training run. {reason}.")
     unread += problems
     for run in runs:
@@ -53,12 +35,12 @@ def read_sweep(out: Path, baseline: str | None, start: Path) -> Study:
 
     newest_first = sorted(runs, key=lambda run: -(run.folder / "result.json").stat().st_mtime)
     variants = [Variant.of(run.result.settings) for run in newest_first]
-    if plan.baseline and not baseline:  # An unfinished sweep may have no run of its baseline yet.
+    if not baseline and (plan.baseline or plan.tunings):  # An unfinished sweep may have no run of its baseline yet.
         baseline, variants = plan.baseline, with_planned(variants, plan.variants)
     labelled = labels(variants)
     examples = {texts.key(run.result.settings): run.result for run in runs}
     return Study(
-        runs=_table(out, runs, labelled),
+        runs=_table(out, runs, labelled, plan),
         baseline=labelled[choose_baseline(baseline, variants)],
         plan=plan,
         texts={key: plan.texts.get(key) or texts.measure_again(result, start) for key, result in examples.items()},
@@ -67,16 +49,14 @@ def read_sweep(out: Path, baseline: str | None, start: Path) -> Study:
     )
 
 
-def _table(out: Path, runs: list[Run], labelled: dict[Variant, str]) -> pd.DataFrame:
+def _table(out: Path, runs: list[Run], labelled: dict[Variant, str], plan: Plan) -> pd.DataFrame:
     settings = [names.flattened(run.result.settings) for run in runs]
-    swept = [key for key in varying_keys(settings) if key not in ("seed", "optim.lr") and not key.startswith(GROUPS)]
-    named = ALWAYS_NAMED + [key for key in swept if key not in ALWAYS_NAMED]
-    text_names = {run.result.settings["data"]["sha256"]: Path(run.result.data_path or "default").name for run in runs}
+    swept = _swept_keys(settings)
+    named = ALWAYS_NAMED + [key for key in swept if key not in ALWAYS_NAMED and not key.startswith(GROUPS)]
+    file_names = _file_names(runs)
     rows = []
     for run, flat in zip(runs, settings, strict=True):
-        values: dict[str, Any] = {key: flat.get(key) for key in named}
-        if sha256 := values.pop("data.sha256", None):
-            values["text"] = f"{text_names[sha256]}@{sha256[:8]}"
+        values = _setting_values(flat, named, file_names)
         rows.append(
             {
                 "ordering": flat["ordering.name"],
@@ -89,15 +69,76 @@ def _table(out: Path, runs: list[Run], labelled: dict[Variant, str]) -> pd.DataF
                 "warmup_steps": flat["optim.warmup_steps"],
                 **{key: value for key, value in values.items() if key not in ALWAYS_NAMED},
                 "variant": labelled[Variant.of(run.result.settings)],
-                "setting": ", ".join(f"{key.rpartition('.')[2]}={value}" for key, value in values.items()),
+                "setting": ", ".join(f"{short(key)}={value}" for key, value in values.items()),
                 "run": os.path.relpath(run.folder, out),
+                **_part_in_a_comparison(run, plan),
+                "parameters": run.result.parameters,
                 "arguments": run.result.arguments,
                 "setting_values": values,
+                "variant_values": {
+                    "ordering": flat["ordering.name"],
+                    "norm": flat["norm.name"],
+                    **{key: flat.get(key) for key in swept if key.startswith(GROUPS)},
+                },
                 "text_key": texts.key(run.result.settings),
-                "text_name": run.result.data_path or "the default text",
+                "text_name": texts.name(run.result),
                 "versions": run.result.versions,
                 "tables": run.tables,
             }
         )
-    table = pd.DataFrame(rows).astype({"val_loss": float, "initial_loss": float, "frequency_loss": float})
+    numbers = dict.fromkeys(["val_loss", "initial_loss", "frequency_loss", "chosen_lr"], float)
+    table = pd.DataFrame(rows).astype(numbers | {"parameters": "Int64"})
     return table.sort_values(["init", "depth", "warmup_steps", "setting", "variant", "lr", "seed"], ignore_index=True)
+
+
+def short(key: str) -> str:
+    return key if key.startswith("architecture.") else key.rpartition(".")[2]
+
+
+def _swept_keys(settings: list[dict[str, Any]]) -> list[str]:
+    """The keys that vary. The argument of an ordering, say, counts only if it varies among orderings of one name."""
+    groups = (*GROUPS, "architecture.")
+    keys = [key for key in varying_keys(settings) if key not in ("seed", "optim.lr") and not key.startswith(groups)]
+    if any("architecture.name" in flat for flat in settings):
+        keys.append("architecture.name")
+    for group in groups:
+        for name in dict.fromkeys(flat.get(f"{group}name") for flat in settings):
+            namesakes = [flat for flat in settings if flat.get(f"{group}name") == name]
+            keys += [key for key in varying_keys(namesakes) if key.startswith(group) and key not in keys]
+    return keys
+
+
+def _file_names(runs: list[Run]) -> dict[str, str]:
+    """One label for each content, under whatever names it was read."""
+    found = {}
+    for run in runs:
+        data = run.result.settings["data"]
+        for sha256, path in (data["sha256"], run.result.data_path), (data.get("val_sha256"), run.result.val_path):
+            if sha256:
+                found[sha256] = f"{Path(path or 'default').name}@{sha256[:8]}"
+    return found
+
+
+def _setting_values(flat: dict[str, Any], keys: list[str], file_names: dict[str, str]) -> dict[str, Any]:
+    values = {key: flat.get(key) for key in keys}
+    if "data.sha256" in values:
+        values["text"] = file_names[str(values.pop("data.sha256"))]
+    if "data.val_sha256" in values:
+        values["held_out"] = file_names.get(str(values.pop("data.val_sha256")), "last tenth")
+    if "architecture.name" in values:
+        values["architecture"] = values.pop("architecture.name") or "transformer"
+    return values
+
+
+def _part_in_a_comparison(run: Run, plan: Plan) -> dict[str, Any]:
+    """In a plain grid every run is tested. Where a pilot chose the rate, only the seeds planned for the test are."""
+    name = names.tuning_name(run.result.settings) if plan.tunings else ""
+    tuning = plan.tunings.get(name, Tuning())
+    role = plan.stages.get(run.name, "pilot") if name in plan.tunings else "test"
+    return {
+        "stage": "yardstick" if tuning.yardstick else role,
+        "role": role,
+        "chosen_lr": tuning.lr,
+        "tuning": name,
+        "one_block": tuning.one_block,
+    }

@@ -1,101 +1,155 @@
-"""The report's figures. A variant has one colour and one marker in all of them."""
+"""The figures that compare variants. Panels side by side share one scale, which spans the differences that matter."""
 
+import math
 import textwrap
+from collections.abc import Iterator
 from typing import Any
 
-import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from ..display import literal
-from ..store.runs import TABLES
-from .statistics import cells, scored
+from .canvas import Styles, grid_of_panels, legend
+from .from_sweep import short
+from .statistics import cells, scored, searched_runs
+from .yardsticks import Yardsticks
 
-Styles = dict[str, dict[str, Any]]
-BLOCK_MEASURES = {"variance": "stream variance", "grad_norm": "gradient norm", "angular_distance": "angular distance"}
-
-
-def styles_for(variants: list[str]) -> Styles:
-    colours, markers = matplotlib.color_sequences["tab10"], "osD^vPX"
-    return {
-        variant: {"color": colours[index % len(colours)], "marker": markers[index % len(markers)], "markersize": 4}
-        for index, variant in enumerate(variants)
-    }
+MOST_PANELS = 12
+AT_THE_EDGE: dict[str, Any] = {"clip_on": False, "in_layout": False}
+LOSS = "validation loss (nats)"
 
 
-def loss_against_rate(runs: pd.DataFrame, styles: Styles) -> Figure:
-    """A panel for each setting: lines are means over seeds, and faint dots single runs."""
-    settings = list(runs.setting.unique())
-    columns = min(len(settings), 2)
-    figure, panels = _figure(-(-len(settings) // columns), columns, styles, 10 if columns > 1 else 7.5, 4.2)
-    for panel, setting in zip(panels, settings, strict=False):
-        own = scored(runs)[runs.setting == setting]
-        for variant, means in cells(own).groupby("variant"):
-            singles = own[own.variant == variant]
-            panel.plot(means.lr, means.loss, **styles[variant])
-            panel.plot(singles.lr, singles.score, ".", color=styles[variant]["color"], alpha=0.3)
-        if own.frequency_loss.notna().any():
-            level = own.frequency_loss.max()
-            panel.axhline(level, color="grey", linestyle=":", label="character frequencies alone")
-            panel.legend(fontsize="small", frameon=False, loc="best")
-        title = literal(textwrap.fill(setting, 55))
-        panel.set(xscale="log", xlabel="learning rate", ylabel="validation loss (nats)", title=title)
-        panel.set_xticks(rates := sorted(own.lr.unique()), [f"{rate:g}" for rate in rates])
+def differences(summary: pd.DataFrame, styles: Styles, margin: float) -> Figure:
+    """Each variant's difference from the baseline, with its interval. A hollow mark was not tested."""
+    by_setting = list(summary.groupby("setting", sort=False))[:MOST_PANELS]
+    shown = pd.concat([rows for _, rows in by_setting])
+    variants, baseline = list(dict.fromkeys(shown.variant)), shown.baseline.iloc[0]
+    figure, panels = grid_of_panels(len(by_setting), 1.3 + 0.36 * len(variants), sharex=True)
+    ends = pd.concat([shown.low, shown.high] if shown.p.count() else [shown.difference]).dropna()
+    low, high = min([-margin, *ends]), max([margin, *ends])
+    low, high = low - 0.1 * (high - low), high + 0.1 * (high - low)
+    for panel, (setting, rows) in zip(panels, by_setting, strict=True):
+        band = panel.axvspan(-margin, margin, color="grey", alpha=0.15, linewidth=0)
+        panel.axvline(0, color="black", linewidth=0.8)
+        for row in rows.itertuples():
+            _mark_difference(panel, row, variants.index(row.variant), styles[row.variant], (low, high))
+        panel.set(xlim=(low, high), ylim=(len(variants) - 0.4, -0.75))
+        panel.set_xlabel(literal(f"loss minus {baseline}'s (nats); lower is better"))
+        panel.set_yticks(range(len(variants)), list(map(literal, variants)))
+        panel.tick_params(labelbottom=True)
+        panel.grid(False, axis="y")
+        _title(panel, setting if len(by_setting) > 1 else "")
+    labels = [f"equal within {margin:g}", "95% interval, for all comparisons at once"]
+    bar = panels[0].plot([], [], color="black", linewidth=2)[0]
+    figure.legend([band, bar], labels, loc="outside lower center", ncols=2, frameon=False, fontsize="small")
+    return figure
+
+
+def _mark_difference(panel: Axes, row: Any, place: int, style: dict[str, Any], limits: tuple[float, float]) -> None:
+    style = style | AT_THE_EDGE | {"markersize": 7}
+    if row.variant == row.baseline:
+        at, text = 0.0, "baseline"
+    elif pd.isna(row.difference):
+        return
+    else:
+        at, text = float(np.clip(row.difference, *limits)), f"{row.difference:+.3f}"
+    if pd.notna(row.low):
+        panel.plot([row.low, row.high], [place, place], color=style["color"], linewidth=2)
+    elif row.variant != row.baseline:
+        style["markerfacecolor"], text = "white", f"{text}, untested"
+    panel.plot(at, place, **style)
+    side = {limits[0]: "left", limits[1]: "right", 0.0: "left"}.get(at, "center")
+    offset = (3 if side == "left" else 0, 6)
+    panel.annotate(text, (at, place), offset, textcoords="offset points", ha=side, fontsize="small")
+
+
+def loss_against_rate(runs: pd.DataFrame, yardsticks: Yardsticks, styles: Styles) -> Figure:
+    """A panel for each setting: lines are means over seeds, faint dots single runs, and rings tested means."""
+    runs = scored(runs[runs.setting.isin(runs.setting.unique()[:MOST_PANELS])])
+    searched = searched_runs(runs)
+    tested = cells(runs[(runs.role == "test") & (runs.lr == runs.chosen_lr)])
+    means = cells(searched)
+    best = means.sort_values("loss").drop_duplicates(["setting", "variant"])
+    bottom, top = _loss_limits(pd.concat([searched.score, tested.loss]), best)
+    figure, panels = grid_of_panels(runs.setting.nunique(), 4.2, sharey=True)
+    for panel, setting in zip(panels, runs.setting.unique(), strict=True):
+        for variant, own in means[means.setting == setting].groupby("variant"):
+            colour = styles[variant]["color"]
+            singles = searched[(searched.setting == setting) & (searched.variant == variant)]
+            panel.plot(own.lr, own.loss, **styles[variant])
+            panel.plot(singles.lr, singles.score, ".", color=colour, alpha=0.3)
+            above = own.lr[own.loss > top]
+            panel.plot(above, [top] * len(above), "^", color=colour, **AT_THE_EDGE)
+        for cell in tested[tested.setting == setting].itertuples():
+            panel.plot(cell.lr, cell.loss, "o", color=styles[cell.variant]["color"], fillstyle="none", markersize=10)
+        panel.set(xscale="log", xlabel="learning rate", ylabel=LOSS, ylim=(bottom, top))
+        _yardstick_lines(panel, yardsticks.get(setting, {}))
+        rates = sorted(runs.lr[runs.setting == setting].unique())
+        rates = rates[:: math.ceil(len(rates) / 8)]
+        panel.set_xticks(rates, [f"{rate:.3g}" for rate in rates])
         panel.minorticks_off()
-    for panel in panels[len(settings) :]:
-        panel.remove()
+        _title(panel, setting)
+    legend(figure, styles)
     return figure
 
 
-def training_curves(best_runs: pd.DataFrame, styles: Styles) -> Figure:
-    figure, (losses, changes) = _figure(1, 2, styles, 10, 3.8)
-    for variant, metrics in _tables(best_runs, "metrics.csv").items():
-        means = metrics.groupby("step").mean().replace(np.inf, np.nan)
-        losses.plot(means.train_loss.dropna(), markevery=0.2, **styles[variant])
-        changes.plot(means.output_change.dropna(), **styles[variant])
-    losses.set(xlabel="step", ylabel="training loss (nats)", title="Training loss")
-    changes.set(xlabel="updates", ylabel="RMS change of the stack's output", title="The first updates")
+def _loss_limits(scores: pd.Series, best: pd.DataFrame) -> tuple[float, float]:
+    """From the lowest loss to a little above the worst variant's best. Collapsed runs would flatten the rest."""
+    if not scores.count():
+        return 0, 1
+    learners = best[best.learned > 0]
+    lowest, worst = scores.min(), (learners if len(learners) else best).loss.max()
+    top = min(worst + max(0.25, (worst - lowest) / 2), scores.max())
+    pad = max(top - lowest, 0.01) / 20
+    return lowest - pad, top + pad
+
+
+def _yardstick_lines(panel: Axes, yardsticks: dict[str, float]) -> None:
+    bottom, top = panel.get_ylim()
+    for name, loss in yardsticks.items():
+        if bottom < loss < top:
+            panel.axhline(loss, color="grey", linestyle=":")
+            place = panel.get_yaxis_transform()
+            panel.text(0.99, loss, name.replace("_", " "), transform=place, ha="right", va="bottom", color="dimgrey")
+
+
+def loss_against_numbers(summary: pd.DataFrame, runs: pd.DataFrame, styles: Styles) -> Iterator[tuple[str, Figure]]:
+    """For each swept number, such as depth: the loss at each variant's rate, with its spread over seeds."""
+    values = dict(zip(runs.setting, runs.setting_values, strict=True))
+    values = {setting: values[setting] for setting in summary.setting.unique()}
+    for key in next(iter(values.values())):
+        numbers = {setting: own[key] for setting, own in values.items() if type(own[key]) in (int, float)}
+        others = {
+            setting: ", ".join(f"{short(name)}={value}" for name, value in values[setting].items() if name != key)
+            for setting in numbers
+        }
+        table = summary.assign(x=summary.setting.map(numbers), panel=summary.setting.map(others))
+        by_panel = [item for item in table.groupby("panel", sort=False) if item[1].x.nunique() > 1][:MOST_PANELS]
+        if by_panel:
+            yield key, _loss_against(key, by_panel, styles)
+
+
+def _loss_against(key: str, by_panel: list[tuple[str, pd.DataFrame]], styles: Styles) -> Figure:
+    shown = pd.concat([rows for _, rows in by_panel])
+    spread = shown.spread.fillna(0)
+    bottom, top = _loss_limits(pd.concat([shown.loss - spread, shown.loss + spread]), shown)
+    figure, panels = grid_of_panels(len(by_panel), 3.6, sharey=True)
+    for panel, (title, rows) in zip(panels, by_panel, strict=True):
+        for variant, own in rows.sort_values("x").groupby("variant"):
+            panel.errorbar(own.x, own.loss, own.spread.fillna(0), capsize=2, **styles[variant])
+            above = own.x[own.loss > top]
+            panel.plot(above, [top] * len(above), "^", color=styles[variant]["color"], **AT_THE_EDGE)
+        ticks = sorted(rows.x.unique())
+        wide = 0 < 16 * ticks[0] <= ticks[-1]
+        panel.set(xscale="log" if wide else "linear", xlabel=literal(key), ylabel=LOSS, ylim=(bottom, top))
+        panel.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+        panel.minorticks_off()
+        _title(panel, title)
+    legend(figure, styles)
     return figure
 
 
-def block_diagnostics(best_runs: pd.DataFrame, styles: Styles) -> Figure | None:
-    if not (tables := _tables(best_runs, "diagnostics.csv")):
-        return None
-    figure, panels = _figure(2, 3, styles, 10, 2.9)
-    last = max(table.step.max() for table in tables.values())
-    moments = [(step, measure) for step in (0, last) for measure in BLOCK_MEASURES]
-    for panel, (step, measure) in zip(panels, moments, strict=True):
-        for variant, table in tables.items():
-            panel.plot(table[table.step == step].groupby("block")[measure].mean(), **styles[variant])
-        panel.set(xlabel="block", title=f"{BLOCK_MEASURES[measure]}, {'last step' if step else 'at the start'}")
-        panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        low, high = panel.dataLim.intervaly
-        if measure != "angular_distance" and 0 < 10 * low < high < np.inf:
-            panel.set_yscale("log")
-            panel.yaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
-            panel.yaxis.set_major_locator(LogLocator(subs=(1, 3) if high < 1e3 * low else (1,)))
-    return figure
-
-
-def _tables(runs: pd.DataFrame, name: str) -> dict[str, pd.DataFrame]:
-    """For each variant, the rows of one file from all its runs."""
-    found = {}
-    for variant, own in runs.groupby("variant"):
-        if arrays := [tables[name] for tables in own.tables if name in tables]:
-            found[variant] = pd.DataFrame(np.concatenate(arrays), columns=TABLES[name])
-    return found
-
-
-def _figure(rows: int, columns: int, styles: Styles, width: float, row_height: float) -> tuple[Figure, list[Axes]]:
-    figure = Figure((width, rows * row_height + 0.5), layout="constrained")
-    panels = list(figure.subplots(rows, columns, squeeze=False).flat)
-    for panel in panels:
-        panel.grid(alpha=0.25)
-    handles = [Line2D([], [], **style) for style in styles.values()]
-    per_row = max(1, min(4, 80 // (max(map(len, styles)) + 4)))
-    figure.legend(handles, list(map(literal, styles)), loc="outside lower center", ncols=per_row, frameon=False)
-    return figure, panels
+def _title(panel: Axes, text: str) -> None:
+    panel.set_title(literal(textwrap.fill(text, 55)), fontsize="medium")

@@ -1,5 +1,6 @@
 """The statistics of a sweep: each variant at its best rate, against a baseline, paired by seed."""
 
+import bisect
 import functools
 import itertools
 import math
@@ -9,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import optimize, special, stats
 
-ALPHA, POWER = 0.05, 0.8
+ALPHA, POWER, MOST_SEEDS = 0.05, 0.8, 1000
 COLUMNS = "setting variant lr learned runs loss spread sensitivity rates at_edge baseline difference low high p p_holm"
 
 Scores = dict[int, float]
@@ -19,8 +20,9 @@ Scores = dict[int, float]
 def scored(runs: pd.DataFrame) -> pd.DataFrame:
     """No run scores worse than its initial loss, and a diverged one scores that. A failed run has no score."""
     score = runs[["val_loss", "initial_loss"]].min(axis=1)
-    # A model that was not finite even at the start takes the sweep's worst initial loss.
-    score = score.mask(score.isna() & (runs.status == "diverged"), runs.initial_loss.max())
+    # A run without a finite initial loss takes the sweep's worst, or in a user's table the worst final loss.
+    worst = runs.initial_loss.max() if runs.initial_loss.count() else runs.val_loss.max()
+    score = score.mask(score.isna() & (runs.status == "diverged"), worst)
     return runs.assign(score=score, learned=runs.status == "learned")
 
 
@@ -47,6 +49,7 @@ def summarize(runs: pd.DataFrame, baseline: str) -> pd.DataFrame:
             else:
                 paired = _paired(scores[setting, row["variant"], row["lr"]], scores[setting, baseline, base["lr"]])
                 row["difference"] = paired.mean() if len(paired) else math.nan
+                row["pairs"] = len(paired)
                 row["verdict"] = _why_untested(row, base, paired)
                 if not row["verdict"]:
                     differences[len(rows)] = paired
@@ -57,21 +60,35 @@ def summarize(runs: pd.DataFrame, baseline: str) -> pd.DataFrame:
         direction = "better" if rows[index]["difference"] < 0 else "worse"
         verdict = direction if corrected < ALPHA else "not distinguishable"
         rows[index] |= test | {"p_holm": corrected, "verdict": verdict}
-    return pd.DataFrame(rows, columns=[*COLUMNS.split(), "detectable", "verdict"])
+    return pd.DataFrame(rows, columns=[*COLUMNS.split(), "detectable", "verdict", "pairs"])
+
+
+def tested_runs(runs: pd.DataFrame) -> pd.DataFrame:
+    """All the runs of a plain grid. Where a pilot chose the rate, the fresh seeds at that rate."""
+    return runs[(runs.role == "test") & (runs.chosen_lr.isna() | (runs.lr == runs.chosen_lr))]
+
+
+def searched_runs(runs: pd.DataFrame) -> pd.DataFrame:
+    """The runs on which a rate was chosen."""
+    return runs[(runs.role == "pilot") | runs.chosen_lr.isna()]
 
 
 def _at_best_rates(runs: pd.DataFrame) -> pd.DataFrame:
-    table = cells(runs)
-    search = table.groupby(["setting", "variant"], sort=False)
-    table = table.assign(sensitivity=search.loss.transform("mean") - table.loss, rates=search.lr.transform("size"))
-    at_an_end = (table.lr == search.lr.transform("min")) | (table.lr == search.lr.transform("max"))
-    table["at_edge"] = at_an_end & (table.rates > 1)
-    return table.sort_values("loss", kind="stable").drop_duplicates(["setting", "variant"]).sort_index()
+    """Each variant's best tested cell, with what the search for its rate showed."""
+    keys = ["setting", "variant"]
+    best = cells(tested_runs(runs)).sort_values("loss", kind="stable").drop_duplicates(keys).sort_index()
+    searched = cells(searched_runs(runs)).groupby(keys, as_index=False)
+    search = searched.agg(
+        mean=("loss", "mean"), least=("loss", "min"), rates=("lr", "size"), first=("lr", "min"), last=("lr", "max")
+    )
+    table = best.merge(search, how="left")
+    at_an_end = (table.lr == table["first"]) | (table.lr == table["last"])
+    return table.assign(sensitivity=table["mean"] - table.least, at_edge=at_an_end & (table.rates > 1))
 
 
 def _scores(runs: pd.DataFrame) -> dict[tuple[str, str, float], Scores]:
     found: dict[tuple[str, str, float], Scores] = {}
-    for run in scored(runs)[["setting", "variant", "lr", "seed", "score"]].itertuples():
+    for run in scored(tested_runs(runs))[["setting", "variant", "lr", "seed", "score"]].itertuples():
         cell = found.setdefault((run.setting, run.variant, run.lr), {})
         if not math.isnan(run.score):
             cell[run.seed] = run.score
@@ -118,6 +135,29 @@ def _critical_values(seeds: int, comparisons: int) -> tuple[float, float]:
     # The square of a noncentral t is a noncentral F, which covers both tails.
     shift = optimize.brentq(lambda d: stats.ncf.sf(critical**2, 1, seeds - 1, d**2) - POWER, 0.1, 2 * critical + 2)
     return critical, shift
+
+
+def conclusion(row: Any, margin: float) -> str:
+    """What a row of the summary allows us to say. A difference that lies within the margin counts as none."""
+    if row.learned < row.runs:
+        return "failed"
+    if pd.isna(row.p):
+        return "baseline" if row.verdict == "baseline" else "untested"
+    if -margin <= row.low and row.high <= margin:
+        return "equal"
+    return row.verdict if row.verdict in ("better", "worse") else "undecided"
+
+
+def seeds_needed(row: Any, comparisons: int, margin: float) -> int:
+    """How many would, with `POWER`, show the difference or show it within the margin, if it and its spread stay."""
+    seeds = int(row.pairs)
+    spread = row.detectable / _critical_values(seeds, comparisons)[1] * math.sqrt(seeds)
+    distance = max(abs(row.difference), margin - abs(row.difference))
+
+    def enough(count: int) -> bool:
+        return _critical_values(count, comparisons)[1] * spread / math.sqrt(count) <= distance
+
+    return bisect.bisect_left(range(MOST_SEEDS + 1), True, lo=min(seeds + 1, MOST_SEEDS + 1), key=enough)
 
 
 def holm(p_values: list[float]) -> np.ndarray:

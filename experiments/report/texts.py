@@ -1,33 +1,56 @@
 """What the report needs to know about a sweep's data. A sweep measures it once, and keeps it in its plan."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..display import some
 from ..errors import UserError
 from ..store.plan import TextFacts
 from ..store.runs import Result
+from ..training.batches import Batches
+from ..training.corpus import Corpus, load_corpus
+from ..training.counts import count_losses
 from ..training.options import Data
 from ..training.repeats import repeated_share
-from ..training.text import Corpus, load_corpus
+
+NOTABLE_REPEATS = 0.2
 
 
 def key(settings: dict[str, Any]) -> str:
     """Runs with one key train on the same data and are scored on the same windows."""
-    data = settings["data"]
-    return f"{data['sha256']} context={data['context']} val_tokens={data.get('val_tokens')}"
+    return " ".join(str(settings["data"].get(name)) for name in ("sha256", "val_sha256", "context", "val_tokens"))
+
+
+def name(result: Result) -> str:
+    return result.data_path or "the default text"
 
 
 def measure(corpus: Corpus, data: Data) -> TextFacts:
-    return TextFacts(repeated_share=repeated_share(corpus))
+    return TextFacts(repeated_share=repeated_share(corpus), count_losses=count_losses(Batches(corpus, data, seed=0)))
 
 
 def measure_again(result: Result, start: Path) -> TextFacts | None:
     """For a run that no plan covers. None if its data is gone or has changed."""
-    stored = dict(result.settings["data"])
-    sha256 = stored.pop("sha256")
     try:
-        data = Data(**stored, path=result.data_path)
+        data = Data(**result.data_options())
         corpus = load_corpus(data, start)
     except (UserError, OSError, ValueError):
         return None
-    return measure(corpus, data) if corpus.sha256 == sha256 else None
+    stored = result.settings["data"]
+    same = (corpus.sha256, corpus.val_sha256) == (stored["sha256"], stored.get("val_sha256"))
+    return measure(corpus, data) if same else None
+
+
+def cautions(repeated_shares: dict[str, float]) -> Iterator[str]:
+    """For the data of these names."""
+    if repeating := {name: share for name, share in repeated_shares.items() if share >= NOTABLE_REPEATS}:
+        yield (
+            f"About {min(repeating.values()):.0%} of the held-out part of {some(list(repeating))} repeats its "
+            "training part, so a low loss may be memory and not learning. Remove the repeats."
+        )
+    if records := [name for name in repeated_shares if name.lower().endswith((".jsonl", ".ndjson"))]:
+        yield (
+            f"{some(records)} is read as plain text, so the loss includes its JSON keys, quotes and escapes. "
+            "Write the text itself to a file."
+        )

@@ -23,9 +23,15 @@ class Variant:
         ordering, norm = own.pop("ordering.name"), own.pop("norm.name")
         return cls(ordering, norm, tuple(sorted(own.items())))
 
+    @classmethod
+    def named(cls, name: str) -> Self:
+        """For a variant of a user's table, which is known by any name. It may have the form of ours."""
+        ordering, _, norm = name.partition("/")
+        return cls(ordering, norm) if norm else cls(name, "")
+
     @property
     def name(self) -> str:
-        return f"{self.ordering}/{self.norm}"
+        return f"{self.ordering}/{self.norm}" if self.norm else self.ordering
 
 
 def labels(variants: Iterable[Variant]) -> dict[Variant, str]:

@@ -11,9 +11,30 @@ from typing import Any
 
 # Every key added since the first release, with the value that means "as before". That value is left out of a run's
 # name, and filled in wherever the key is missing: in a stored run, or in a user's own experiment file.
-AS_BEFORE: dict[str, Any] = {}
+AS_BEFORE: dict[str, Any] = {
+    "architecture": None,
+    "compare": None,
+    "logger": None,
+    "data.val_path": None,
+    "model.positions": "learned",
+    "model.rotary_base": 10000.0,
+    "optim.schedule": "cosine",
+    "optim.hold_fraction": 0.0,
+    "trainer.keep_checkpoints": False,
+    "report.margin": None,
+    "report.runs": None,
+}
 # These cannot change a run's numbers. The data counts by its content.
-UNNAMED = ["out", "report", "data.path", "trainer.checkpoint_seconds"]
+UNNAMED = [
+    "out",
+    "report",
+    "compare",
+    "logger",
+    "data.path",
+    "data.val_path",
+    "trainer.checkpoint_seconds",
+    "trainer.keep_checkpoints",
+]
 NAME = re.compile(r"[\w-]*-[0-9a-f]{16}")
 
 
@@ -25,6 +46,11 @@ def run_name(settings: dict[str, Any]) -> str:
             del section[name]
     digest = hashlib.sha256(json.dumps(named, sort_keys=True).encode()).hexdigest()[:16]
     return re.sub(r"[^\w-]", "_", f"{named['ordering']['name'][:40]}-{named['norm']['name'][:40]}-{digest}")
+
+
+def tuning_name(settings: dict[str, Any]) -> str:
+    """Shared by the runs that differ in nothing but seed and rate."""
+    return run_name(settings | {"seed": None, "optim": settings["optim"] | {"lr": None}})
 
 
 def filled(settings: dict[str, Any]) -> dict[str, Any]:

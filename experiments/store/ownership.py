@@ -22,11 +22,16 @@ TASK_FILES = {
 }
 CREATOR = "addnorm report"
 """In the metadata of the report's figures."""
+_FIGURES = [
+    *("differences.png", "differences.svg", "loss_vs_lr.png", "loss_vs_lr.svg"),
+    *("loss_vs_*.*.svg", "curves_[1-4].svg", "blocks_[1-4].svg"),
+]
 REPORT_FILES = {
     "runs.csv": b"ordering,norm,depth,lr,seed,status,val_loss,",
     "summary.csv": b"setting,variant,lr,learned,runs,loss,spread,",
     "report.html": b"<title>Where should the norm go?</title>",
-    "loss_vs_lr.png": CREATOR.encode(),
+    "yardsticks.csv": b"setting,name,loss\n",
+    **dict.fromkeys(_FIGURES, CREATOR.encode()),
 }
 PLAN_START = b'{\n "format": '
 _HEADER = "# addnorm run "

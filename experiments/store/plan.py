@@ -1,16 +1,31 @@
 """`sweep.json`: what the commands run in a folder set out to do."""
 
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel
 
 from . import files
+
+Stage = Literal["pilot", "test"]
 
 
 class TextFacts(BaseModel):
     """What was measured on the data itself."""
 
     repeated_share: float
+    count_losses: dict[str, float]
+
+
+class Tuning(BaseModel):
+    """The pilot of one variant in one setting."""
+
+    lr: float | None = None
+    """The rate that it chose."""
+    yardstick: bool = False
+    """Whether it runs only to be set beside the others."""
+    one_block: str | None = None
+    """For a baseline, the name of its tuning with one block."""
 
 
 class Plan(BaseModel):
@@ -20,7 +35,12 @@ class Plan(BaseModel):
     variants: list[tuple[str, str]] = []
     """Each ordering and norm by name, so that a baseline can be chosen before it has run."""
     baseline: str | None = None
+    margin: float | None = None
     texts: dict[str, TextFacts] = {}
+    tunings: dict[str, Tuning] = {}
+    """By `names.tuning_name`."""
+    stages: dict[str, Stage] = {}
+    """By the run's name."""
 
 
 def read_plan(out: Path) -> Plan:

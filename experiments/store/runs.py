@@ -24,10 +24,12 @@ class Result(BaseModel):
     initial_loss: float | None = None
     frequency_loss: float | None = None
     steps: int | None = None
+    parameters: int | None = None
     repeated_share: float | None = None
     error: str | None = None
     seconds: float
     data_path: str | None
+    val_path: str | None = None
     settings: dict[str, Any]
     arguments: list[str]
     versions: dict[str, str]
@@ -38,6 +40,11 @@ class Result(BaseModel):
         if missing := set(_LABELS.split()) - set(names.flattened(settings)):
             raise ValueError(f"{min(missing)} is missing")
         return names.relevant(names.filled(settings))
+
+    def data_options(self) -> dict[str, Any]:
+        """The `data` section as it was configured."""
+        options = {key: value for key, value in self.settings["data"].items() if not key.endswith("sha256")}
+        return options | {"path": self.data_path, "val_path": self.val_path}
 
 
 @dataclass

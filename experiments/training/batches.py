@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .corpus import Corpus
+from .ids import Ids, windows
 from .options import Data
-from .text import Corpus
 
 
 class Batches:
@@ -32,15 +33,15 @@ class Batches:
         for first in range(0, self.validation_windows, size):
             yield self._windows(self.corpus.held_out, self._validation_starts[first : first + size])
 
-    def first_validation(self, windows: int) -> Tensor:
-        return self._windows(self.corpus.held_out, self._validation_starts[:windows])
+    def first_validation(self, count: int) -> Tensor:
+        return self._windows(self.corpus.held_out, self._validation_starts[:count])
 
     def frequency_loss(self) -> float:
         """The validation loss of a model that knows only how common each token is."""
         counts = self.corpus.train_counts + 1
         surprise = -np.log(counts / counts.sum())
-        total = sum(surprise[windows[:, 1:].numpy()].sum() for windows in self.validation(1 << 20))
+        total = sum(surprise[batch[:, 1:].numpy()].sum() for batch in self.validation(1 << 20))
         return float(total / (self.validation_windows * self.data.context))
 
-    def _windows(self, ids: np.ndarray, starts: np.ndarray) -> Tensor:
-        return torch.from_numpy(ids[starts[:, None] + np.arange(self.data.context + 1)].astype(np.int64))
+    def _windows(self, ids: Ids, starts: np.ndarray) -> Tensor:
+        return torch.from_numpy(windows(ids, starts, self.data.context + 1))

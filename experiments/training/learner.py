@@ -7,8 +7,10 @@ from typing import Any
 import lightning as L
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
+
+from blocks import TransformerStack
 
 from ..diagnostics import BlockMonitor, output_change, quiet_output
 from .batches import Batches
@@ -20,10 +22,12 @@ LOGGED_POINTS, MONITORED_POINTS, EVALUATED_TOKENS = 50, 4, 2048
 
 
 def learning_rate(optim: Optim, step: int, max_steps: int) -> float:
-    """A linear warm-up, then a cosine down to `final_lr_fraction` of the rate."""
+    """A linear warm-up, the full rate until `hold_fraction` of the steps, then a fall to `final_lr_fraction` of it."""
     if step < optim.warmup_steps:
         return optim.lr * (step + 1) / optim.warmup_steps
-    remaining = (1 + math.cos(math.pi * (step - optim.warmup_steps) / (max_steps - optim.warmup_steps))) / 2
+    start = max(optim.warmup_steps, optim.hold_fraction * max_steps)
+    fallen = max(step - start, 0) / (max_steps - start)
+    remaining = 1 - fallen if optim.schedule == "linear" else (1 + math.cos(math.pi * fallen)) / 2
     return optim.lr * (optim.final_lr_fraction + (1 - optim.final_lr_fraction) * remaining)
 
 
@@ -37,7 +41,7 @@ def make_optimizer(model: torch.nn.Module, optim: Optim) -> torch.optim.Optimize
 class Learner(L.LightningModule):
     """It counts its own steps and validates by that count: Lightning's loops do not resume mid-epoch exactly."""
 
-    def __init__(self, model: LanguageModel, batches: Batches, optim: Optim, options: Trainer, seed: int) -> None:
+    def __init__(self, model: nn.Module, batches: Batches, optim: Optim, options: Trainer, seed: int) -> None:
         super().__init__()
         self.model, self.batches, self.optim, self.options, self.seed = model, batches, optim, options, seed
         self.history: dict[str, Any] = {"step": 0, "diverged": False, "losses": [], "metrics": [], "blocks": []}
@@ -49,7 +53,9 @@ class Learner(L.LightningModule):
         self.history, self._optimizer_state = checkpoint["history"], checkpoint["optimizer_states"][0]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update(history=self.history, global_step=self.history["step"], alphabet=self.batches.corpus.alphabet)
+        corpus = self.batches.corpus
+        checkpoint.update(history=self.history, global_step=self.history["step"])
+        checkpoint.update(alphabet=corpus.alphabet, vocabulary_size=corpus.vocabulary_size)
 
     def remaining_steps(self) -> range:
         if self.history["diverged"]:
@@ -72,7 +78,7 @@ class Learner(L.LightningModule):
 
     def on_train_start(self) -> None:
         if self.history["step"] == 0:
-            self.history["metrics"].append({"step": 0, "val_loss": self.validation_loss()})
+            self._record(0, {"val_loss": self.validation_loss()})
             if self.options.diagnostics:
                 self.history["initial_output"] = self._probe_output().cpu()
 
@@ -87,9 +93,14 @@ class Learner(L.LightningModule):
         else:
             torch.manual_seed(seed)
         if self.options.diagnostics and (step == 0 or self._is_due(step + 1, MONITORED_POINTS)):
-            self._monitor = BlockMonitor(self.model.stack)
-            self._monitor.start()
+            self._start_monitor()
         return mean_loss(self.model, windows)
+
+    def _start_monitor(self) -> None:
+        """A user's own model has blocks that can be measured only if it holds a stack of ours."""
+        if stacks := [module for module in self.model.modules() if isinstance(module, TransformerStack)]:
+            self._monitor = BlockMonitor(stacks[0])
+            self._monitor.start()
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._monitor:
@@ -115,9 +126,14 @@ class Learner(L.LightningModule):
             row["train_loss"] = statistics.mean(history["losses"])
             row["lr"] = self.trainer.optimizers[0].param_groups[0]["lr"]
             history["losses"] = []
-            self.log("loss", row["train_loss"], prog_bar=True)
+            self.log("loss", row["train_loss"], prog_bar=True, logger=False)
         if row:
-            history["metrics"].append({"step": step, **row})
+            self._record(step, row)
+
+    def _record(self, step: int, row: dict[str, float]) -> None:
+        self.history["metrics"].append({"step": step, **row})
+        if self.logger:
+            self.logger.log_metrics(row, step)
 
     def validation_loss(self) -> float:
         def total() -> Tensor:
@@ -128,7 +144,8 @@ class Learner(L.LightningModule):
 
     def _probe_output(self) -> Tensor:
         ids = self.batches.first_validation(4)[:, :-1].to(self.device)
-        return quiet_output(self, lambda: self.model.hidden(ids))
+        output = self.model.hidden if isinstance(self.model, LanguageModel) else self.model
+        return quiet_output(self, lambda: output(ids))
 
     def _is_due(self, step: int, times: int) -> bool:
         """True at `times` evenly spread steps, the last step among them."""

@@ -17,6 +17,7 @@ from lightning.fabric.plugins.environments import (
     TorchElasticEnvironment,
 )
 from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from . import hardware
@@ -48,7 +49,13 @@ class Checkpoints(L.Callback):
         self.saved_at = time.monotonic()
 
 
-def fit(learner: Learner, checkpoints: Checkpoints | None = None, alone: bool = False, card: int | None = None) -> None:
+def fit(
+    learner: Learner,
+    checkpoints: Checkpoints | None = None,
+    alone: bool = False,
+    card: int | None = None,
+    logger: Logger | None = None,
+) -> None:
     """Takes the learner's remaining steps. A run that is `alone`, not one of many, shows a progress bar.
 
     `card` says which GPU a run on one device takes.
@@ -71,7 +78,7 @@ def fit(learner: Learner, checkpoints: Checkpoints | None = None, alone: bool = 
             max_epochs=1,
             callbacks=callbacks,
             plugins=_cluster(options),
-            logger=False,
+            logger=logger or False,
             enable_checkpointing=False,
             enable_model_summary=False,
             enable_progress_bar=alone,
@@ -88,6 +95,7 @@ def fit(learner: Learner, checkpoints: Checkpoints | None = None, alone: bool = 
 def _cluster(options: Trainer) -> ClusterEnvironment:
     """Lightning would take any Slurm allocation for a promise that srun has started one process for each task."""
     if options.devices > 1 and hardware.started_by_srun() == options.devices:
+        os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(options.devices))  # Lightning refuses a plain --ntasks.
         return SLURMEnvironment(auto_requeue=False)  # It would resume from checkpoints of its own.
     if options.devices > 1 and TorchElasticEnvironment.detect():
         return TorchElasticEnvironment()
@@ -106,4 +114,5 @@ def outcome(learner: Learner) -> dict[str, Any]:
         "initial_loss": history["metrics"][0]["val_loss"],
         "frequency_loss": frequency_loss,
         "steps": history["step"],
+        "parameters": sum(parameter.numel() for parameter in learner.parameters()),
     }

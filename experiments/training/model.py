@@ -22,20 +22,22 @@ class LanguageModel(nn.Module):
         init = "normal" if model.init == "gpt2" else model.init
         torch.manual_seed(seed)
         self.characters = nn.Embedding(vocabulary_size, model.dim)
-        self.positions = nn.Embedding(context, model.dim)
+        self.positions = nn.Embedding(context, model.dim) if model.positions == "learned" else None
         self.stack = TransformerStack(
             ordering=ordering,
             norm=norm,
             causal=True,
             init=init,
-            **model.model_dump(exclude={"init", "embed_std", "tie_head"}),
+            positions="rotary" if model.positions == "rotary" else None,
+            **model.model_dump(exclude={"init", "positions", "embed_std", "tie_head"}),
         )
         self.head = Projection(model.dim, vocabulary_size, (1.0,), init, bias=model.bias)
 
         # Drawn again, because a user's norm may have used random numbers and variants must start alike.
         torch.manual_seed(seed)
         for embedding in self.characters, self.positions:
-            nn.init.normal_(embedding.weight, std=model.embed_std)
+            if embedding is not None:
+                nn.init.normal_(embedding.weight, std=model.embed_std)
         for module in self.modules():
             if isinstance(module, Projection):
                 module.reset_parameters()
@@ -49,7 +51,8 @@ class LanguageModel(nn.Module):
             self.head.weight = self.characters.weight
 
     def hidden(self, ids: Tensor) -> Tensor:
-        return self.stack(self.characters(ids) + self.positions.weight[: ids.shape[-1]])
+        x = self.characters(ids)
+        return self.stack(x if self.positions is None else x + self.positions.weight[: ids.shape[-1]])
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.head(self.hidden(ids))
@@ -60,11 +63,14 @@ def mean_loss(model: nn.Module, windows: Tensor) -> Tensor:
     return F.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
 
 
-def least_training_bytes(model: Model, data: Data, trainer: Trainer, vocabulary_size: int) -> int:
+def least_training_bytes(model: Model, data: Data, trainer: Trainer, vocabulary_size: int, users_own: bool) -> int:
     """A lower bound for one device, from sizes alone, since building a deep model takes minutes even without memory."""
     ff_dim = model.ff_dim or 4 * model.dim
     weights = model.depth * (4 * model.dim + 2 * ff_dim) * model.dim + vocabulary_size * model.dim
     kept_for_each_token = model.depth * (5 * model.dim + ff_dim) + 2 * vocabulary_size
+    if users_own:  # Only one square matrix in each block is assumed.
+        weights = (model.depth * model.dim + vocabulary_size) * model.dim
+        kept_for_each_token = model.depth * model.dim + 2 * vocabulary_size
     tokens = data.batch_size // trainer.devices * data.context
     itemsize = 2 if trainer.precision == "bf16-mixed" else 4
     return 16 * weights + itemsize * tokens * kept_for_each_token  # A weight, its gradient and AdamW's two moments.

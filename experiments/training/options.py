@@ -12,6 +12,7 @@ NonNegative = Annotated[float, Field(ge=0)]
 
 class Data(Section):
     path: str | None
+    val_path: str | None
     context: PositiveInt
     batch_size: PositiveInt
     val_tokens: PositiveInt | None
@@ -22,7 +23,9 @@ class Model(Section):
     heads: PositiveInt
     depth: PositiveInt
     ff_dim: PositiveInt | None
-    activation: Literal["relu", "gelu"]
+    activation: Literal["relu", "gelu", "swiglu"]
+    positions: Literal["learned", "rotary"]
+    rotary_base: Annotated[float, Field(ge=1)]
     init: Literal["xavier", "normal", "gpt2"]
     embed_std: PositiveFloat
     bias: bool
@@ -36,6 +39,8 @@ class Model(Section):
 class Optim(Section):
     lr: PositiveFloat
     warmup_steps: NonNegativeInt
+    schedule: Literal["cosine", "linear"]
+    hold_fraction: Fraction
     final_lr_fraction: NonNegative
     betas: tuple[Fraction, Fraction]
     weight_decay: NonNegative
@@ -51,3 +56,4 @@ class Trainer(Section):
     precision: Literal["32-true", "bf16-mixed"]
     threads: PositiveInt | None
     checkpoint_seconds: NonNegative
+    keep_checkpoints: bool

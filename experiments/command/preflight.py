@@ -1,0 +1,58 @@
+"""What is checked before a run starts: its devices, its size, and the user's own model and logger."""
+
+import torch
+
+from ..errors import UserError
+from ..training import architecture, hardware
+from ..training.model import least_training_bytes
+from . import assembly, user_code
+from .settings import TrainSettings
+
+
+def check_options(settings: TrainSettings, alone: bool) -> None:
+    """What holds on any machine."""
+    trainer = settings.trainer
+    if trainer.devices > 1 and not alone:
+        raise UserError(f"a sweep takes one device a job, got trainer.devices={trainer.devices}. Train that run alone.")
+    if settings.data.batch_size % trainer.devices:
+        raise UserError(f"trainer.devices={trainer.devices} must divide data.batch_size={settings.data.batch_size}.")
+    hardware.check_slurm(trainer)
+    if settings.logger is not None:
+        from lightning.pytorch.loggers import Logger
+
+        if "_target_" not in settings.logger:
+            raise UserError("logger needs a _target_, such as lightning.pytorch.loggers.CSVLogger.")
+        target = user_code.load(settings.logger["_target_"])
+        if isinstance(target, type) and not issubclass(target, Logger):
+            raise UserError(f"{settings.logger['_target_']} is not a Lightning logger.")
+
+
+def check_here(settings: TrainSettings, card: int = 0) -> None:
+    """On the machine that trains."""
+    hardware.check_accelerator(settings.trainer)
+    if problem := memory_problem(settings, card):
+        raise UserError(problem)
+    check_architecture(settings, torch.device("cpu" if settings.trainer.accelerator == "cpu" else f"cuda:{card}"))
+
+
+def memory_problem(settings: TrainSettings, card: int = 0) -> str | None:
+    model, vocabulary_size = settings.model, assembly.corpus_for(settings).vocabulary_size
+    needed = least_training_bytes(model, settings.data, settings.trainer, vocabulary_size, bool(settings.architecture))
+    if needed <= (available := hardware.memory_bytes(settings.trainer, card)):
+        return None
+    return (
+        f"model.depth={model.depth} and model.dim={model.dim}, with data.batch_size={settings.data.batch_size} and "
+        f"a vocabulary of {vocabulary_size:,}, need at least {needed / 1e9:,.1f} GB of memory to train. "
+        f"This machine has {available / 1e9:,.1f} GB."
+    )
+
+
+def check_architecture(settings: TrainSettings, device: torch.device) -> None:
+    if settings.architecture is None:
+        return
+    size = assembly.corpus_for(settings).vocabulary_size
+    try:
+        architecture.check(assembly.build_model(settings, size), size, settings.data.context, device)
+    except Exception as error:  # The user's code may raise anything.
+        where = f"architecture={settings.architecture.name} with {settings.ordering.name}/{settings.norm.name}"
+        raise UserError(f"{where}: {user_code.describe(error)}") from error

@@ -1,0 +1,90 @@
+"""One setting's answer, in plain sentences."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from .statistics import MOST_SEEDS
+
+YARDSTICKS = {
+    "one_block": "the baseline with one block",
+    "triples": "counts of triples",
+    "pairs": "counts of pairs",
+    "frequencies": "frequencies",
+}
+
+
+def verdicts(rows: pd.DataFrame, yardsticks: dict[str, float], margin: float) -> list[str]:
+    """`rows` are the setting's rows of the summary."""
+    if rows.empty:
+        return ["No variant has a tested run yet."]
+    leader, base = rows.iloc[0], rows[rows.variant == rows.baseline]
+    sentences = [f"{leader.variant} has the lowest mean loss, {leader.loss:.3f}."]
+    if not rows.learned.any():
+        sentences = ["No variant learned."]
+    elif len(base) and leader.variant != leader.baseline and base.learned.any():
+        sentences[0] += f" The baseline, {leader.baseline}, has {base.loss.iloc[0]:.3f}."
+    for conclusion in "better", "worse", "equal", "undecided", "failed", "untested":
+        sentences += [_verdict(row, margin) for row in rows[rows.conclusion == conclusion].itertuples()]
+    if rows.p.count():
+        sentences.append(_scope(rows))
+    if known := [f"{title} {yardsticks[name]:.3f}" for name, title in YARDSTICKS.items() if name in yardsticks]:
+        sentences.append(f"Yardsticks: {', '.join(known)}.")
+    return sentences
+
+
+def costs(rows: pd.DataFrame, yardsticks: dict[str, float]) -> list[str]:
+    """For each variant, how much its rate matters and what it costs."""
+    parts = {row.variant: list(_facts(row, "pairs" in yardsticks)) for row in rows.itertuples()}
+    return [f"{variant} {', and '.join(own)}." for variant, own in parts.items() if own]
+
+
+def _verdict(row: Any, margin: float) -> str:
+    if row.conclusion == "failed":
+        return f"{row.variant} failed to learn in {row.runs - row.learned} of {row.runs} runs."
+    if row.conclusion == "untested":
+        return f"{row.variant} is {row.verdict}."
+    gap = f"{row.difference:+.3f}, interval {row.low:+.3f} to {row.high:+.3f}"
+    if row.conclusion == "equal":
+        though = f", though measurably {row.verdict}" if row.verdict in ("better", "worse") else ""
+        return f"{row.variant} equals {row.baseline} within {margin:g}{though} ({gap})."
+    if row.conclusion == "undecided":
+        seeds = f"Over {MOST_SEEDS:,}" if row.seeds_needed > MOST_SEEDS else f"About {row.seeds_needed}"
+        return f"{row.variant} against {row.baseline} is undecided ({gap}). {seeds} seeds would settle it."
+    low, high = (row.low, row.high) if row.conclusion == "worse" else (-row.high, -row.low)
+    amount = f"{abs(row.difference):.3f} nats (interval {low:.3f} to {high:.3f})"
+    return f"{row.variant} is {row.conclusion} than {row.baseline} by {amount}."
+
+
+def _scope(rows: pd.DataFrame) -> str:
+    least, most = f"{rows.detectable.min():.3f}", f"{rows.detectable.max():.3f}"
+    reach = f"The smallest difference that could be detected is {least if least == most else f'{least} to {most}'}."
+    if not (rows.lr > 0).any():
+        return reach
+    rates = ", ".join(f"{row.variant} {row.lr:g}" for row in rows.itertuples())
+    how = "chosen by the pilot on seeds of its own" if rows.tuned.all() else "chosen on the seeds that score them"
+    return f"These verdicts are about the rates {how}: {rates}. {reach}"
+
+
+def _facts(row: Any, has_pairs: bool) -> Iterator[str]:
+    if has_pairs and pd.isna(row.lowest_lr):
+        yield "beats the pairs at no rate tried"
+    elif has_pairs and row.lowest_lr == row.highest_lr:
+        yield f"beats the pairs at the rate {row.lowest_lr:g}{_untried(row)}"
+    elif has_pairs:
+        yield f"beats the pairs at rates from {row.lowest_lr:g} to {row.highest_lr:g}{_untried(row)}"
+    if pd.notna(row.parameters):
+        yield f"has {row.parameters:,} parameters and takes {row.seconds:.1f} seconds a run"
+    elif pd.notna(row.seconds):
+        yield f"takes {row.seconds:.1f} seconds a run"
+
+
+def _untried(row: Any) -> str:
+    """The range may go on where the search stopped."""
+    lower, higher = row.lowest_lr == row.lowest_tried, row.highest_lr == row.highest_tried
+    if lower and higher:
+        return " (all that were tried)"
+    if lower or higher:
+        return f" (none {'lower' if lower else 'higher'} was tried)"
+    return ""

@@ -1,0 +1,60 @@
+"""The figures of how each variant trained: its loss, its first updates, and what its blocks did."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
+
+from ..store.runs import TABLES
+from .canvas import Styles, grid_of_panels, legend
+
+BLOCK_MEASURES = {"variance": "stream variance", "grad_norm": "gradient norm", "angular_distance": "angular distance"}
+
+
+def training(runs: pd.DataFrame, styles: Styles) -> Figure | None:
+    if not (tables := _tables(runs, "metrics.csv")):
+        return None
+    figure, (losses, changes) = grid_of_panels(2, 3.8)
+    later = []
+    for variant, metrics in tables.items():
+        means = metrics.groupby("step").mean().replace(np.inf, np.nan)
+        curve = means.train_loss.dropna()
+        losses.plot(curve, markevery=0.2, **styles[variant])
+        changes.plot(means.output_change.dropna(), **styles[variant])
+        later += list(curve.iloc[len(curve) // 8 :])
+    if later and max(later) > min(later):  # The first fall is alike for all, and would flatten the rest.
+        pad = (max(later) - min(later)) / 20
+        losses.set_ylim(min(later) - pad, max(later) + pad)
+    losses.set(xlabel="step", ylabel="training loss (nats)", title="Training loss")
+    changes.set(xlabel="updates", ylabel="RMS change of the output", title="The first updates")
+    legend(figure, styles)
+    return figure
+
+
+def blocks(runs: pd.DataFrame, styles: Styles) -> Figure | None:
+    if not (tables := _tables(runs, "diagnostics.csv")):
+        return None
+    figure, panels = grid_of_panels(6, 2.9, columns=3)
+    last = max(table.step.max() for table in tables.values())
+    moments = [(step, measure) for step in (0, last) for measure in BLOCK_MEASURES]
+    for panel, (step, measure) in zip(panels, moments, strict=True):
+        for variant, table in tables.items():
+            panel.plot(table[table.step == step].groupby("block")[measure].mean(), **styles[variant])
+        panel.set(xlabel="block", title=f"{BLOCK_MEASURES[measure]}, {'last step' if step else 'at the start'}")
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        low, high = panel.dataLim.intervaly
+        if measure != "angular_distance" and 0 < 10 * low < high < np.inf:
+            panel.set_yscale("log")
+            panel.yaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
+            panel.yaxis.set_major_locator(LogLocator(subs=(1, 3) if high < 1e3 * low else (1,)))
+    legend(figure, styles)
+    return figure
+
+
+def _tables(runs: pd.DataFrame, name: str) -> dict[str, pd.DataFrame]:
+    """For each variant, the rows of one file from all its runs."""
+    found = {}
+    for variant, own in runs.groupby("variant"):
+        if arrays := [tables[name] for tables in own.tables if name in tables]:
+            found[variant] = pd.DataFrame(np.concatenate(arrays), columns=TABLES[name])
+    return found

@@ -1,0 +1,87 @@
+"""The search for a variant's learning rate. Each step is a function of the results so far, so a cut search resumes."""
+
+import math
+import statistics
+from typing import NamedTuple
+
+LOWEST_RATE, HIGHEST_RATE = 1e-6, 10.0
+CLOSE = 0.04
+"""Two rates this near in loss are not told apart by one seed: a run's own noise is about 0.02."""
+CLIFF = 0.15
+
+
+class Trial(NamedTuple):
+    loss: float
+    learned: bool
+
+
+Trials = dict[float, list[Trial]]
+"""By rate, one for each pilot seed that it has had."""
+
+
+def next_rates(trials: Trials, start: list[float], most_seeds: int) -> list[float]:
+    """The rates that get one more run each. None once the choice is settled."""
+    if not trials:
+        return sorted(start) if len(start) > 1 else [start[0] / 2, start[0], start[0] * 2]
+    return _widen(trials) or _refine(trials) or _contenders(trials, most_seeds)
+
+
+def best_rate(trials: Trials) -> float:
+    """The lowest mean loss, and of equal ones the lowest rate."""
+    return min(sorted(trials), key=lambda rate: mean_loss(trials[rate]))
+
+
+def beside_a_cliff(trials: Trials, rate: float) -> bool:
+    """Whether a neighbouring rate does far worse, or fails to learn where this one does."""
+    if not all(trial.learned for trial in trials[rate]):
+        return False
+    others = [trials[neighbour] for neighbour in _neighbours(trials, rate)]
+    return any(
+        mean_loss(own) > mean_loss(trials[rate]) + CLIFF or not all(trial.learned for trial in own) for own in others
+    )
+
+
+def _widen(trials: Trials) -> list[float]:
+    best, lowest, highest = best_rate(trials), min(trials), max(trials)
+    # Where nothing learns, the losses are a plateau and the best of them points nowhere.
+    lost = not any(trial.learned for own in trials.values() for trial in own)
+    step = 4 if lost or len(trials) > 4 else 2
+    rates = []
+    if (lost or best == lowest) and lowest > LOWEST_RATE:
+        rates.append(lowest / step)
+    if (lost or best == highest) and highest < HIGHEST_RATE:
+        rates.append(highest * step)
+    return rates
+
+
+def _refine(trials: Trials) -> list[float]:
+    best, rates = best_rate(trials), []
+    for neighbour in _neighbours(trials, best):
+        low, high = sorted([best, neighbour])
+        if high == 4 * low:
+            rates.append(2 * low)
+        elif high > 2 * low:
+            rates.append(float(f"{math.sqrt(low * high):.2g}"))
+    return rates
+
+
+def _contenders(trials: Trials, most_seeds: int) -> list[float]:
+    """Seeds go where the choice is close, and beside a cliff, where one run may have been lucky."""
+    best = best_rate(trials)
+    limit = mean_loss(trials[best]) + CLOSE
+    close = [rate for rate in sorted(trials) if mean_loss(trials[rate]) <= limit and trials[rate][0].learned]
+    if len(close) < 2 and not beside_a_cliff(trials, best):
+        return []
+    return [rate for rate in close if len(trials[rate]) < most_seeds]
+
+
+def _neighbours(trials: Trials, rate: float) -> list[float]:
+    lower, higher = (
+        sorted(other for other in trials if other < rate),
+        sorted(other for other in trials if other > rate),
+    )
+    return lower[-1:] + higher[:1]
+
+
+def mean_loss(trials: list[Trial]) -> float:
+    return statistics.fmean(trial.loss for trial in trials)

@@ -1,0 +1,75 @@
+"""What the page and the terminal say about each setting."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from . import answer, statistics
+from .study import Study
+from .yardsticks import Yardsticks
+
+HEADER = [
+    "variant",
+    "rate",
+    "learned",
+    "loss",
+    "spread",
+    "sensitivity",
+    "difference",
+    "interval",
+    "detectable",
+    "verdict",
+]
+
+
+@dataclass
+class Section:
+    setting: str
+    verdicts: list[str]
+    costs: list[str]
+    rows: list[list[str]]
+    """Under `HEADER`."""
+    grid_title: str
+    grid_header: list[str]
+    grid: list[list[str]]
+
+
+def for_each_setting(study: Study, summary: pd.DataFrame, yardsticks: Yardsticks, margin: float) -> list[Section]:
+    runs = study.compared
+    searched = statistics.cells(statistics.searched_runs(runs))
+    searched["text"] = [f"{_number(cell.loss)} ({cell.learned} of {cell.runs})" for cell in searched.itertuples()]
+    with_pilots, sections = set(runs.setting[runs.role == "pilot"]), []
+    for setting in runs.setting.unique():
+        rows, own = summary[summary.setting == setting], yardsticks.get(setting, {})
+        grid = searched[searched.setting == setting].pivot(index="variant", columns="lr", values="text").fillna("")
+        section = Section(
+            setting=setting,
+            verdicts=answer.verdicts(rows, own, margin),
+            costs=answer.costs(rows, own),
+            rows=[_row(row) for row in rows.itertuples()],
+            grid_title=f"{'Pilot' if setting in with_pilots else 'Validation'} loss (runs that learned) by rate",
+            grid_header=["variant", *(f"{rate:g}" for rate in grid.columns)],
+            grid=grid.reset_index().to_numpy().tolist() if study.has_rates else [],
+        )
+        sections.append(section)
+    return sections
+
+
+def _row(row: Any) -> list[str]:
+    return [
+        row.variant,
+        f"{row.lr:g}" if row.lr else "",
+        f"{row.learned} of {row.runs}",
+        _number(row.loss),
+        _number(row.spread),
+        _number(row.sensitivity) if row.rates > 1 else "",
+        _number(row.difference, "+"),
+        "" if pd.isna(row.low) else f"{row.low:+.3f} to {row.high:+.3f}",
+        _number(row.detectable),
+        row.conclusion if pd.notna(row.p) else row.verdict,
+    ]
+
+
+def _number(value: float, sign: str = "") -> str:
+    return "" if pd.isna(value) else f"{value:{sign}.3f}"

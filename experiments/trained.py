@@ -1,0 +1,54 @@
+"""Loads the model that a run trained."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from .command import assembly
+from .command.settings import USER_GROUPS, TrainSettings
+from .command.user_code import fingerprint
+from .store import files, names, runs
+
+
+def load_model(folder: str | os.PathLike[str], config_dir: str | None = None) -> tuple[nn.Module, str | None]:
+    """The trained model of the run in `folder`, on the CPU and in eval mode, and its alphabet.
+
+    The model maps ids [batch, tokens] to logits. Character `alphabet[i]` has id i; a run on token ids has None.
+    Code of the user's that the run names is imported and run, from `config_dir` or else the run's own --config-dir.
+    """
+    folder = Path(folder)
+    result = runs.read_result(folder)
+    if result is None or result.status == "failed":
+        raise FileNotFoundError(f"{folder} holds no finished training run. In a sweep, runs.csv names each folder.")
+    checkpoint = files.read_checkpoint(folder / "last.ckpt") if (folder / "last.ckpt").exists() else None
+    if checkpoint is None or checkpoint["global_step"] != result.steps:
+        raise FileNotFoundError(
+            f"{folder} kept no final checkpoint. Delete its result.json, and run its command again with "
+            "trainer.keep_checkpoints=true."
+        )
+    own_dirs = [word.removeprefix("--config-dir=") for word in result.arguments if word.startswith("--config-dir=")]
+    sys.path += [place for place in ([str(config_dir)] if config_dir else own_dirs) if place not in sys.path]
+
+    settings = _settings(result)
+    for group in USER_GROUPS:
+        if (choice := getattr(settings, group)) and fingerprint(choice) != result.settings[group].get("code"):
+            warnings.warn(f"The code of {group}={choice.name} has changed since this run was trained.", stacklevel=2)
+    with torch.random.fork_rng(devices=[]):
+        model = assembly.build_model(settings, checkpoint.get("vocabulary_size") or len(checkpoint["alphabet"]))
+    model.load_state_dict({key.removeprefix("model."): value for key, value in checkpoint["state_dict"].items()})
+    return model.eval(), checkpoint["alphabet"]
+
+
+def _settings(result: runs.Result) -> TrainSettings:
+    """A result holds what names the run. The rest cannot change the model."""
+    values = names.filled(result.settings | {"out": ".", "report": {"baseline": None}})
+    values["trainer"]["checkpoint_seconds"] = 0
+    values["data"] = result.data_options()
+    for group in USER_GROUPS:
+        if values[group]:
+            values[group].pop("code", None)
+    return TrainSettings.model_validate(values)

@@ -1,0 +1,40 @@
+"""Checks that a user's model is a causal language model. One that sees its target would win every comparison."""
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UserError
+
+CUTS, TOLERANCE = 6, 1e-4
+
+
+@torch.no_grad()
+def check(model: nn.Module, vocabulary_size: int, context: int, device: torch.device) -> None:
+    """Spoils the model's weights: as they start, a zero gate or head would hide what it can see."""
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            inputs = parameter[0].numel() if parameter.dim() > 1 else 1
+            parameter.add_(torch.randn_like(parameter), alpha=0.3 / inputs**0.5)
+    model.to(device)
+    ids = torch.randint(vocabulary_size, (2, context), device=device)
+    others = (ids + torch.randint_like(ids, 1, vocabulary_size)) % vocabulary_size
+    for training in True, False:
+        model.train(training)
+        logits = _logits(model, ids, vocabulary_size)
+        for cut in sorted(set(torch.linspace(1, context - 1, CUTS).int().tolist()) - {0, context}):
+            changed = _logits(model, torch.cat([ids[:, :cut], others[:, cut:]], 1), vocabulary_size)
+            if (changed - logits)[:, :cut].abs().max() > TOLERANCE * logits.std():
+                raise UserError(
+                    f"it can see later tokens: changing those from place {cut} on changed the logits before it. "
+                    "Make its attention causal."
+                )
+
+
+def _logits(model: nn.Module, ids: Tensor, vocabulary_size: int) -> Tensor:
+    torch.manual_seed(0)  # The same dropout each time.
+    logits = model(ids)
+    if not isinstance(logits, Tensor):
+        raise UserError(f"it must return a tensor of logits, got {type(logits).__name__}.")
+    if logits.shape[:-1] != ids.shape or logits.shape[-1] < vocabulary_size:
+        raise UserError(f"it must return logits of shape {(*ids.shape, vocabulary_size)}, got {tuple(logits.shape)}.")
+    return logits[..., :vocabulary_size].float()

@@ -1,0 +1,117 @@
+"""The data of a run: text or token ids, in a part that trains and a part that is held out."""
+
+import codecs
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import UserError
+from . import text, tokens
+from .ids import Ids, Source, pieces, split
+from .options import Data
+
+ARCHIVES = {
+    b"\x1f\x8b\x08": "gzip",
+    b"PK\x03\x04": "zip",
+    b"\xfd7zXZ": "xz",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"BZh": "bzip2",
+}
+
+
+@dataclass(frozen=True)
+class Corpus:
+    alphabet: str | None
+    """For a text, the character of each id."""
+    train: Ids
+    held_out: Ids
+    train_counts: np.ndarray
+    sha256: str
+    val_sha256: str | None = None
+    """Of the held-out part, if that is a file of its own."""
+
+    @property
+    def vocabulary_size(self) -> int:
+        return len(self.train_counts)
+
+
+class File(NamedTuple):
+    """`size` and `modified` make an edited file miss the cache."""
+
+    path: Path
+    name: str
+    size: int
+    modified: int
+
+
+def load_corpus(data: Data, start: Path = Path()) -> Corpus:
+    """A relative path starts at `start`."""
+    corpus = _corpus(_find("data.path", data.path, start), _find("data.val_path", data.val_path, start))
+    name, needed = data.path or "The default text", data.context + 1
+    parts = [(name, len(corpus.train), needed), (str(data.val_path), len(corpus.held_out), needed)]
+    if data.val_path is None:
+        parts = [(name, len(corpus.train) + len(corpus.held_out), 10 * needed)]
+    if min(len(corpus.train), len(corpus.held_out)) < needed:
+        name, length, least = min(parts, key=lambda part: part[1])
+        unit = "characters" if corpus.alphabet else "tokens"
+        raise UserError(f"{name} is too short: it has {length} {unit}, and data.context={data.context} needs {least}.")
+    return corpus
+
+
+def _find(key: str, typed: str | None, start: Path) -> File | None:
+    if typed is None:
+        return None
+    path, name = (start / typed).absolute(), f"{key}: {typed}"
+    if not path.is_file():
+        raise UserError(f"{name} {'is not a file' if path.exists() else 'does not exist'}.")
+    return File(path, name, path.stat().st_size, path.stat().st_mtime_ns)
+
+
+@functools.lru_cache(maxsize=2)
+def _corpus(file: File | None, val_file: File | None) -> Corpus:
+    source = _read(file) if file else text.read_default()
+    if file and np.count_nonzero(source.counts) < 2:
+        unit = "character" if source.alphabet else "id"
+        raise UserError(f"{file.name} has only one distinct {unit}, so there is nothing to predict.")
+    if val_file:
+        return _joined(source, _read(val_file), val_file.name)
+    train, held_out = split(source.ids, len(source.ids) * 9 // 10)
+    counts = source.counts.copy()
+    for piece in pieces(held_out):
+        counts -= np.bincount(piece.astype(np.int64), minlength=len(counts))
+    return Corpus(source.alphabet, train, held_out, counts, source.sha256)
+
+
+def _joined(train: Source, held_out: Source, name: str) -> Corpus:
+    if train.alphabet and held_out.alphabet:
+        alphabet = "".join(sorted({*train.alphabet, *held_out.alphabet}))
+        train, held_out = text.in_alphabet(train, alphabet), text.in_alphabet(held_out, alphabet)
+    elif train.alphabet or held_out.alphabet:
+        raise UserError(f"{name} and the training data must both be text, or both token ids.")
+    counts = np.pad(train.counts, (0, max(len(held_out.counts) - len(train.counts), 0)))
+    return Corpus(train.alphabet, train.ids, held_out.ids, counts, train.sha256, held_out.sha256)
+
+
+def _read(file: File) -> Source:
+    """Whatever begins as UTF-8 text is text, under any name."""
+    with file.path.open("rb") as opened:
+        start = opened.read(1 << 20)
+    if not _is_text(start):
+        for magic, kind in ARCHIVES.items():
+            if start.startswith(magic):
+                raise UserError(f"{file.name} is compressed with {kind}. Unpack it first.")
+        if start.startswith(b"\x93NUMPY") or file.path.suffix.lower() == ".npy":
+            return tokens.read_npy(file.path, file.name)
+        if file.path.suffix.lower() == ".bin":
+            return tokens.read_bin(file.path, file.name)
+    return text.read(file.path, file.name)
+
+
+def _is_text(start: bytes) -> bool:
+    try:
+        return "\0" not in codecs.getincrementaldecoder("utf-8")().decode(start)
+    except UnicodeDecodeError:
+        return False

@@ -1,0 +1,94 @@
+"""`report.runs=`: our statistics for a user's table of runs."""
+
+import pandas as pd
+import pytest
+from blocks.experiments.errors import UserError
+from blocks.experiments.report import from_table
+from helpers import contents
+from scipy import stats
+
+LOSSES = {"pre": [2.0, 2.11, 2.2, 2.05], "Früh, früh": [1.91, 2.0, 2.09, 1.96], "=odd<b>": [2.1, 2.0, 2.5, 1.9]}
+TABLE = pd.DataFrame([(name, seed, loss) for name in LOSSES for seed, loss in enumerate(LOSSES[name])])
+TABLE.columns = ["variant", "seed", "val_loss"]
+REPORT = ["experiment=report", "report.runs=my runs (1).csv", "out=stats"]
+
+
+def read(tmp_path, content):
+    (tmp_path / "runs").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return from_table.read(tmp_path / "runs", "mine.csv", None)
+
+
+def test_the_statistics_are_scipys(addnorm, tmp_path):
+    TABLE.sample(frac=1, random_state=0).to_csv("my runs (1).csv", index=False)
+    for _ in range(2):
+        output = addnorm(*REPORT).succeeded()
+    summary = pd.read_csv("stats/summary.csv").set_index("variant")
+    test, good = stats.ttest_rel(LOSSES["Früh, früh"], LOSSES["pre"]), summary.loc["Früh, früh"]
+    assert (good.p, good.low, good.high) == pytest.approx((test.pvalue, *test.confidence_interval(1 - 0.05 / 2)))
+    assert summary.conclusion.to_dict() == {"Früh, früh": "better", "pre": "baseline", "'=odd<b>": "undecided"}
+    assert summary.lr.isna().all()
+    assert "Früh, früh is better than pre by 0.100 nats" in output
+    assert "rate" not in output.partition("The answer")[2]
+    assert "<b>" not in (tmp_path / "stats/report.html").read_text()
+    assert (tmp_path / "stats/differences.svg").exists()
+
+
+def test_each_variant_is_taken_at_its_best_rate(addnorm):
+    high = TABLE.assign(lr=0.01, val_loss=TABLE.val_loss.where(TABLE.index != 0) - 0.05)
+    pd.concat([TABLE.assign(lr=0.001), high]).assign(note="x").to_csv("my runs (1).csv", index=False)
+    output = addnorm(*REPORT, "report.baseline=pre").succeeded()
+    assert list(pd.read_csv("stats/summary.csv").sort_values("variant").lr) == [0.01, 0.01, 0.001]
+    assert "1 of 24 runs have no finite loss" in output
+    assert "pooled: note." in output
+
+
+def test_the_table_is_never_replaced_by_its_report(addnorm, tmp_path):
+    TABLE.to_csv("my runs (1).csv", index=False)
+    addnorm(*REPORT).succeeded()
+    before = contents(tmp_path)
+    assert "would replace" in addnorm(*REPORT, "report.runs=stats/runs.csv").refused()
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TABLE.to_csv(index=False, lineterminator="\r\n").encode("utf-8-sig"),
+        TABLE.to_csv(index=False, lineterminator="\r"),
+        "sep=;\n" + TABLE.to_csv(index=False, sep=";", decimal=","),
+        TABLE.to_csv(index=False, sep="\t"),
+        TABLE.astype({"seed": float}).to_csv(index=False, quoting=1),
+        "My runs,,\n,,\n" + TABLE.to_csv(index=False) + ",,\n\n",
+        TABLE.rename(columns={"variant": " Variant ", "val_loss": "Val Loss"}).iloc[:, ::-1].to_csv(),
+    ],
+    ids=range(7),
+)
+def test_a_file_as_a_spreadsheet_saves_it(tmp_path, content):
+    runs = read(tmp_path, content).runs
+    assert runs.groupby("variant").val_loss.agg(list).to_dict() == LOSSES
+    assert list(runs.seed) == [0, 1, 2, 3] * 3
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ("", "no header"),
+        ("variant,seed,loss\na,0,2\n", "no header with val_loss"),
+        ("variant,seed,val_loss\n", "no run with a finite"),
+        ("variant,seed,seed,val_loss\n", "two columns named seed"),
+        ("variant,seed,val_loss\na,0,2\n\na,0,3\n", "lines 2 and 4: a has seed 0 twice"),
+        ("variant,seed,val_loss\na,0,2,31\n", "line 2: it has 4 cells"),
+        ('variant,seed,val_loss\na,0,"2,310"\n', "line 2: val_loss is '2,310'"),
+        ("variant,seed,val_loss\na,0,#DIV/0!\n", "line 2: val_loss is '#DIV/0!'"),
+        ("variant,seed,val_loss\na,0,2\nMean,,2\n", "line 3: seed is ''"),
+        ("variant,seed,val_loss\na,0,2\n,1,2\n", "line 3: its variant is empty"),
+        ("variant,seed,val_loss\na,0\n", "ends before its val_loss"),
+        ("variant,seed,val_loss,lr\na,0,2,0.00\n", "lr is '0.00'"),
+        (TABLE.to_csv().encode("utf-16"), "not UTF-8"),
+        (TABLE.to_csv().encode("cp1252"), "not UTF-8"),
+    ],
+    ids=range(14),
+)
+def test_a_bad_table_is_named(tmp_path, content, message):
+    with pytest.raises(UserError, match=f"mine.csv.*{message}"):
+        read(tmp_path, content)
