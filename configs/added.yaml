@@ -26,7 +26,7 @@ experiment:
       max_steps: 400
       evaluations: 1
     compare:
-      seeds: 6
+      seeds: 5
       pilot_seeds: 2
     hydra:
       mode: MULTIRUN

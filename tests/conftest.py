@@ -28,7 +28,7 @@ def seeded():
 
 
 @pytest.fixture
-def addnorm(tmp_path, monkeypatch, capsys):
+def addnorm(tmp_path, monkeypatch, capsys, request):
     """Runs the command in this process, in an empty folder, which saves seconds of imports."""
     from blocks.experiments import cli
     from blocks.experiments.command import user_code
@@ -44,7 +44,8 @@ def addnorm(tmp_path, monkeypatch, capsys):
         captured = capsys.readouterr()
         return Finished(status, captured.err + captured.out + message)
 
-    monkeypatch.setattr("blocks.experiments.report.publish.DETAILED", 0)  # These figures take seconds to draw.
+    if not request.node.get_closest_marker("figures"):
+        monkeypatch.setattr("blocks.experiments.report.publish._figures", lambda *_: [])
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     threads = torch.get_num_threads()

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from blocks.experiments.command import job
+from blocks.experiments.store.plan import Plan, Tuning, add_to_plan, read_plan
 from helpers import ADDNORM, STORED, TINY, run_addnorm
 
 COMPARE = ["experiment=compare", "hydra/launcher=basic", "out=lab"]
@@ -56,8 +57,9 @@ def trained(monkeypatch):
     return log
 
 
+@pytest.mark.figures
 def test_the_answer(addnorm, trained, tmp_path):
-    output = addnorm(*COMPARE, f"ordering={','.join(CURVES)}", "norm=layer").succeeded()
+    output = addnorm(*COMPARE, f"ordering={','.join(CURVES)}", "norm=layer", "compare.seeds=6").succeeded()
     runs, summary = pd.read_csv("lab/runs.csv"), pd.read_csv("lab/summary.csv").set_index("ordering")
     tests, pilots = runs[runs.stage == "test"], runs[runs.stage == "pilot"]
     assert set(runs.stage) == {"pilot", "test", "yardstick"}
@@ -98,7 +100,7 @@ def test_the_answer(addnorm, trained, tmp_path):
     ):
         assert sentence in answer
         assert sentence in page.partition("<img")[0]
-    assert "to 0.0025 (none lower was tried), and has 4,000 parameters" in answer
+    assert "post/layer beats the pairs at rates from 0.000625 to 0.0025, has 4,000 parameters" in answer
     assert "A cliff lies beside the chosen rate of post/layer (0.0025)" in output
     assert "confirm" not in output
     addnorm("experiment=report", "out=lab", "report.margin=0.2").succeeded()
@@ -138,6 +140,7 @@ def test_more_seeds_reuse_the_pilot_and_a_lost_plan_comes_back(addnorm, trained,
     assert list(pd.read_csv("lab/summary.csv").runs) == [4, 4]
 
 
+@pytest.mark.figures
 def test_each_setting_is_tuned_and_a_swept_number_is_plotted(addnorm, trained, tmp_path):
     addnorm(*PAIR, "model.depth=1,8", "seed=5,7", "optim.lr=1e-3,3e-3,1e-2", "report.baseline=post").succeeded()
     runs, summary = pd.read_csv("lab/runs.csv"), pd.read_csv("lab/summary.csv")
@@ -157,6 +160,7 @@ def test_each_setting_is_tuned_and_a_swept_number_is_plotted(addnorm, trained, t
         ("compare.seeds=3,4", "takes one value"),
         ("seed=999999", "one of the pilot's"),
         ("model.heads=32", "even model.dim / heads"),
+        ("hydra.sweep.subdir=${hydra.job.num}", "no fixed numbers"),
         ("report.margin=0", "report.margin=0"),
         ("+report.runs=x.csv", "belongs to experiment=report"),
     ],
@@ -194,3 +198,35 @@ def test_killed_in_either_stage_and_finished_on_another_launcher(addnorm, tmp_pa
     run_addnorm(*REAL, "hydra/launcher=submitit_local", "out=cut", cwd=tmp_path).succeeded()
     for found, expected in zip(tables("cut"), tables("whole"), strict=True):
         pd.testing.assert_frame_equal(found, expected, check_exact=True)
+
+
+def test_without_its_plan_a_comparison_still_tests_no_pilot_seed(addnorm, trained, tmp_path):
+    addnorm(*PAIR).succeeded()
+    before = pd.read_csv("lab/summary.csv")
+    (tmp_path / "lab/sweep.json").unlink()
+    assert "no record of this comparison's pilots" in addnorm("experiment=report", "out=lab").succeeded()
+    after = pd.read_csv("lab/summary.csv").query("`model.depth` == 4")
+    assert after[["lr", "runs", "loss"]].to_numpy().tolist() == before[["lr", "runs", "loss"]].to_numpy().tolist()
+
+
+def test_two_commands_add_to_one_plan(tmp_path):
+    first = Plan(runs=["a"], tunings={"a": Tuning(), "both": Tuning(lr=0.1)}, stages={"a": "pilot"})
+    second = Plan(runs=["b"], tunings={"both": Tuning(yardstick=True)}, stages={"b": "test"})
+    for plan in first, second, Plan(tunings={"a": Tuning(lr=0.2)}), second:
+        add_to_plan(tmp_path, plan)
+    tunings = {"a": Tuning(lr=0.2), "both": Tuning(lr=0.1)}
+    assert read_plan(tmp_path) == Plan(runs=["a", "b"], tunings=tunings, stages={"a": "pilot", "b": "test"})
+
+
+@pytest.mark.figures
+def test_an_error_is_not_called_a_failure_to_learn(addnorm, trained, monkeypatch):
+    def crashing(settings, *rest, formula=job._train):
+        if settings.ordering.name == "post" or (settings.ordering.name, settings.seed) == ("mix", 1):
+            raise OSError("disk full")
+        return formula(settings, *rest)
+
+    monkeypatch.setattr(job, "_train", crashing)
+    output = addnorm(*PAIR, "ordering=pre,post,mix").refused()
+    assert "post/layer is untested: its pilot stopped at an error (OSError: disk full" in output
+    assert "mix/layer is untested: 1 of 3 runs ended in an error." in output
+    assert "failed to learn" not in output

@@ -72,6 +72,12 @@ def test_the_seeds_that_would_settle_an_undecided_case(differences, needed):
     assert seeds_needed(row, 1, 0.02) == needed
 
 
+def test_a_conclusion_never_contradicts_its_interval():
+    losses = {("a", 1): [2.0] * 3, ("far", 1): [2.5, 2.51, 2.49], ("near", 1): [1.9, 1.87, 1.93]}
+    (row,) = summarize(runs(losses), "a").query("variant == 'near'").itertuples()
+    assert (row.verdict, row.high > 0, conclusion(row, 0.02)) == ("better", True, "undecided")
+
+
 def test_holm_steps_down_and_never_decreases():
     assert holm([0.04, 0.01, 0.03, 0.6]) == pytest.approx([0.09, 0.04, 0.09, 0.6])
 

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from blocks.experiments.store import ownership
 from helpers import HERE, TINY, contents, read_result
+from matplotlib.figure import Figure
 from test_stored import COMMANDS, LOSS_TOLERANCE, assert_same_table
 
 SWEEP, SINGLE = [*HERE, "seed=0,1"], ["experiment=train", *TINY]
@@ -42,18 +43,31 @@ def test_a_users_file_in_a_folder_that_is_otherwise_ours(addnorm, lab):
     assert contents(lab / "sweep") == before
 
 
-def test_a_sweep_leaves_other_files_alone_and_marks_its_own(addnorm, tmp_path, monkeypatch):
-    monkeypatch.setattr("blocks.experiments.report.publish.DETAILED", 1)
+@pytest.mark.figures
+def test_a_sweep_leaves_other_files_alone_and_marks_its_own(addnorm, tmp_path):
     (tmp_path / "multirun.yaml").write_text("mine")
     addnorm(*HERE, "model.depth=1,2", "out=.").succeeded()
     assert (tmp_path / "multirun.yaml").read_text() == "mine"
-    for path in set(contents(tmp_path, "*")) - {tmp_path / "multirun.yaml", tmp_path / "sweep.json"}:
+    for path in set(contents(tmp_path, "*")) - {
+        tmp_path / "multirun.yaml",
+        tmp_path / "sweep.json",
+        tmp_path / ".addnorm.lock",
+    }:
         written = path.read_bytes()
         path.write_text("mine")
         with pytest.raises(Exception, match="did not write"):
             ownership.check_report_files(tmp_path)
         path.write_bytes(written)
     ownership.check_report_files(tmp_path)
+
+
+@pytest.mark.figures
+def test_a_users_own_plot_and_config_are_not_taken_for_the_first_releases(addnorm, lab):
+    addnorm(*REPORT).succeeded()
+    Figure().savefig("sweep/loss_vs_lr.png")
+    assert "loss_vs_lr.png that addnorm did not write" in addnorm(*REPORT).refused()
+    (lab / "mine/config.yaml").write_text(addnorm(*SINGLE, "out=mine", "--cfg", "job").succeeded())
+    assert "config.yaml that addnorm did not write" in addnorm(*SINGLE, "out=mine").refused()
 
 
 def zeroed_page(content):
@@ -74,6 +88,7 @@ def test_a_damaged_checkpoint_is_named_and_its_run_starts_again(addnorm, lab, da
     assert_same_table(checkpoint.with_name("metrics.csv"), lab / "resumed/metrics.csv", LOSS_TOLERANCE)
 
 
+@pytest.mark.figures
 def test_damaged_tables_are_named_and_the_rest_is_reported(addnorm, lab):
     damages = [
         ("metrics.csv", lambda text: ""),

@@ -26,10 +26,12 @@ COMMANDS = [
 
 
 @pytest.mark.parametrize("page", EXAMPLES)
-def test_examples_run(page):
+def test_examples_run(page, tmp_path, monkeypatch):
+    shutil.copytree(STORED / "single", tmp_path / "run")
+    monkeypatch.chdir(tmp_path)
     names = {}
     exec("\n".join(EXAMPLES[page]), names)
-    assert "blocks" in names
+    assert {"blocks", "load_model"} & set(names)
 
 
 class Checked(BaseException):
@@ -61,6 +63,7 @@ def test_the_table_of_keys_names_every_key_and_no_other():
         documented |= {first, *(first.partition(".")[0] + key if key[0] == "." else key for key in others)}
     config = settings_for("experiment=train").model_dump()
     sections = {name for name in ("data", "model", "optim", "trainer", "report") if config[name]}
+    documented = {"compare" if key.startswith("compare.") else key for key in documented}
     assert documented == {f"{name}.{key}" for name in sections for key in config[name]} | set(config) - sections - {
         "task"
     }

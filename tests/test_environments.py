@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import time
@@ -13,7 +14,7 @@ import pytest
 import torch
 from blocks.experiments.command import added_options
 from blocks.experiments.training import hardware, loop
-from helpers import ADDNORM, HERE, TINY, finish, read_result, run_addnorm, settings_for, start_python
+from helpers import ADDNORM, HERE, ROOT, TINY, finish, read_result, run_addnorm, settings_for, start_python
 
 SINGLE = ["experiment=train", *TINY, "out=run"]
 
@@ -68,6 +69,7 @@ def test_two_devices_in_an_allocation_are_two_processes(tmp_path, monkeypatch, s
         (["hydra.job.chdir=True", "data.path=${hydra:runtime.cwd}/book.txt"], "sweep/post-*"),
         (["hydra.sweep.dir=there", "hydra.output_subdir=.hydra", "hydra/sweeper=basic"], "there/post-*"),
         (["hydra.sweep.subdir=${hydra.job.num}", "hydra.sweeper.max_batch_size=1"], "sweep/[01]"),
+        (["hydra.sweep.subdir=${hydra.job.override_dirname}"], "sweep/*seed=[01]*"),
         (["hydra.sweep.subdir=${ordering.name}/${seed}"], "sweep/post/[01]"),
     ],
 )
@@ -89,6 +91,17 @@ def test_a_run_and_its_report_under_chdir(addnorm, tmp_path):
     assert read_result("run")["data_path"] == "book.txt"
     output = addnorm("experiment=report", "out=run", "hydra.job.chdir=True", "hydra.run.dir=elsewhere").succeeded()
     assert "book.txt repeats" in output
+
+
+@pytest.mark.parametrize(
+    "flags", [["-cd", "mine", "-cn", "own"], ["-cp", "{}/mine", "-cn", "own"]], ids=["dir", "path"]
+)
+def test_a_users_copy_of_the_first_releases_config(addnorm, tmp_path, flags):
+    shutil.copytree(ROOT / "configs", tmp_path / "mine")
+    config = (tmp_path / "mine/config.yaml").read_text().replace("command.sweep.TakeOver", "sweep.Sweep")
+    (tmp_path / "mine/own.yaml").write_text(config.replace("seed: 0", "seed: 5"))
+    addnorm(*(flag.format(tmp_path) for flag in flags), *HERE, "norm=layer,rms").succeeded()
+    assert list(pd.read_csv("sweep/runs.csv").seed) == [5, 5]
 
 
 def test_one_folder_for_two_runs_is_refused(addnorm, tmp_path):
@@ -152,6 +165,7 @@ def test_a_job_trains_on_the_card_it_took(addnorm, monkeypatch):
     assert devices == [[2]]
 
 
+@pytest.mark.figures
 def test_a_model_too_large_fails_only_its_own_job(addnorm):
     assert "model.depth=50000000 and model.dim=16" in addnorm(*HERE, "model.depth=2,50000000").refused()
     assert list(pd.read_csv("sweep/runs.csv").status) == ["collapsed", "failed"]

@@ -81,6 +81,12 @@ def test_the_manuals_llama_learns_and_loads(addnorm, mine, tmp_path):
         load_model(tmp_path / "sweep" / runs.run[runs.architecture == "llama"].iloc[0])
 
 
+@pytest.mark.figures
+def test_a_number_that_an_architecture_passes_on_is_plotted(addnorm, mine, tmp_path):
+    addnorm(*LLAMA, *HERE, "model.heads=2,4").succeeded()
+    assert (tmp_path / "sweep/loss_vs_model.heads.svg").exists()
+
+
 def test_the_first_releases_model_loads():
     model, alphabet = load_model(STORED / "single")
     assert held_out_loss(model, alphabet) == pytest.approx(read_result(STORED / "single")["val_loss"], abs=1e-5)
@@ -134,12 +140,14 @@ def test_a_users_own_group_called_architecture_still_works(addnorm, mine, tmp_pa
     "values, variants",
     [("0.5,1", ["leaky/layer[a=0.5]", "leaky/layer[a=1]", "pre/layer"]), ("0.5", ["leaky/layer", "pre/layer"])],
 )
-def test_an_argument_applies_to_the_choices_that_have_it(addnorm, mine, values, variants):
+@pytest.mark.figures
+def test_an_argument_applies_to_the_choices_that_have_it(addnorm, mine, tmp_path, values, variants):
     addnorm(*mine, *HERE, "ordering=pre,leaky", f"ordering.a={values}").succeeded()
     runs = pd.read_csv("sweep/runs.csv")
     assert list(runs.variant) == variants
     assert read_result(f"sweep/{runs.run[0]}")["settings"]["ordering"]["a"] == 0.5
     assert ("ordering.a" in pd.read_csv("sweep/summary.csv")) == (len(variants) == 3)
+    assert (tmp_path / "sweep/loss_vs_ordering.a.svg").exists() == (len(variants) == 3)
 
 
 def test_an_argument_that_no_choice_has_is_refused(addnorm, mine):
@@ -178,3 +186,12 @@ def test_a_logger_changes_neither_name_nor_numbers(addnorm, tmp_path):
 def test_a_wrong_logger_is_refused_before_any_run(addnorm, tmp_path, target, message):
     assert message in addnorm(*HERE, "seed=0,1", f"+logger._target_={target}").refused()
     assert not (tmp_path / "sweep").exists()
+
+
+def test_each_job_ends_its_loggers_run(addnorm, mine, tmp_path):
+    (tmp_path / "mine/boards.py").write_text(
+        "from lightning.pytorch.loggers.logger import DummyLogger\n"
+        "class Board(DummyLogger):\n"
+        "    experiment = type('Run', (), {'finish': lambda self: print('finished')})()\n"
+    )
+    assert addnorm(*mine, *HERE, "seed=0,1", "+logger._target_=boards.Board").succeeded().count("finished\n") == 2

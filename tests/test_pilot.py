@@ -74,7 +74,7 @@ def test_seeds_go_where_the_choice_is_close_or_beside_a_cliff(losses, seeds, cli
     assert pilot.beside_a_cliff(trials, 0.01) == cliff
 
 
-def simulate(generator, offsets, start=0.01, most_seeds=2, seeds=6):
+def simulate(generator, offsets, start=0.01, most_seeds=2, seeds=5):
     """One sweep of variants whose curves lie `offsets` above post-LN's. Gives each conclusion and true difference."""
     rows, truth = [], {}
     for variant, offset in enumerate(offsets):

@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from blocks.experiments.report import publish
-from helpers import STORED, read_result, run_addnorm
+from helpers import HERE, STORED, read_result, run_addnorm
 
 
+@pytest.mark.figures
 def test_an_older_sweep_is_set_beside_the_counts(addnorm, lab):
     output = addnorm("experiment=report", "out=sweep").succeeded()
     losses = pd.read_csv("sweep/yardsticks.csv").set_index("name").loss
@@ -19,6 +20,7 @@ def test_an_older_sweep_is_set_beside_the_counts(addnorm, lab):
     assert "could not be counted" in addnorm("experiment=report", "out=sweep").succeeded()
 
 
+@pytest.mark.figures
 def test_panels_share_a_scale_that_spans_the_differences(addnorm, tmp_path, monkeypatch):
     figures, result = {}, read_result(STORED / "single")
     monkeypatch.setattr(publish, "_save", lambda figure, out, name: figures.setdefault(name, figure) and "")
@@ -66,3 +68,11 @@ def test_a_large_sweeps_report_stays_small(tmp_path):
     assert max(len(line) for line in output.splitlines() if line.startswith("Caution")) < 500
     assert len(pd.read_csv("sweep/summary.csv")) == 400
     assert (tmp_path / "sweep/report.html").read_text().count("<h3>") == 100
+
+
+@pytest.mark.figures
+def test_a_sweep_in_which_every_run_failed_has_a_report(addnorm, tmp_path):
+    output = addnorm(*HERE, "ordering=pre,post", "model.depth=50000000,60000000").refused()
+    assert "pre/layer is untested: 1 of 1 runs ended in an error." in output
+    assert "No variant learned" not in output
+    assert (tmp_path / "sweep/report.html").exists()

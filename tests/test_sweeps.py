@@ -95,6 +95,7 @@ def test_an_edit_to_any_file_behind_a_target_changes_its_fingerprint(arguments, 
     assert len(fingerprints) == 3
 
 
+@pytest.mark.figures
 def test_a_failing_run_is_named_and_retried(addnorm, tmp_path, monkeypatch):
     from blocks.experiments.training import loop as fitting
 
@@ -110,6 +111,7 @@ def test_a_failing_run_is_named_and_retried(addnorm, tmp_path, monkeypatch):
     assert list(pd.read_csv("sweep/runs.csv").status) == ["collapsed"] * 2
 
 
+@pytest.mark.figures
 def test_the_report_of_an_unfinished_sweep(addnorm, tmp_path):
     addnorm(*HERE, "ordering=post,pre", "report.baseline=post").succeeded()
     next(tmp_path.glob("sweep/post-*/result.json")).unlink()
@@ -127,6 +129,7 @@ def test_the_confirming_commands_run_fresh_seeds(addnorm, monkeypatch):
     assert sorted(zip(runs.ordering, runs.seed, strict=True)) == [("post", 1), ("post", 2), ("pre", 1), ("pre", 2)]
 
 
+@pytest.mark.figures
 def test_a_users_norm_and_its_name_stay_text(addnorm, tmp_path):
     (tmp_path / "mine/norm").mkdir(parents=True)
     (tmp_path / "mine/my_norm.py").write_text("from my_parts import Norm\ndef build(dim, eps): return Norm(dim, eps)\n")

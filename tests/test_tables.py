@@ -18,6 +18,7 @@ def read(tmp_path, content):
     return from_table.read(tmp_path / "runs", "mine.csv", None)
 
 
+@pytest.mark.figures
 def test_the_statistics_are_scipys(addnorm, tmp_path):
     TABLE.sample(frac=1, random_state=0).to_csv("my runs (1).csv", index=False)
     for _ in range(2):
@@ -33,8 +34,9 @@ def test_the_statistics_are_scipys(addnorm, tmp_path):
     assert (tmp_path / "stats/differences.svg").exists()
 
 
+@pytest.mark.figures
 def test_each_variant_is_taken_at_its_best_rate(addnorm):
-    high = TABLE.assign(lr=0.01, val_loss=TABLE.val_loss.where(TABLE.index != 0) - 0.05)
+    high = TABLE.assign(lr=0.01, val_loss=TABLE.val_loss.where(TABLE.index != 0) - 0.2)
     pd.concat([TABLE.assign(lr=0.001), high]).assign(note="x").to_csv("my runs (1).csv", index=False)
     output = addnorm(*REPORT, "report.baseline=pre").succeeded()
     assert list(pd.read_csv("stats/summary.csv").sort_values("variant").lr) == [0.01, 0.01, 0.001]

@@ -158,10 +158,11 @@ def test_a_large_file_costs_no_more_memory_than_a_small_one(tmp_path):
     from blocks.experiments.report import texts
     from test_tokens import Batches, data, load_corpus
     for path in sys.argv[1:]:
-        corpus, options = load_corpus(data(path)), data(path).model_copy(update={"val_tokens": 8192})
+        corpus, options = load_corpus(data(path)), data(path, context=256)
         texts.measure(corpus, options)
+        batches = Batches(corpus, options, 0)
         for step in range(1000):
-            Batches(corpus, options, 0).training(step)
+            batches.training(step)
         print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
     """
     for name, megabytes in ("small.bin", 24), ("large.bin", 400):

@@ -12,6 +12,9 @@ from hydra.errors import HydraException
 
 PATH_KEYS = ("data.path", "data.val_path", "report.runs", "out")
 
+# Hydra's flags that begin with -c. argparse would take one that it does not know for another.
+FLAGS = [("--config-dir", "-cd"), ("--config-path", "-cp"), ("--config-name", "-cn"), ("--cfg", "-c")]
+
 
 @dataclass(frozen=True)
 class Arguments:
@@ -23,21 +26,19 @@ class Arguments:
 
 def prepare(typed: list[str]) -> Arguments:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--config-dir", "-cd")
-    parser.add_argument("--cfg", "-c")  # Or argparse would take -c for -cd.
+    for names in FLAGS:
+        parser.add_argument(*names)
     known, others = parser.parse_known_args([quoted(argument) for argument in typed])
     overrides = [override for argument in others if (override := _parse(argument))]
     config_dir = os.path.abspath(known.config_dir) if known.config_dir else None
 
-    flags, search_path = [], []  # Hydra takes no flag between two overrides.
+    flags = []  # Hydra takes no flag between two overrides.
     sweeps = any(override.is_sweep_override() for override in overrides)
     if sweeps and not known.cfg and not {"-m", "--multirun", "-h", "--help"} & set(others):
         flags.append("--multirun")
-    if known.cfg:
-        flags += ["--cfg", known.cfg]
-    if config_dir:
-        flags += ["--config-dir", config_dir]
-        search_path.append(config_dir)
+    known.config_dir = config_dir
+    flags += [f"--{name.replace('_', '-')}={value}" for name, value in vars(known).items() if value]
+    search_path = [place for place in (config_dir, known.config_path) if place]
     for override in overrides:
         if override.key_or_group == "hydra.searchpath" and isinstance(places := override.value(), list):
             search_path += map(str, places)

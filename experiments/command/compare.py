@@ -4,6 +4,7 @@ The jobs come in rounds. Each round follows from the stored results alone, so th
 """
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -13,8 +14,6 @@ from ..report.variants import Variant
 from ..store import names, runs
 from ..store.plan import Plan, Stage, Tuning
 from .grid import Choices, Composer, Job
-
-FIRST_PILOT_SEED = 1_000_000
 
 
 @dataclass
@@ -37,8 +36,9 @@ class Comparison:
         for job in jobs:
             alike.setdefault(names.tuning_name(job.identity), []).append(job)
         self.searches = {name: _search(own) for name, own in alike.items()}
-        for name in alike:
-            plan.tunings.setdefault(name, Tuning()).yardstick = False
+        if alike and re.search(r"job\.(num|id)", composer.subdir_pattern):
+            raise UserError("a comparison's jobs have no fixed numbers, so hydra.sweep.subdir cannot use them.")
+        plan.tunings |= {name: Tuning() for name in alike}
         for name in alike:
             if self.searches[name].variant == baseline:
                 self._add_one_block(name)
@@ -64,7 +64,7 @@ class Comparison:
 
     def _next_jobs(self, name: str, search: Search) -> list[Job]:
         if rates := pilot.next_rates(search.trials, search.start, search.pilot_seeds):
-            seeds = [FIRST_PILOT_SEED + len(search.trials.get(rate, [])) for rate in rates]
+            seeds = [pilot.SEEDS[len(search.trials.get(rate, []))] for rate in rates]
             return [self._job(search, rate, seed, "pilot") for rate, seed in zip(rates, seeds, strict=True)]
         search.ended = True
         rate = self.plan.tunings[name].lr = pilot.best_rate(search.trials)
@@ -82,7 +82,7 @@ def _search(jobs: list[Job]) -> Search:
     seeds = list(dict.fromkeys(job.training.seed for job in jobs))
     if len(seeds) == 1:
         seeds = list(range(seeds[0], seeds[0] + options.seeds))
-    if taken := [seed for seed in seeds if 0 <= seed - FIRST_PILOT_SEED < options.pilot_seeds]:
+    if taken := [seed for seed in seeds if seed in pilot.SEEDS]:
         raise UserError(f"seed={taken[0]} is one of the pilot's, so it cannot be tested. Choose another seed=.")
     rates = list(dict.fromkeys(job.training.optim.lr for job in jobs))
     return Search(jobs[0].choices, Variant.of(jobs[0].identity), rates, seeds, options.pilot_seeds)

@@ -72,6 +72,8 @@ class Composer:
 
     def __init__(self, config: DictConfig, loader: ConfigLoader) -> None:
         self.config, self.loader, self.out = config, loader, Path(config.hydra.sweep.dir)
+        unresolved: Any = OmegaConf.to_container(config.hydra.sweep)
+        self.subdir_pattern = str(unresolved["subdir"])
         self.jobs: dict[str, Job] = {}
         self._folders: set[Path] = set()
         self._composed: dict[tuple[Any, ...], DictConfig] = {}
@@ -130,7 +132,8 @@ class Composer:
         return kept
 
     def _compose(self, choices: Choices) -> DictConfig:
-        slow = _slow(choices)
+        # A user's own pattern may read the overrides themselves.
+        slow = _slow(choices) if self.subdir_pattern == "${run_name:}" else tuple(choices.items())
         if slow not in self._composed:
             if len(self._composed) == KEPT_COMPOSITIONS:
                 self._composed.clear()

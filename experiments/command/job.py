@@ -82,6 +82,7 @@ def _attempt(settings: TrainSettings, folder: Path, known: dict[str, Any], alone
         "data_path": settings.data.path,
         "val_path": settings.data.val_path,
         "data_sha256": known["data"]["sha256"],
+        "in_comparison": settings.compare is not None,
         "settings": known,
         "arguments": [f"--config-dir={path}" for path in config_dirs] + list(hydra.overrides.task),
     }
@@ -114,7 +115,11 @@ def _train(
     saving = Checkpoints(lambda: files.replacing(checkpoint), settings.trainer.checkpoint_seconds, at_end=kept)
     if logger := assembly.build_logger(settings, folder):
         logger.log_hyperparams(names.flattened(known))
-    fit(learner, saving, alone, card, logger)
+    try:
+        fit(learner, saving, alone, card, logger)
+    finally:
+        if finish := getattr(getattr(logger, "experiment", None), "finish", None):
+            finish()  # Or Weights & Biases would add this worker's next job to the same run.
     repeated = {"repeated_share": repeats.repeated_share(corpus)} if alone else {}
     return outcome(learner) | repeated, learner.history
 

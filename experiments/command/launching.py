@@ -29,7 +29,7 @@ class Launching:
         if not jobs:
             return
         trainers = [job.settings.trainer for job in jobs if isinstance(job.settings, TrainSettings)]
-        on_cards = any(trainer.accelerator != "cpu" for trainer in trainers)
+        on_cards = any(map(hardware.on_cuda, trainers))
         if on_cards and self.uses_joblib and self.config.hydra.launcher.n_jobs == -1:
             self.config.hydra.launcher.n_jobs = hardware.card_count()
         launcher = Plugins.instance().instantiate_launcher(self.context, self.task, self.config)

@@ -32,7 +32,7 @@ def check_here(settings: TrainSettings, card: int = 0) -> None:
     hardware.check_accelerator(settings.trainer)
     if problem := memory_problem(settings, card):
         raise UserError(problem)
-    check_architecture(settings, torch.device("cpu" if settings.trainer.accelerator == "cpu" else f"cuda:{card}"))
+    check_architecture(settings, torch.device(f"cuda:{card}" if hardware.on_cuda(settings.trainer) else "cpu"))
 
 
 def memory_problem(settings: TrainSettings, card: int = 0) -> str | None:

@@ -149,10 +149,9 @@ def _check_architecture(settings: TrainSettings, architecture: Choice) -> None:
 
 def _check_sizes(settings: TrainSettings) -> None:
     model = settings.model
-    if model.dim % model.heads:
-        raise UserError(f"model.heads={model.heads} must divide model.dim={model.dim}.")
-    for heads in [model.heads, 2] if isinstance(settings, PapersSettings) else [model.heads]:
+    deepnets = [2] if isinstance(settings, PapersSettings) else []  # DeepNet's figure has two heads.
+    for heads in model.heads, *deepnets:
         if model.dim % heads:
-            raise UserError(f"DeepNet's {heads} heads must divide model.dim={model.dim}.")
+            raise UserError(f"model.heads={heads} must divide model.dim={model.dim}.")
         if model.positions == "rotary" and model.dim // heads % 2:
             raise UserError(f"model.positions=rotary needs an even model.dim / heads, got {model.dim} / {heads}.")

@@ -18,7 +18,7 @@ from ..errors import Damaged, UserError
 from ..report import texts
 from ..report.variants import Variant, choose_baseline, with_planned
 from ..store import names, ownership, runs
-from ..store.plan import Plan, read_plan, write_plan
+from ..store.plan import Plan, add_to_plan, read_plan
 from ..training import hardware
 from . import assembly, grid, preflight
 from .compare import Comparison
@@ -70,7 +70,7 @@ class Sweep(Sweeper):
         baseline = self._start_plan(trainings)
         comparison = Comparison([job for job in trainings if job.settings.compare], baseline, self.composer, self.plan)
         invocation.out = str(self.out)
-        self.plan.commands = list(dict.fromkeys([*self.plan.commands, shlex.join(invocation.command())]))
+        self.plan.commands = [shlex.join(invocation.command())]
 
         self.launching.launch([job for job in jobs if job.settings.task != "train"], "Jobs")
         done = [job for job in trainings if not job.settings.compare]
@@ -95,27 +95,28 @@ class Sweep(Sweeper):
                 preflight.check_architecture(job.training, torch.device("cpu"))
 
     def _start_plan(self, jobs: list[grid.Job]) -> Variant:
-        """Adds these jobs to what the folder's plan holds, and returns their baseline. Nothing is written yet."""
+        """Begins this command's part of the plan, and returns the baseline. Nothing is written yet."""
         try:
-            self.plan = plan = read_plan(self.out)
+            stored = read_plan(self.out)
         except Damaged as damage:
             ownership.check_damaged_plan(self.out)
             print(f"{damage}. Writing it anew.", file=sys.stderr)
-            self.plan = plan = Plan()
+            stored = Plan()
         options, variants = jobs[0].training.report, [Variant.of(job.identity) for job in jobs]
-        stored = [Variant.of(run.result.settings) for run in runs.read_runs(self.out, plan.runs)[0]]
-        plan.baseline, plan.margin = options.baseline or plan.baseline, options.margin or plan.margin
-        baseline = choose_baseline(plan.baseline, with_planned([*variants, *stored], plan.variants))
-        plan.variants = sorted({*plan.variants, *((variant.ordering, variant.norm) for variant in variants)})
+        earlier = [Variant.of(run.result.settings) for run in runs.read_runs(self.out, stored.runs)[0]]
+        candidates = with_planned([*variants, *earlier], stored.variants)
+        baseline = choose_baseline(options.baseline or stored.baseline, candidates)
+        self.plan = Plan(baseline=options.baseline, margin=options.margin, texts=stored.texts)
+        self.plan.variants = [(variant.ordering, variant.norm) for variant in variants]
         for job in jobs:
-            if (key := texts.key(job.identity)) not in plan.texts:
-                plan.texts[key] = texts.measure(assembly.corpus_for(job.training), job.training.data)
+            if (key := texts.key(job.identity)) not in self.plan.texts:
+                self.plan.texts[key] = texts.measure(assembly.corpus_for(job.training), job.training.data)
         return baseline
 
     def _train(self, jobs: list[grid.Job], title: str) -> None:
-        self.plan.runs = sorted({*self.plan.runs, *(os.path.relpath(job.folder, self.out) for job in jobs)})
+        self.plan.runs += [os.path.relpath(job.folder, self.out) for job in jobs]
         self.out.mkdir(parents=True, exist_ok=True)
-        write_plan(self.out, self.plan)
+        add_to_plan(self.out, self.plan)
         self.launching.launch([job for job in jobs if not runs.finished_result(job.folder)], title)
 
     def _raise_failures(self, jobs: list[grid.Job]) -> None:

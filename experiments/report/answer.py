@@ -18,11 +18,11 @@ YARDSTICKS = {
 def verdicts(rows: pd.DataFrame, yardsticks: dict[str, float], margin: float) -> list[str]:
     """`rows` are the setting's rows of the summary."""
     if rows.empty:
-        return ["No variant has a tested run yet."]
+        return []
     leader, base = rows.iloc[0], rows[rows.variant == rows.baseline]
     sentences = [f"{leader.variant} has the lowest mean loss, {leader.loss:.3f}."]
     if not rows.learned.any():
-        sentences = ["No variant learned."]
+        sentences = ["No variant learned."] if rows.loss.count() else []
     elif len(base) and leader.variant != leader.baseline and base.learned.any():
         sentences[0] += f" The baseline, {leader.baseline}, has {base.loss.iloc[0]:.3f}."
     for conclusion in "better", "worse", "equal", "undecided", "failed", "untested":
@@ -34,23 +34,40 @@ def verdicts(rows: pd.DataFrame, yardsticks: dict[str, float], margin: float) ->
     return sentences
 
 
+def still_in_the_pilot(runs: pd.DataFrame) -> list[str]:
+    """For the runs of the variants that have no row in the summary."""
+    sentences = []
+    for variant, own in runs.groupby("variant"):
+        errors = own.error[own.status == "failed"]
+        reason = f"stopped at an error ({errors.iloc[0]})" if len(errors) else "is unfinished"
+        sentences.append(f"{variant} is untested: its pilot {reason}.")
+    return sentences
+
+
 def costs(rows: pd.DataFrame, yardsticks: dict[str, float]) -> list[str]:
     """For each variant, how much its rate matters and what it costs."""
-    parts = {row.variant: list(_facts(row, "pairs" in yardsticks)) for row in rows.itertuples()}
-    return [f"{variant} {', and '.join(own)}." for variant, own in parts.items() if own]
+    finished = rows[rows.errors < rows.runs]
+    parts = {row.variant: list(_facts(row, "pairs" in yardsticks)) for row in finished.itertuples()}
+    return [f"{variant} {_listed(own)}." for variant, own in parts.items() if own]
 
 
 def _verdict(row: Any, margin: float) -> str:
     if row.conclusion == "failed":
-        return f"{row.variant} failed to learn in {row.runs - row.learned} of {row.runs} runs."
+        return (
+            f"{row.variant} failed to learn in {row.runs - row.learned - row.errors} of {row.runs - row.errors} runs."
+        )
+    if row.errors:
+        return f"{row.variant} is untested: {row.errors} of {row.runs} runs ended in an error."
     if row.conclusion == "untested":
         return f"{row.variant} is {row.verdict}."
     gap = f"{row.difference:+.3f}, interval {row.low:+.3f} to {row.high:+.3f}"
     if row.conclusion == "equal":
-        though = f", though measurably {row.verdict}" if row.verdict in ("better", "worse") else ""
+        though = f", though measurably {row.verdict}" if row.low > 0 or row.high < 0 else ""
         return f"{row.variant} equals {row.baseline} within {margin:g}{though} ({gap})."
     if row.conclusion == "undecided":
         seeds = f"Over {MOST_SEEDS:,}" if row.seeds_needed > MOST_SEEDS else f"About {row.seeds_needed}"
+        if row.verdict in ("better", "worse"):
+            gap += f"; Holm's keener test calls it {row.verdict}"
         return f"{row.variant} against {row.baseline} is undecided ({gap}). {seeds} seeds would settle it."
     low, high = (row.low, row.high) if row.conclusion == "worse" else (-row.high, -row.low)
     amount = f"{abs(row.difference):.3f} nats (interval {low:.3f} to {high:.3f})"
@@ -63,7 +80,9 @@ def _scope(rows: pd.DataFrame) -> str:
     if not (rows.lr > 0).any():
         return reach
     rates = ", ".join(f"{row.variant} {row.lr:g}" for row in rows.itertuples())
-    how = "chosen by the pilot on seeds of its own" if rows.tuned.all() else "chosen on the seeds that score them"
+    how = "chosen on the seeds that score them" if (rows.rates > 1).any() else "given"
+    if rows.tuned.all():
+        how = "chosen by the pilot on seeds of its own"
     return f"These verdicts are about the rates {how}: {rates}. {reach}"
 
 
@@ -75,9 +94,14 @@ def _facts(row: Any, has_pairs: bool) -> Iterator[str]:
     elif has_pairs:
         yield f"beats the pairs at rates from {row.lowest_lr:g} to {row.highest_lr:g}{_untried(row)}"
     if pd.notna(row.parameters):
-        yield f"has {row.parameters:,} parameters and takes {row.seconds:.1f} seconds a run"
-    elif pd.notna(row.seconds):
+        yield f"has {row.parameters:,} parameters"
+    if pd.notna(row.seconds):
         yield f"takes {row.seconds:.1f} seconds a run"
+
+
+def _listed(parts: list[str]) -> str:
+    *others, last = parts
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _untried(row: Any) -> str:

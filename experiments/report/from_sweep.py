@@ -10,9 +10,9 @@ from ..errors import Damaged, UserError
 from ..store import names
 from ..store.plan import Plan, Tuning, read_plan
 from ..store.runs import Run, load_tables, read_runs
-from . import texts
+from . import pilot, texts
 from .study import Study
-from .variants import GROUPS, Variant, choose_baseline, labels, varying_keys, with_planned
+from .variants import GROUPS, Variant, choose_baseline, labels, short, varying_keys, with_planned
 
 ALWAYS_NAMED = ["model.init", "model.depth", "optim.warmup_steps"]
 OUTCOME = ["status", "val_loss", "initial_loss", "frequency_loss", "seconds", "error"]
@@ -39,7 +39,11 @@ def read(out: Path, baseline: str | None, start: Path) -> Study:
         baseline, variants = plan.baseline, with_planned(variants, plan.variants)
     labelled = labels(variants)
     examples = {texts.key(run.result.settings): run.result for run in runs}
+    notes = []
+    if not plan.tunings and any(run.result.in_comparison for run in runs):
+        notes.append("sweep.json has no record of this comparison's pilots. Run its command again to restore it.")
     return Study(
+        notes=notes,
         runs=_table(out, runs, labelled, plan),
         baseline=labelled[choose_baseline(baseline, variants)],
         plan=plan,
@@ -91,10 +95,6 @@ def _table(out: Path, runs: list[Run], labelled: dict[Variant, str], plan: Plan)
     return table.sort_values(["init", "depth", "warmup_steps", "setting", "variant", "lr", "seed"], ignore_index=True)
 
 
-def short(key: str) -> str:
-    return key if key.startswith("architecture.") else key.rpartition(".")[2]
-
-
 def _swept_keys(settings: list[dict[str, Any]]) -> list[str]:
     """The keys that vary. The argument of an ordering, say, counts only if it varies among orderings of one name."""
     groups = (*GROUPS, "architecture.")
@@ -134,7 +134,11 @@ def _part_in_a_comparison(run: Run, plan: Plan) -> dict[str, Any]:
     """In a plain grid every run is tested. Where a pilot chose the rate, only the seeds planned for the test are."""
     name = names.tuning_name(run.result.settings) if plan.tunings else ""
     tuning = plan.tunings.get(name, Tuning())
-    role = plan.stages.get(run.name, "pilot") if name in plan.tunings else "test"
+    role = "test"
+    if name in plan.tunings:
+        role = plan.stages.get(run.name, "pilot")
+    elif run.result.in_comparison and run.result.settings["seed"] in pilot.SEEDS:  # The plan is lost.
+        role = "pilot"
     return {
         "stage": "yardstick" if tuning.yardstick else role,
         "role": role,

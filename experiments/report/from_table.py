@@ -27,13 +27,15 @@ def read(path: Path, name: str, baseline: str | None) -> Study:
         raise UserError(f"{name} cannot be read: {error.strerror}.") from None
     separator, header, lines = _rows(text, name)
 
-    rows, first_lines = [], dict[tuple[Any, ...], int]()
+    rows = []
+    first_lines: dict[tuple[Any, ...], int] = {}
     for line, cells in lines:
         try:
             row = _run(header, cells, separator)
         except ValueError as error:
             raise UserError(f"{name}, line {line}: {error}") from None
-        if (first := first_lines.setdefault((row["variant"], row["seed"], row["lr"]), line)) != line:
+        first = first_lines.setdefault((row["variant"], row["seed"], row["lr"]), line)
+        if first != line:
             raise UserError(
                 f"{name}, lines {first} and {line}: {row['variant']} has seed {row['seed']} twice at one rate. "
                 "Keep one final loss for each run, and give different settings different variant names."
@@ -48,7 +50,7 @@ def read(path: Path, name: str, baseline: str | None) -> Study:
     if ignored := [column for column in header if column and column not in NEEDED + OPTIONAL]:
         notes.append(f"These columns are ignored, so runs that differ in them are pooled: {some(ignored)}.")
     if count := runs.val_loss.isna().sum():
-        notes.append(f"{count} of {len(runs)} runs have no finite loss. Each scores the table's worst.")
+        notes.append(f"{count} of {len(runs)} runs have no finite loss. Each scores 1 above the table's worst.")
     return Study(runs, variants[choose_baseline(baseline, list(variants))], notes=notes, elsewhere=True)
 
 
@@ -105,7 +107,7 @@ def _number(column: str, cell: str, separator: str) -> float:
 
 
 def _as_runs(rows: list[dict[str, Any]]) -> pd.DataFrame:
-    published = ["ordering", "norm", "depth", "lr", "seed", "status", "val_loss", "initial_loss", "seconds"]
+    published = ["ordering", "norm", "depth", "lr", "seed", "status", "val_loss", "initial_loss", "seconds", "error"]
     columns = [*published, "variant", "setting", "stage", "parameters", *UNPUBLISHED]
     runs = pd.DataFrame(rows, columns=columns).assign(setting="", stage="test", role="test")
     for column in "setting_values", "variant_values", "versions", "tables":

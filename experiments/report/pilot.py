@@ -8,6 +8,8 @@ LOWEST_RATE, HIGHEST_RATE = 1e-6, 10.0
 CLOSE = 0.04
 """Two rates this near in loss are not told apart by one seed: a run's own noise is about 0.02."""
 CLIFF = 0.15
+SEEDS = range(1_000_000, 1_000_100)
+"""The pilot's own. No test takes one."""
 
 
 class Trial(NamedTuple):

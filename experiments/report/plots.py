@@ -11,9 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..display import literal
-from .canvas import Styles, grid_of_panels, legend
-from .from_sweep import short
+from .canvas import Styles, grid_of_panels, legend, styles_for
 from .statistics import cells, scored, searched_runs
+from .variants import short
 from .yardsticks import Yardsticks
 
 MOST_PANELS = 12
@@ -60,7 +60,9 @@ def _mark_difference(panel: Axes, row: Any, place: int, style: dict[str, Any], l
     elif row.variant != row.baseline:
         style["markerfacecolor"], text = "white", f"{text}, untested"
     panel.plot(at, place, **style)
-    side = {limits[0]: "left", limits[1]: "right", 0.0: "left"}.get(at, "center")
+    side = "left" if at in (0, limits[0]) else "center"
+    if at == limits[1]:
+        side = "right"
     offset = (3 if side == "left" else 0, 6)
     panel.annotate(text, (at, place), offset, textcoords="offset points", ha=side, fontsize="small")
 
@@ -117,18 +119,37 @@ def _yardstick_lines(panel: Axes, yardsticks: dict[str, float]) -> None:
 
 def loss_against_numbers(summary: pd.DataFrame, runs: pd.DataFrame, styles: Styles) -> Iterator[tuple[str, Figure]]:
     """For each swept number, such as depth: the loss at each variant's rate, with its spread over seeds."""
-    values = dict(zip(runs.setting, runs.setting_values, strict=True))
-    values = {setting: values[setting] for setting in summary.setting.unique()}
-    for key in next(iter(values.values())):
-        numbers = {setting: own[key] for setting, own in values.items() if type(own[key]) in (int, float)}
-        others = {
-            setting: ", ".join(f"{short(name)}={value}" for name, value in values[setting].items() if name != key)
-            for setting in numbers
-        }
-        table = summary.assign(x=summary.setting.map(numbers), panel=summary.setting.map(others))
-        by_panel = [item for item in table.groupby("panel", sort=False) if item[1].x.nunique() > 1][:MOST_PANELS]
-        if by_panel:
+    table = summary.merge(
+        runs[["setting", "variant", "setting_values", "variant_values"]].drop_duplicates(["setting", "variant"])
+    )
+    settings, variants = (
+        pd.DataFrame(list(table[name]), dtype=object) for name in ("setting_values", "variant_values")
+    )
+    for key in settings:
+        rows = table.assign(x=settings[key], panel=_other_values(settings, key), line=table.variant)
+        if by_panel := _panels(rows):
             yield key, _loss_against(key, by_panel, styles)
+    for key in variants:  # The argument of an ordering or a norm.
+        rows = table.assign(x=variants[key], panel=table.setting, line=_other_values(variants, key))
+        if by_panel := _panels(rows):
+            lines = sorted({line for _, own in by_panel for line in own.line})
+            yield key, _loss_against(key, by_panel, styles_for(lines))
+
+
+def _other_values(values: pd.DataFrame, key: str) -> list[str]:
+    """Each row's label without this key, and without any that merely follows it."""
+    text = values.map(str)
+    own = text[key].nunique()
+    follows = [
+        name for name in text if text[name].nunique() == len(set(zip(text[name], text[key], strict=True))) == own
+    ]
+    others = text.drop(columns=follows)
+    return [", ".join(f"{short(name)}={others.at[row, name]}" for name in others) for row in others.index]
+
+
+def _panels(rows: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
+    rows = rows[[type(x) in (int, float) for x in rows.x]].astype({"x": float})
+    return [(title, own) for title, own in rows.groupby("panel", sort=False) if own.x.nunique() > 1][:MOST_PANELS]
 
 
 def _loss_against(key: str, by_panel: list[tuple[str, pd.DataFrame]], styles: Styles) -> Figure:
@@ -137,7 +158,7 @@ def _loss_against(key: str, by_panel: list[tuple[str, pd.DataFrame]], styles: St
     bottom, top = _loss_limits(pd.concat([shown.loss - spread, shown.loss + spread]), shown)
     figure, panels = grid_of_panels(len(by_panel), 3.6, sharey=True)
     for panel, (title, rows) in zip(panels, by_panel, strict=True):
-        for variant, own in rows.sort_values("x").groupby("variant"):
+        for variant, own in rows.sort_values("x").groupby("line"):
             panel.errorbar(own.x, own.loss, own.spread.fillna(0), capsize=2, **styles[variant])
             above = own.x[own.loss > top]
             panel.plot(above, [top] * len(above), "^", color=styles[variant]["color"], **AT_THE_EDGE)

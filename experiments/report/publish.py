@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from ..display import png, print_table, svg
 from ..store import files
-from ..store.ownership import CREATOR
+from ..store.ownership import CREATOR, DETAILED
 from . import confirmation, curves, plots, sections, statistics, summary, yardsticks
 from .canvas import Styles, styles_for
 from .cautions import cautions
@@ -20,7 +20,6 @@ from .study import UNPUBLISHED, Study
 
 SCOPE = "Runs this small show mechanisms and stability, not quality at scale."
 MARGIN = 0.02
-DETAILED = 4  # A figure takes about a second and 100 kB, so only the first settings get their own.
 ALSO_AS_PNG = ("differences", "loss_vs_lr")
 PRINTED_COLUMNS = ["variant", "rate", "learned", "loss", "spread", "difference", "verdict"]
 
@@ -30,13 +29,14 @@ def publish(study: Study, out: Path, margin: float | None) -> None:
     measured = yardsticks.measure(study)
     table = summary.summarize(study, measured, margin)
     out.mkdir(parents=True, exist_ok=True)
+    styles = styles_for(sorted(study.runs.variant.unique()))
+    images = {name: _save(figure, out, name) for name, figure in _figures(study, table, measured, styles, margin)}
+    # After the figures, because the first release's runs.csv is what marks its figure as ours.
     for name, own, hidden in ("runs", study.runs, UNPUBLISHED), ("summary", table, summary.UNPUBLISHED):
         files.write_csv(out / f"{name}.csv", own.drop(columns=hidden).assign(lr=own.lr.where(own.lr > 0)))
     if not study.elsewhere:
         files.write_csv(out / "yardsticks.csv", yardsticks.as_table(measured))
 
-    styles = styles_for(sorted(study.runs.variant.unique()))
-    images = {name: _save(figure, out, name) for name, figure in _figures(study, table, measured, styles, margin)}
     parts = sections.for_each_setting(study, table, measured, margin)
     notes = cautions(study, table, measured)
     commands = [] if study.elsewhere else confirmation.commands(out, study.compared, table)

@@ -43,9 +43,10 @@ def for_each_setting(study: Study, summary: pd.DataFrame, yardsticks: Yardsticks
     for setting in runs.setting.unique():
         rows, own = summary[summary.setting == setting], yardsticks.get(setting, {})
         grid = searched[searched.setting == setting].pivot(index="variant", columns="lr", values="text").fillna("")
+        waiting = runs[(runs.setting == setting) & ~runs.variant.isin(rows.variant)]
         section = Section(
             setting=setting,
-            verdicts=answer.verdicts(rows, own, margin),
+            verdicts=answer.verdicts(rows, own, margin) + answer.still_in_the_pilot(waiting),
             costs=answer.costs(rows, own),
             rows=[_row(row) for row in rows.itertuples()],
             grid_title=f"{'Pilot' if setting in with_pilots else 'Validation'} loss (runs that learned) by rate",

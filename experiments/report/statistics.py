@@ -20,17 +20,21 @@ Scores = dict[int, float]
 def scored(runs: pd.DataFrame) -> pd.DataFrame:
     """No run scores worse than its initial loss, and a diverged one scores that. A failed run has no score."""
     score = runs[["val_loss", "initial_loss"]].min(axis=1)
-    # A run without a finite initial loss takes the sweep's worst, or in a user's table the worst final loss.
-    worst = runs.initial_loss.max() if runs.initial_loss.count() else runs.val_loss.max()
+    # A run without a finite initial loss takes the sweep's worst, or in a user's table 1 above its worst loss.
+    worst = runs.initial_loss.max() if runs.initial_loss.count() else runs.val_loss.max() + 1
     score = score.mask(score.isna() & (runs.status == "diverged"), worst)
-    return runs.assign(score=score, learned=runs.status == "learned")
+    return runs.assign(score=score, learned=runs.status == "learned", errors=runs.status == "failed")
 
 
 def cells(runs: pd.DataFrame) -> pd.DataFrame:
     """One row for each setting, variant and rate."""
     grouped = scored(runs).groupby(["setting", "variant", "lr"], sort=False)
     return grouped.agg(
-        loss=("score", "mean"), spread=("score", "std"), learned=("learned", "sum"), runs=("seed", "size")
+        loss=("score", "mean"),
+        spread=("score", "std"),
+        learned=("learned", "sum"),
+        runs=("seed", "size"),
+        errors=("errors", "sum"),
     ).reset_index()
 
 
@@ -60,7 +64,7 @@ def summarize(runs: pd.DataFrame, baseline: str) -> pd.DataFrame:
         direction = "better" if rows[index]["difference"] < 0 else "worse"
         verdict = direction if corrected < ALPHA else "not distinguishable"
         rows[index] |= test | {"p_holm": corrected, "verdict": verdict}
-    return pd.DataFrame(rows, columns=[*COLUMNS.split(), "detectable", "verdict", "pairs"])
+    return pd.DataFrame(rows, columns=[*COLUMNS.split(), "detectable", "verdict", "pairs", "errors"])
 
 
 def tested_runs(runs: pd.DataFrame) -> pd.DataFrame:
@@ -138,14 +142,16 @@ def _critical_values(seeds: int, comparisons: int) -> tuple[float, float]:
 
 
 def conclusion(row: Any, margin: float) -> str:
-    """What a row of the summary allows us to say. A difference that lies within the margin counts as none."""
-    if row.learned < row.runs:
+    """What a row's interval allows us to say. A difference that lies within the margin counts as none."""
+    if row.learned + row.errors < row.runs:
         return "failed"
     if pd.isna(row.p):
-        return "baseline" if row.verdict == "baseline" else "untested"
+        return "baseline" if row.verdict == "baseline" and not row.errors else "untested"
     if -margin <= row.low and row.high <= margin:
         return "equal"
-    return row.verdict if row.verdict in ("better", "worse") else "undecided"
+    if row.high < 0:
+        return "better"
+    return "worse" if row.low > 0 else "undecided"
 
 
 def seeds_needed(row: Any, comparisons: int, margin: float) -> int:
@@ -157,7 +163,8 @@ def seeds_needed(row: Any, comparisons: int, margin: float) -> int:
     def enough(count: int) -> bool:
         return _critical_values(count, comparisons)[1] * spread / math.sqrt(count) <= distance
 
-    return bisect.bisect_left(range(MOST_SEEDS + 1), True, lo=min(seeds + 1, MOST_SEEDS + 1), key=enough)
+    counts = range(seeds + 1, MOST_SEEDS + 1)
+    return counts.start + bisect.bisect_left(counts, True, key=enough)
 
 
 def holm(p_values: list[float]) -> np.ndarray:

@@ -12,7 +12,7 @@ from .yardsticks import Yardsticks
 KEY_COLUMNS = {"text": "data.path", "held_out": "data.val_path"}
 ADDED = ["conclusion", "seeds_needed", "cliff", "lowest_lr", "highest_lr", "parameters", "seconds"]
 FOR_THE_ANSWER = ["tuned", "lowest_tried", "highest_tried"]
-UNPUBLISHED = ["pairs", *FOR_THE_ANSWER]
+UNPUBLISHED = ["pairs", "errors", *FOR_THE_ANSWER]
 
 
 def summarize(study: Study, yardsticks: Yardsticks, margin: float) -> pd.DataFrame:

@@ -15,6 +15,7 @@ from ..training.options import Data
 from ..training.repeats import repeated_share
 
 NOTABLE_REPEATS = 0.2
+MOST_SCORED = 500_000  # Held-out tokens. Each costs the counts about 100 bytes.
 
 
 def key(settings: dict[str, Any]) -> str:
@@ -27,7 +28,8 @@ def name(result: Result) -> str:
 
 
 def measure(corpus: Corpus, data: Data) -> TextFacts:
-    return TextFacts(repeated_share=repeated_share(corpus), count_losses=count_losses(Batches(corpus, data, seed=0)))
+    scored = data.model_copy(update={"val_tokens": min(data.val_tokens or MOST_SCORED, MOST_SCORED)})
+    return TextFacts(repeated_share=repeated_share(corpus), count_losses=count_losses(Batches(corpus, scored, seed=0)))
 
 
 def measure_again(result: Result, start: Path) -> TextFacts | None:

@@ -45,6 +45,11 @@ def labels(variants: Iterable[Variant]) -> dict[Variant, str]:
     return found
 
 
+def short(key: str) -> str:
+    """A key as a setting's label has it. An architecture's own keys may be named like ours."""
+    return key if key.startswith("architecture.") else key.rpartition(".")[2]
+
+
 def varying_keys(rows: Sequence[dict[str, Any]]) -> list[str]:
     keys = dict.fromkeys(key for row in rows for key in row)
     return [key for key in keys if len({row.get(key) for row in rows}) > 1]

@@ -22,9 +22,10 @@ TASK_FILES = {
 }
 CREATOR = "addnorm report"
 """In the metadata of the report's figures."""
+DETAILED = 4  # A figure takes about a second and 100 kB, so only the first settings get their own.
 _FIGURES = [
     *("differences.png", "differences.svg", "loss_vs_lr.png", "loss_vs_lr.svg"),
-    *("loss_vs_*.*.svg", "curves_[1-4].svg", "blocks_[1-4].svg"),
+    *("loss_vs_*.*.svg", f"curves_[1-{DETAILED}].svg", f"blocks_[1-{DETAILED}].svg"),
 ]
 REPORT_FILES = {
     "runs.csv": b"ordering,norm,depth,lr,seed,status,val_loss,",
@@ -60,8 +61,10 @@ def claim_run_folder(folder: Path, name: str, config: dict[str, Any]) -> None:
 
 def check_report_files(out: Path) -> None:
     marks = dict(REPORT_FILES)
-    if marks["runs.csv"] in _start(out / "runs.csv") and b"Matplotlib version" in _start(out / "loss_vs_lr.png"):
-        del marks["loss_vs_lr.png"]  # The first release did not mark its figure.
+    header = _start(out / "runs.csv").partition(b"\n")[0]
+    from_first_release = header.startswith(marks["runs.csv"]) and header.endswith(b",setting,run")
+    if from_first_release and b"Matplotlib version" in _start(out / "loss_vs_lr.png"):
+        del marks["loss_vs_lr.png"]  # That release did not mark its figure.
     for pattern, mark in marks.items():
         for path in out.glob(pattern):
             if _holds_something(path) and mark not in _start(path):
@@ -90,7 +93,9 @@ def _owner(folder: Path, name: str, config: dict[str, Any]) -> str | None:
         pass
     if folder.name == name:
         return name
-    try:  # The first release's config.yaml has no header.
+    if not re.match(r"task: \w+\nordering:\n", stored_config):  # How the first release began it, without a header.
+        return None
+    try:
         same = names.relevant(names.filled(yaml.safe_load(stored_config))) == names.relevant(config)
     except (yaml.YAMLError, AttributeError, TypeError):
         return None

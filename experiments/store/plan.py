@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import Literal
 
+from filelock import FileLock
 from pydantic import BaseModel
 
+from ..errors import Damaged
 from . import files
 
 Stage = Literal["pilot", "test"]
@@ -53,5 +55,21 @@ def read_plan(out: Path) -> Plan:
     return files.as_record(Plan, values, path)
 
 
-def write_plan(out: Path, plan: Plan) -> None:
-    files.write_json(out / "sweep.json", plan.model_dump(mode="json"))
+def add_to_plan(out: Path, own: Plan) -> None:
+    """Under a lock, because other commands may be adding to the same folder. A damaged plan is written anew."""
+    with FileLock(out / ".addnorm.lock"):
+        try:
+            plan = read_plan(out)
+        except Damaged:
+            plan = Plan()
+        plan.commands = list(dict.fromkeys([*plan.commands, *own.commands]))
+        plan.runs, plan.variants = sorted({*plan.runs, *own.runs}), sorted({*plan.variants, *own.variants})
+        plan.baseline, plan.margin = own.baseline or plan.baseline, own.margin or plan.margin
+        plan.texts |= own.texts
+        plan.stages |= own.stages
+        for name, new in own.tunings.items():
+            old = plan.tunings.get(name, new)
+            plan.tunings[name] = Tuning(
+                lr=new.lr or old.lr, yardstick=new.yardstick and old.yardstick, one_block=new.one_block or old.one_block
+            )
+        files.write_json(out / "sweep.json", plan.model_dump(mode="json"))

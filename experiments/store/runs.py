@@ -24,6 +24,7 @@ class Result(BaseModel):
     initial_loss: float | None = None
     frequency_loss: float | None = None
     steps: int | None = None
+    in_comparison: bool = False
     parameters: int | None = None
     repeated_share: float | None = None
     error: str | None = None

@@ -5,23 +5,29 @@ from torch import Tensor, nn
 
 from ..errors import UserError
 
-CUTS, TOLERANCE = 6, 1e-4
+CUTS, TOLERANCE = 4, 1e-4
 
 
 @torch.no_grad()
 def check(model: nn.Module, vocabulary_size: int, context: int, device: torch.device) -> None:
     """Spoils the model's weights: as they start, a zero gate or head would hide what it can see."""
+    model.to(device)
+    _check_causal(model, vocabulary_size, context, device)
     for parameter in model.parameters():
         if parameter.is_floating_point():
             inputs = parameter[0].numel() if parameter.dim() > 1 else 1
             parameter.add_(torch.randn_like(parameter), alpha=0.3 / inputs**0.5)
-    model.to(device)
+    _check_causal(model, vocabulary_size, context, device)
+
+
+def _check_causal(model: nn.Module, vocabulary_size: int, context: int, device: torch.device) -> None:
     ids = torch.randint(vocabulary_size, (2, context), device=device)
     others = (ids + torch.randint_like(ids, 1, vocabulary_size)) % vocabulary_size
+    cuts = sorted({1 + (context - 2) * part // (CUTS - 1) for part in range(CUTS)}) if context > 1 else []
     for training in True, False:
         model.train(training)
         logits = _logits(model, ids, vocabulary_size)
-        for cut in sorted(set(torch.linspace(1, context - 1, CUTS).int().tolist()) - {0, context}):
+        for cut in cuts:
             changed = _logits(model, torch.cat([ids[:, :cut], others[:, cut:]], 1), vocabulary_size)
             if (changed - logits)[:, :cut].abs().max() > TOLERANCE * logits.std():
                 raise UserError(

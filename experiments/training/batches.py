@@ -38,8 +38,7 @@ class Batches:
 
     def frequency_loss(self) -> float:
         """The validation loss of a model that knows only how common each token is."""
-        counts = self.corpus.train_counts + 1
-        surprise = -np.log(counts / counts.sum())
+        surprise = -np.log(self.corpus.frequencies())
         total = sum(surprise[batch[:, 1:].numpy()].sum() for batch in self.validation(1 << 20))
         return float(total / (self.validation_windows * self.data.context))
 

@@ -37,6 +37,11 @@ class Corpus:
     def vocabulary_size(self) -> int:
         return len(self.train_counts)
 
+    def frequencies(self) -> np.ndarray:
+        """Each id counts once more than it occurs, so that none is impossible."""
+        counts = self.train_counts + 1
+        return counts / counts.sum()
+
 
 class File(NamedTuple):
     """`size` and `modified` make an edited file miss the cache."""
@@ -50,14 +55,18 @@ class File(NamedTuple):
 def load_corpus(data: Data, start: Path = Path()) -> Corpus:
     """A relative path starts at `start`."""
     corpus = _corpus(_find("data.path", data.path, start), _find("data.val_path", data.val_path, start))
-    name, needed = data.path or "The default text", data.context + 1
-    parts = [(name, len(corpus.train), needed), (str(data.val_path), len(corpus.held_out), needed)]
-    if data.val_path is None:
-        parts = [(name, len(corpus.train) + len(corpus.held_out), 10 * needed)]
-    if min(len(corpus.train), len(corpus.held_out)) < needed:
-        name, length, least = min(parts, key=lambda part: part[1])
-        unit = "characters" if corpus.alphabet else "tokens"
-        raise UserError(f"{name} is too short: it has {length} {unit}, and data.context={data.context} needs {least}.")
+    name, window = data.path or "The default text", data.context + 1
+
+    def check_length(name: str, length: int, least: int) -> None:
+        if length < least:
+            size = f"{length} {'characters' if corpus.alphabet else 'tokens'}"
+            raise UserError(f"{name} is too short: it has {size}, and data.context={data.context} needs {least}.")
+
+    if data.val_path:
+        check_length(name, len(corpus.train), window)
+        check_length(data.val_path, len(corpus.held_out), window)
+    elif len(corpus.held_out) < window:
+        check_length(name, len(corpus.train) + len(corpus.held_out), 10 * window)
     return corpus
 
 

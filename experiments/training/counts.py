@@ -13,15 +13,14 @@ def count_losses(batches: Batches) -> dict[str, float]:
     """Counted on all the training data, and scored on the windows that score a model."""
     corpus, size = batches.corpus, batches.corpus.vocabulary_size
     windows = np.concatenate([batch.numpy() for batch in batches.validation(1 << 20)])
-    smoothed = corpus.train_counts + 1
-    chance = (smoothed / smoothed.sum())[windows[:, 1:]]
+    chance = corpus.frequencies()[windows[:, 1:]]
     losses = {"frequencies": float(-np.log(chance).mean())}
     for name, length in ("pairs", 2), ("triples", 3):
         if size**length >= 2**63 or length > windows.shape[1]:
             break
         seen, context_seen = _count(corpus.train, _numbered(windows, length, size), length, size)
-        known = np.s_[:, length - 2 :]  # Like a model, a table sees nothing from before the window.
-        chance[known] = (seen + FALLBACK_WEIGHT * chance[known]) / (context_seen + FALLBACK_WEIGHT)
+        first = length - 2  # Like a model, a table sees nothing from before the window.
+        chance[:, first:] = (seen + FALLBACK_WEIGHT * chance[:, first:]) / (context_seen + FALLBACK_WEIGHT)
         losses[name] = float(-np.log(chance).mean())
     return losses
 

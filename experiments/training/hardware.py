@@ -16,8 +16,13 @@ def card_count() -> int:
     return torch.cuda.device_count()
 
 
+def on_cuda(options: Trainer) -> bool:
+    return options.accelerator != "cpu" and card_count() > 0
+
+
 def check_accelerator(options: Trainer) -> None:
-    if options.accelerator != "cpu" and options.devices > card_count():
+    apples = options.accelerator == "gpu" and torch.backends.mps.is_available()
+    if options.accelerator != "cpu" and not apples and options.devices > card_count():
         raise UserError(
             f"trainer.accelerator={options.accelerator} with trainer.devices={options.devices}, "
             f"but PyTorch sees {card_count()} CUDA devices here."
@@ -26,7 +31,7 @@ def check_accelerator(options: Trainer) -> None:
 
 def memory_bytes(options: Trainer, card: int) -> int:
     """All that one process of the run could get, whatever is in use just now."""
-    if options.accelerator != "cpu":
+    if on_cuda(options):
         return torch.cuda.get_device_properties(card).total_memory
     return min([psutil.virtual_memory().total, *_cgroup_limits()]) // options.devices
 
