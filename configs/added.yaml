@@ -12,6 +12,7 @@ experiment:
       dim: 32
       heads: 2
       depth: 4
+      ff_dim: 64
       bias: false
       positions: rotary
       rotary_base: 100.0

@@ -74,7 +74,7 @@ def test_seeds_go_where_the_choice_is_close_or_beside_a_cliff(losses, seeds, cli
     assert pilot.beside_a_cliff(trials, 0.01) == cliff
 
 
-def simulate(generator, offsets, start=0.01, most_seeds=2, seeds=5):
+def simulate(generator, offsets):
     """One sweep of variants whose curves lie `offsets` above post-LN's. Gives each conclusion and true difference."""
     rows, truth = [], {}
     for variant, offset in enumerate(offsets):
@@ -82,11 +82,11 @@ def simulate(generator, offsets, start=0.01, most_seeds=2, seeds=5):
         def draw(rate, offset=offset):
             return generator.normal(*post_curve(rate)) + offset
 
-        trials = tune(draw, [start], most_seeds)
+        trials = tune(draw)
         chosen = pilot.best_rate(trials)
         truth[variant] = post_curve(chosen)[0] + offset
         runs = [("pilot", rate, 100, trial.loss) for rate, own in trials.items() for trial in own]
-        runs += [("test", chosen, seed, draw(chosen)) for seed in range(seeds)]
+        runs += [("test", chosen, seed, draw(chosen)) for seed in range(5)]
         rows += [(variant, chosen, *run) for run in runs]
     table = pd.DataFrame(rows, columns=["variant", "chosen_lr", "role", "lr", "seed", "val_loss"])
     summary = statistics.summarize(table.assign(setting="", initial_loss=5.0, status="learned"), 0)
@@ -106,7 +106,7 @@ def false_share(sweeps, offsets):
 
 def test_about_five_percent_of_sweeps_give_a_false_verdict():
     share, _ = false_share(400, [0, 0, 0, 0])
-    assert 0.01 < share <= 0.065  # One standard error is 0.011. Without the correction it is 0.12.
+    assert 0.01 < share <= 0.065  # One standard error is 0.011.
 
 
 def test_true_differences_are_found():
@@ -116,11 +116,26 @@ def test_true_differences_are_found():
     assert np.isin(large, ["better", "worse"]).mean() > 0.85
 
 
+def separated_share(start, most_seeds, sweeps):
+    """How often two variants with one curve test as different, because their pilots chose different rates."""
+    generator, separated = np.random.default_rng(0), 0
+
+    def draw(rate):
+        return generator.normal(*post_curve(rate))
+
+    for _ in range(sweeps):
+        first, second = (pilot.best_rate(tune(draw, [start], most_seeds)) for _ in range(2))
+        separated += statistics.paired_test(np.array([draw(first) - draw(second) for _ in range(5)]), 1)["p"] < 0.05
+    return separated / sweeps
+
+
+def test_a_second_pilot_seed_separates_equal_variants_less_often():
+    assert separated_share(0.0084, 2, 1000) < separated_share(0.0084, 1, 1000)
+
+
 if __name__ == "__main__":
-    print(f"A false verdict among four equal variants: {false_share(2000, [0] * 4)[0]:.1%}")
+    print(f"A false verdict among four equal variants: {false_share(400, [0] * 4)[0]:.1%}")
     for most_seeds in 1, 2, 3:
-        generator, shares = np.random.default_rng(0), []
-        for start in 0.01, 0.0084, 0.0071, 0.0059:  # Where the grid falls on the curve matters.
-            outcomes = [simulate(generator, [0, 0], start, most_seeds)[0][0] for _ in range(1000)]
-            shares.append(f"{np.isin(outcomes, ['better', 'worse']).mean():.1%} from {start}")
-        print(f"Two equal variants separated, pilot_seeds={most_seeds}: {', '.join(shares)}")
+        starts = 0.01, 0.0084, 0.0071, 0.0059  # Where the rates fall on the curve matters.
+        shares = ", ".join(f"{separated_share(start, most_seeds, 2000):.1%} from {start}" for start in starts)
+        print(f"Two equal variants separated with pilot_seeds={most_seeds}: {shares}")

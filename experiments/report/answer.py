@@ -15,20 +15,20 @@ YARDSTICKS = {
 }
 
 
-def verdicts(rows: pd.DataFrame, yardsticks: dict[str, float], margin: float) -> list[str]:
-    """`rows` are the setting's rows of the summary."""
-    if rows.empty:
-        return []
-    leader, base = rows.iloc[0], rows[rows.variant == rows.baseline]
-    sentences = [f"{leader.variant} has the lowest mean loss, {leader.loss:.3f}."]
-    if not rows.learned.any():
-        sentences = ["No variant learned."] if rows.loss.count() else []
-    elif len(base) and leader.variant != leader.baseline and base.learned.any():
-        sentences[0] += f" The baseline, {leader.baseline}, has {base.loss.iloc[0]:.3f}."
+def verdicts(rows: list[Any], yardsticks: dict[str, float], margin: float) -> list[str]:
+    """`rows` are the setting's rows of the summary, best first."""
+    sentences = []
+    if any(row.learned for row in rows):
+        sentences.append(f"{rows[0].variant} has the lowest mean loss, {rows[0].loss:.3f}.")
+        for row in rows[1:]:
+            if row.variant == row.baseline and row.learned:
+                sentences[0] += f" The baseline, {row.variant}, has {row.loss:.3f}."
+    elif any(pd.notna(row.loss) for row in rows):
+        sentences.append("No variant learned.")
     for conclusion in "better", "worse", "equal", "undecided", "failed", "untested":
-        sentences += [_verdict(row, margin) for row in rows[rows.conclusion == conclusion].itertuples()]
-    if rows.p.count():
-        sentences.append(_scope(rows))
+        sentences += [_verdict(row, margin) for row in rows if row.conclusion == conclusion]
+    if detectable := [row.detectable for row in rows if pd.notna(row.p)]:
+        sentences.append(_scope(rows, detectable))
     if known := [f"{title} {yardsticks[name]:.3f}" for name, title in YARDSTICKS.items() if name in yardsticks]:
         sentences.append(f"Yardsticks: {', '.join(known)}.")
     return sentences
@@ -44,10 +44,9 @@ def still_in_the_pilot(runs: pd.DataFrame) -> list[str]:
     return sentences
 
 
-def costs(rows: pd.DataFrame, yardsticks: dict[str, float]) -> list[str]:
+def costs(rows: list[Any], yardsticks: dict[str, float]) -> list[str]:
     """For each variant, how much its rate matters and what it costs."""
-    finished = rows[rows.errors < rows.runs]
-    parts = {row.variant: list(_facts(row, "pairs" in yardsticks)) for row in finished.itertuples()}
+    parts = {row.variant: list(_facts(row, "pairs" in yardsticks)) for row in rows if row.errors < row.runs}
     return [f"{variant} {_listed(own)}." for variant, own in parts.items() if own]
 
 
@@ -74,14 +73,14 @@ def _verdict(row: Any, margin: float) -> str:
     return f"{row.variant} is {row.conclusion} than {row.baseline} by {amount}."
 
 
-def _scope(rows: pd.DataFrame) -> str:
-    least, most = f"{rows.detectable.min():.3f}", f"{rows.detectable.max():.3f}"
+def _scope(rows: list[Any], detectable: list[float]) -> str:
+    least, most = f"{min(detectable):.3f}", f"{max(detectable):.3f}"
     reach = f"The smallest difference that could be detected is {least if least == most else f'{least} to {most}'}."
-    if not (rows.lr > 0).any():
+    if not any(row.lr for row in rows):
         return reach
-    rates = ", ".join(f"{row.variant} {row.lr:g}" for row in rows.itertuples())
-    how = "chosen on the seeds that score them" if (rows.rates > 1).any() else "given"
-    if rows.tuned.all():
+    rates = ", ".join(f"{row.variant} {row.lr:g}" for row in rows)
+    how = "chosen on the seeds that score them" if any(row.rates > 1 for row in rows) else "given"
+    if all(row.tuned for row in rows):
         how = "chosen by the pilot on seeds of its own"
     return f"These verdicts are about the rates {how}: {rates}. {reach}"
 

@@ -1,4 +1,7 @@
-"""The figures that compare variants. Panels side by side share one scale, which spans the differences that matter."""
+"""The figures that compare variants. Panels side by side share one scale, which spans the differences that matter.
+
+`most` limits the panels of a figure.
+"""
 
 import math
 import textwrap
@@ -16,14 +19,13 @@ from .statistics import cells, scored, searched_runs
 from .variants import short
 from .yardsticks import Yardsticks
 
-MOST_PANELS = 12
 AT_THE_EDGE: dict[str, Any] = {"clip_on": False, "in_layout": False}
 LOSS = "validation loss (nats)"
 
 
-def differences(summary: pd.DataFrame, styles: Styles, margin: float) -> Figure:
+def differences(summary: pd.DataFrame, styles: Styles, margin: float, most: int) -> Figure:
     """Each variant's difference from the baseline, with its interval. A hollow mark was not tested."""
-    by_setting = list(summary.groupby("setting", sort=False))[:MOST_PANELS]
+    by_setting = list(summary.groupby("setting", sort=False))[:most]
     shown = pd.concat([rows for _, rows in by_setting])
     variants, baseline = list(dict.fromkeys(shown.variant)), shown.baseline.iloc[0]
     figure, panels = grid_of_panels(len(by_setting), 1.3 + 0.36 * len(variants), sharex=True)
@@ -67,9 +69,9 @@ def _mark_difference(panel: Axes, row: Any, place: int, style: dict[str, Any], l
     panel.annotate(text, (at, place), offset, textcoords="offset points", ha=side, fontsize="small")
 
 
-def loss_against_rate(runs: pd.DataFrame, yardsticks: Yardsticks, styles: Styles) -> Figure:
+def loss_against_rate(runs: pd.DataFrame, yardsticks: Yardsticks, styles: Styles, most: int) -> Figure:
     """A panel for each setting: lines are means over seeds, faint dots single runs, and rings tested means."""
-    runs = scored(runs[runs.setting.isin(runs.setting.unique()[:MOST_PANELS])])
+    runs = scored(runs[runs.setting.isin(runs.setting.unique()[:most])])
     searched = searched_runs(runs)
     tested = cells(runs[(runs.role == "test") & (runs.lr == runs.chosen_lr)])
     means = cells(searched)
@@ -117,7 +119,9 @@ def _yardstick_lines(panel: Axes, yardsticks: dict[str, float]) -> None:
             panel.text(0.99, loss, name.replace("_", " "), transform=place, ha="right", va="bottom", color="dimgrey")
 
 
-def loss_against_numbers(summary: pd.DataFrame, runs: pd.DataFrame, styles: Styles) -> Iterator[tuple[str, Figure]]:
+def loss_against_numbers(
+    summary: pd.DataFrame, runs: pd.DataFrame, styles: Styles, most: int
+) -> Iterator[tuple[str, Figure]]:
     """For each swept number, such as depth: the loss at each variant's rate, with its spread over seeds."""
     table = summary.merge(
         runs[["setting", "variant", "setting_values", "variant_values"]].drop_duplicates(["setting", "variant"])
@@ -127,11 +131,11 @@ def loss_against_numbers(summary: pd.DataFrame, runs: pd.DataFrame, styles: Styl
     )
     for key in settings:
         rows = table.assign(x=settings[key], panel=_other_values(settings, key), line=table.variant)
-        if by_panel := _panels(rows):
+        if by_panel := _panels(rows)[:most]:
             yield key, _loss_against(key, by_panel, styles)
     for key in variants:  # The argument of an ordering or a norm.
         rows = table.assign(x=variants[key], panel=table.setting, line=_other_values(variants, key))
-        if by_panel := _panels(rows):
+        if by_panel := _panels(rows)[:most]:
             lines = sorted({line for _, own in by_panel for line in own.line})
             yield key, _loss_against(key, by_panel, styles_for(lines))
 
@@ -149,7 +153,7 @@ def _other_values(values: pd.DataFrame, key: str) -> list[str]:
 
 def _panels(rows: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
     rows = rows[[type(x) in (int, float) for x in rows.x]].astype({"x": float})
-    return [(title, own) for title, own in rows.groupby("panel", sort=False) if own.x.nunique() > 1][:MOST_PANELS]
+    return [(title, own) for title, own in rows.groupby("panel", sort=False) if own.x.nunique() > 1]
 
 
 def _loss_against(key: str, by_panel: list[tuple[str, pd.DataFrame]], styles: Styles) -> Figure:

@@ -20,6 +20,7 @@ from .study import UNPUBLISHED, Study
 
 SCOPE = "Runs this small show mechanisms and stability, not quality at scale."
 MARGIN = 0.02
+MOST_SETTINGS, SAMPLE = 12, 2  # A panel takes half a second. Of a larger sweep, figures show only a sample.
 ALSO_AS_PNG = ("differences", "loss_vs_lr")
 PRINTED_COLUMNS = ["variant", "rate", "learned", "loss", "spread", "difference", "verdict"]
 
@@ -50,7 +51,7 @@ def publish(study: Study, out: Path, margin: float | None) -> None:
         margin=margin,
         comparisons=table.p.count(),
         images=images,
-        most_panels=plots.MOST_PANELS,
+        most_panels=_panels(study),
         confirmation=commands,
         colours={variant: to_hex(style["color"]) for variant, style in styles.items()},
     )
@@ -59,19 +60,23 @@ def publish(study: Study, out: Path, margin: float | None) -> None:
     print(f"Report: {(out / 'report.html').absolute()}")
 
 
+def _panels(study: Study) -> int:
+    return MOST_SETTINGS if study.compared.setting.nunique() <= MOST_SETTINGS else SAMPLE
+
+
 def _figures(
     study: Study, table: pd.DataFrame, measured: yardsticks.Yardsticks, styles: Styles, margin: float
 ) -> Iterator[tuple[str, Figure]]:
-    runs = study.compared
+    runs, most = study.compared, _panels(study)
     if study.has_rates and len(runs):
-        yield "loss_vs_lr", plots.loss_against_rate(runs, measured, styles)
+        yield "loss_vs_lr", plots.loss_against_rate(runs, measured, styles, most)
     if table.empty:
         return
-    yield "differences", plots.differences(table, styles, margin)
-    for key, figure in plots.loss_against_numbers(table, runs, styles):
+    yield "differences", plots.differences(table, styles, margin, most)
+    for key, figure in plots.loss_against_numbers(table, runs, styles, most):
         yield "loss_vs_" + re.sub(r"[^\w.-]", "_", key), figure
     tested = statistics.tested_runs(runs).merge(table[["setting", "variant", "lr"]])
-    for number, setting in enumerate(runs.setting.unique()[:DETAILED], 1):
+    for number, setting in enumerate(runs.setting.unique()[: DETAILED if most == MOST_SETTINGS else 1], 1):
         for name, draw in ("curves", curves.training), ("blocks", curves.blocks):
             if drawn := draw(tested[tested.setting == setting], styles):
                 yield f"{name}_{number}", drawn
@@ -88,7 +93,7 @@ def _save(figure: Figure, out: Path, name: str) -> str:
 
 
 def _print(study: Study, parts: list[sections.Section], notes: list[str], commands: list[str]) -> None:
-    shown = parts[: plots.MOST_PANELS]
+    shown = parts[:MOST_SETTINGS]
     for part in shown:
         where = f", with {part.setting}" if part.setting else ""
         if part.grid:

@@ -36,23 +36,28 @@ class Section:
 
 
 def for_each_setting(study: Study, summary: pd.DataFrame, yardsticks: Yardsticks, margin: float) -> list[Section]:
-    runs = study.compared
-    searched = statistics.cells(statistics.searched_runs(runs))
-    searched["text"] = [f"{_number(cell.loss)} ({cell.learned} of {cell.runs})" for cell in searched.itertuples()]
+    runs, summary_rows = study.compared, list(summary.itertuples())
+    grids: dict[str, dict[str, dict[float, str]]] = {setting: {} for setting in runs.setting}
+    for cell in statistics.cells(statistics.searched_runs(runs)).itertuples():
+        text = f"{_number(cell.loss)} ({cell.learned} of {cell.runs})"
+        grids[cell.setting].setdefault(cell.variant, {})[cell.lr] = text
+    tested = set(zip(summary.setting, summary.variant, strict=True))
+    waiting = runs[[names not in tested for names in zip(runs.setting, runs.variant, strict=True)]]
     with_pilots, sections = set(runs.setting[runs.role == "pilot"]), []
-    for setting in runs.setting.unique():
-        rows, own = summary[summary.setting == setting], yardsticks.get(setting, {})
-        grid = searched[searched.setting == setting].pivot(index="variant", columns="lr", values="text").fillna("")
-        waiting = runs[(runs.setting == setting) & ~runs.variant.isin(rows.variant)]
+    for setting, grid in grids.items():
+        rows = [row for row in summary_rows if row.setting == setting]
+        own, rates = yardsticks.get(setting, {}), sorted({rate for cells in grid.values() for rate in cells})
         section = Section(
             setting=setting,
-            verdicts=answer.verdicts(rows, own, margin) + answer.still_in_the_pilot(waiting),
+            verdicts=answer.verdicts(rows, own, margin),
             costs=answer.costs(rows, own),
-            rows=[_row(row) for row in rows.itertuples()],
+            rows=[_row(row) for row in rows],
             grid_title=f"{'Pilot' if setting in with_pilots else 'Validation'} loss (runs that learned) by rate",
-            grid_header=["variant", *(f"{rate:g}" for rate in grid.columns)],
-            grid=grid.reset_index().to_numpy().tolist() if study.has_rates else [],
+            grid_header=["variant", *(f"{rate:g}" for rate in rates)],
+            grid=[[name, *(cells.get(rate, "") for rate in rates)] for name, cells in grid.items() if study.has_rates],
         )
+        if len(waiting):
+            section.verdicts += answer.still_in_the_pilot(waiting[waiting.setting == setting])
         sections.append(section)
     return sections
 

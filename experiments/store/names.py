@@ -3,7 +3,6 @@
 Settings are nested dictionaries here, as they are stored, and a key is written with dots.
 """
 
-import copy
 import hashlib
 import json
 import re
@@ -54,7 +53,7 @@ def tuning_name(settings: dict[str, Any]) -> str:
 
 
 def filled(settings: dict[str, Any]) -> dict[str, Any]:
-    settings = copy.deepcopy(settings)
+    settings = _copy(settings)
     for key, as_before in AS_BEFORE.items():
         section, name = _locate(settings, key)
         section.setdefault(name, as_before)
@@ -62,7 +61,7 @@ def filled(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def relevant(settings: dict[str, Any]) -> dict[str, Any]:
-    settings = copy.deepcopy(settings)
+    settings = _copy(settings)
     for key in UNNAMED:
         section, name = _locate(settings, key)
         section.pop(name, None)
@@ -78,6 +77,11 @@ def flattened(settings: dict[str, Any]) -> dict[str, Any]:
         elif value is not None:
             flat[key] = value
     return {key: json.dumps(value) if isinstance(value, (list, dict)) else value for key, value in flat.items()}
+
+
+def _copy(settings: dict[str, Any]) -> dict[str, Any]:
+    """Deep enough to add and remove keys. `deepcopy` would cost a large report seconds."""
+    return {key: dict(value) if isinstance(value, dict) else value for key, value in settings.items()}
 
 
 def _locate(settings: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
