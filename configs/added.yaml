@@ -17,7 +17,7 @@ experiment:
       positions: rotary
       rotary_base: 100.0
     optim:
-      lr: 1.0e-2
+      lr: 6.0e-3
       betas: [0.9, 0.95]
       warmup_steps: 30
       schedule: linear

@@ -13,7 +13,7 @@ from blocks.experiments.command import job
 from blocks.experiments.store.plan import Plan, Tuning, add_to_plan, read_plan
 from helpers import ADDNORM, STORED, TINY, run_addnorm
 
-COMPARE = ["experiment=compare", "hydra/launcher=basic", "out=lab"]
+COMPARE = ["experiment=compare", "hydra/launcher=basic", "optim.lr=0.01", "out=lab"]
 PAIR = [*COMPARE, "norm=layer", "compare.seeds=3"]
 # By ordering: the best rate, the loss there with four blocks, and the noise.
 CURVES = {
@@ -174,7 +174,7 @@ def test_a_users_own_compare_experiment_wins(addnorm, trained, tmp_path):
     (tmp_path / "mine/experiment").mkdir(parents=True)
     (tmp_path / "mine/experiment/compare.yaml").write_text("# @package _global_\ndefaults: [train]\nseed: 7\n")
     addnorm("-cd", "mine", "-m", *COMPARE).succeeded()
-    assert trained == [("post", 6, 0.001, 7)]
+    assert trained == [("post", 6, 0.01, 7)]
 
 
 REAL = ["experiment=compare", *TINY, "data.path=book.txt", "trainer.max_steps=40", "optim.warmup_steps=4"]
