@@ -32,7 +32,6 @@ def publish(study: Study, out: Path, margin: float | None) -> None:
     out.mkdir(parents=True, exist_ok=True)
     styles = styles_for(sorted(study.runs.variant.unique()))
     images = {name: _save(figure, out, name) for name, figure in _figures(study, table, measured, styles, margin)}
-    # After the figures, because the first release's runs.csv is what marks its figure as ours.
     for name, own, hidden in ("runs", study.runs, UNPUBLISHED), ("summary", table, summary.UNPUBLISHED):
         files.write_csv(out / f"{name}.csv", own.drop(columns=hidden).assign(lr=own.lr.where(own.lr > 0)))
     if not study.elsewhere:

@@ -34,6 +34,8 @@ REPORT_FILES = {
     "yardsticks.csv": b"setting,name,loss\n",
     **dict.fromkeys(_FIGURES, CREATOR.encode()),
 }
+# That release did not mark its figure, but drew it at an unusual 110 dots an inch. PNG counts them by the metre.
+_FIRST_RELEASES_DPI = b"pHYs" + round(110 / 0.0254).to_bytes(4)
 PLAN_START = b'{\n "format": '
 _HEADER = "# addnorm run "
 
@@ -61,10 +63,8 @@ def claim_run_folder(folder: Path, name: str, config: dict[str, Any]) -> None:
 
 def check_report_files(out: Path) -> None:
     marks = dict(REPORT_FILES)
-    header = _start(out / "runs.csv").partition(b"\n")[0]
-    from_first_release = header.startswith(marks["runs.csv"]) and header.endswith(b",setting,run")
-    if from_first_release and b"Matplotlib version" in _start(out / "loss_vs_lr.png"):
-        del marks["loss_vs_lr.png"]  # That release did not mark its figure.
+    if marks["runs.csv"] in _start(out / "runs.csv") and _FIRST_RELEASES_DPI in _start(out / "loss_vs_lr.png"):
+        del marks["loss_vs_lr.png"]
     for pattern, mark in marks.items():
         for path in out.glob(pattern):
             if _holds_something(path) and mark not in _start(path):
