@@ -21,6 +21,10 @@ pytestmark = pytest.mark.filterwarnings(
     # PyTorch's compiler, exporter and forward mode set these off themselves. We call none of them.
     "ignore:`torch.jit.script(_method)?` is deprecated",
     "ignore:`isinstance.treespec, LeafSpec.` is deprecated",
+    # Deprecated features that users still have, and that two tests call on purpose.
+    "ignore:`torch.jit.(trace|trace_method|save|load)` is deprecated",
+    "ignore:You are using the legacy TorchScript-based ONNX export",
+    "ignore:The feature will be removed:DeprecationWarning",
 )
 
 
@@ -74,7 +78,6 @@ def test_export(strict):
 
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
-@pytest.mark.filterwarnings("ignore:`torch.jit.(trace|trace_method|save|load)` is deprecated")
 def test_jit_trace():
     eager, x, saved = model(), torch.randn(4, 5, 16), io.BytesIO()
     torch.jit.save(torch.jit.trace(eager, torch.randn(2, 5, 16)), saved)
@@ -96,8 +99,6 @@ def test_fx(trace):
 
 
 @pytest.mark.parametrize("dynamo", [pytest.param(True, marks=pytest.mark.slow), False])
-@pytest.mark.filterwarnings("ignore:You are using the legacy TorchScript-based ONNX export")
-@pytest.mark.filterwarnings("ignore:The feature will be removed:DeprecationWarning:torch.onnx")
 def test_onnx(dynamo, tmp_path):
     import onnxruntime
 
