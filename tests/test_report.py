@@ -66,7 +66,7 @@ def test_a_large_sweeps_report_stays_small(tmp_path):
     assert 2 <= output.count("Caution:") <= 6
     assert "flips with model.dim for 4 of 6 pairs" in output
     assert max(len(line) for line in output.splitlines() if line.startswith("Caution")) < 500
-    assert len(pd.read_csv("sweep/summary.csv")) == 400
+    assert len(pd.read_csv(tmp_path / "sweep/summary.csv")) == 400
     assert (tmp_path / "sweep/report.html").read_text().count("<h3>") == 100
 
 
