@@ -1,8 +1,11 @@
-"""The argument checks of every public function. Kernels use raw pointers, so nothing reaches one without them."""
+"""The argument checks of every public function. The CPU operators repeat them, and these word the error."""
 
 import math
+import warnings
 from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,6 +43,53 @@ def check_tensors(x: Tensor, s: Tensor | None, weight: Tensor | None, bias: Tens
         named = {"x": x, "sublayer_output": s, "weight": weight, "bias": bias}
         found = ", ".join(f"{name} {tensor.dtype}" for name, tensor in named.items() if tensor is not None)
         raise TypeError(f"Tensors must share a dtype or mix float32 with one half type, got {found}. Use .to(dtype).")
+
+
+def check_memory(**tensors: Tensor | None) -> None:
+    """Raise if a tensor's storage was freed or cut short. Most of PyTorch's operations would crash on it."""
+    if torch.compiler.is_dynamo_compiling():
+        return
+    with untraced():
+        for name, tensor in tensors.items():
+            for stored in _stored_tensors(tensor):
+                if (size := stored.untyped_storage().nbytes()) < (needed := _bytes_needed(stored)):
+                    raise RuntimeError(f"{name} needs {needed} bytes, but its storage has {size}. Was it freed?")
+
+
+def _bytes_needed(tensor: Tensor) -> int:
+    if tensor.numel() == 0:
+        return 0
+    last = tensor.storage_offset()
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        last += (size - 1) * stride
+    return int(last + 1) * tensor.element_size()
+
+
+def _stored_tensors(tensor: Any) -> list[Tensor]:
+    """The tensors that hold this one's values: torch.func's tensors and subclasses such as DTensor wrap others."""
+    if not isinstance(tensor, Tensor):
+        return []
+    if hasattr(tensor, "__tensor_flatten__"):
+        return [stored for name in tensor.__tensor_flatten__()[0] for stored in _stored_tensors(getattr(tensor, name))]
+    tensor = torch.func.debug_unwrap(tensor)
+    return [tensor] if has_memory(tensor) else []
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Sparse, batched and fake tensors have none."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    try:
+        return tensor.untyped_storage() is not None
+    except RuntimeError:
+        return False
+
+
+def untraced() -> AbstractContextManager[Any]:
+    """For checks: in `torch.jit.trace` sizes are tensors, and comparing them warns."""
+    if torch.jit.is_tracing():
+        return warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning)
+    return nullcontext()
 
 
 def check_eps(eps: float) -> float:

@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .checks import BACKENDS, check_choice, check_count, check_eps, not_a_tensor
-from .functional import normalize
+from .checks import BACKENDS, check_choice, check_count, check_eps, check_memory, not_a_tensor
+from .interop import whole_features
+from .kernels.choice import normalize
+
+torch.fx.wrap("normalize")
 
 
 class _Norm:
@@ -33,7 +36,10 @@ class _Norm:
         super().__setattr__(name, value)
 
     def _normalize(self, x: Tensor, s: Tensor | None, bias: Tensor | None, center: bool) -> Tensor:
-        return _normalize_axes(self.normalized_shape, x, s, self.weight, bias, self.eps, center, self.backend)
+        shape, weight = self.normalized_shape, self.weight
+        if len(shape) == 1 and weight is not None:  # The weight's shape is the check.
+            return normalize(x, s, weight, bias, self.eps, center, self.backend)[0]
+        return _normalize_axes(shape, x, s, weight, bias, self.eps, center, self.backend)
 
 
 class LayerNorm(_Norm, nn.LayerNorm):
@@ -138,7 +144,7 @@ def _as_shape(normalized_shape: int | Sequence[int]) -> list[int]:
     return shape
 
 
-@torch.fx.wrap
+@torch.fx.wrap  # Pickled FX graphs call it by this name, with the arguments in this order.
 def _normalize_axes(
     shape: tuple[int, ...],
     x: Tensor,
@@ -150,8 +156,6 @@ def _normalize_axes(
     backend: str,
 ) -> Tensor:
     axes = len(shape)
-    if axes == 1 and weight is not None:  # The weight's shape is the check.
-        return normalize(x, s, weight, bias, eps, center, backend, False)[0]
     for name, tensor in {"x": x, "sublayer_output": x if s is None else s}.items():
         if not isinstance(tensor, Tensor):
             raise not_a_tensor(name, tensor)
@@ -160,7 +164,13 @@ def _normalize_axes(
             if trailing != tuple(shape):
                 raise ValueError(f"The last axes of {name} must be {tuple(shape)}, got {trailing}. Features go last.")
     if axes == 1:
-        return normalize(x, s, weight, bias, eps, center, backend, False)[0]
-    s, weight, bias = (None if tensor is None else tensor.flatten(-axes) for tensor in (s, weight, bias))
-    y = normalize(x.flatten(-axes), s, weight, bias, eps, center, backend, False)[0]
-    return y.unflatten(-1, shape)
+        return normalize(x, s, weight, bias, eps, center, backend)[0]
+    x, s, weight, bias = (_flatten(tensor, axes) for tensor in (x, s, weight, bias))
+    return normalize(x, s, weight, bias, eps, center, backend)[0].unflatten(-1, shape)
+
+
+def _flatten(tensor: Any, axes: int) -> Any:
+    if tensor is None:
+        return None
+    check_memory(tensor=tensor)
+    return whole_features(tensor, axes).flatten(-axes)

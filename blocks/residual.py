@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from .checks import BACKENDS, check_choice, check_count, check_eps, check_tensors, not_a_tensor
 from .norms import DynamicTanh, LayerNorm, PostNormResidual, PostRMSResidual, RMSNorm
@@ -67,43 +68,70 @@ class SublayerWrapper(nn.Module):
         for weight in weights:
             weight.mul_(self.ordering.init_scale)
 
-    def forward(self, x: Tensor, sublayer: Tensor | Callable[[Tensor], Any], *, gate: Tensor | None = None) -> Any:
+    def forward(self, x: Tensor, sublayer: Tensor | Callable[..., Any], *, gate: Tensor | None = None) -> Any:
         """`sublayer` is a callable of one tensor, or its precomputed output. `gate` replaces the wrapper's own.
 
         If the callable returns a tuple, the residual applies to its first item and the rest pass through.
         """
-        terms = self.ordering
+        terms, norm_in, norm_out = self.ordering, self.norm_in, self.norm_out
+        inner = x
         if callable(sublayer):
-            inner = x if self.norm_in is None else self.norm_in(x)
-            result = sublayer(inner if terms.input_scale == 1 else inner * terms.input_scale)
-        elif self.norm_in is None and terms.input_scale == 1:
-            result = sublayer
+            inner = x if norm_in is None else norm_in(x)
+            inner = inner if terms.input_scale == 1 else inner * terms.input_scale
+        if callable(sublayer) and not isinstance(sublayer, Proxy):
+            result = sublayer(inner)
         else:
-            raise ValueError(
-                "This ordering normalizes or scales the sublayer's input, so it cannot use a precomputed output. "
-                "Pass the sublayer itself: wrapper(x, sublayer)."
-            )
-        branch = result[0] if isinstance(result, tuple) else result
-        if not isinstance(branch, Tensor):
-            raise not_a_tensor("The sublayer's output", branch)
-        fuses = isinstance(self.norm_out, (PostNormResidual, PostRMSResidual))
-        if not (fuses or torch.jit.is_tracing() or branch.is_nested):  # `x + branch` would broadcast.
-            check_tensors(x, branch, None, None)
+            result = _result_of(sublayer, inner, input_is_x=norm_in is None and terms.input_scale == 1)
+        fuses = isinstance(norm_out, (PostNormResidual, PostRMSResidual))
+        branch = _branch_of(result, x, check_shape=not fuses)
         if self.norm_branch is not None:
             branch = self.norm_branch(branch)
         if self.dropout is not None:
             branch = self.dropout(branch)
-        if (gate := self.gate if gate is None else gate) is not None:
-            branch = gate.to(branch.dtype) * branch
+        branch = _gated(branch, gate, self.gate)
         if terms.residual_scale != 1:
             x = terms.residual_scale * x
-        if self.norm_out is None:
+        if norm_out is None:
             y = x + branch
         elif fuses:
-            y = self.norm_out(x, branch)
+            y = norm_out(x, branch)
         else:
-            y = self.norm_out(x + branch)
-        return (y, *result[1:]) if isinstance(result, tuple) else y
+            y = norm_out(x + branch)
+        return _in_place_of_branch(result, y)
+
+
+# These four depend on what a value turns out to be, so `symbolic_trace` records them as calls.
+@torch.fx.wrap
+def _result_of(sublayer: Any, inner: Tensor, input_is_x: bool) -> Any:
+    if callable(sublayer):
+        return sublayer(inner)
+    if not input_is_x:
+        raise ValueError(
+            "This ordering normalizes or scales the sublayer's input, so it cannot use a precomputed output. "
+            "Pass the sublayer itself: wrapper(x, sublayer)."
+        )
+    return sublayer
+
+
+@torch.fx.wrap
+def _branch_of(result: Any, x: Tensor, check_shape: bool) -> Tensor:
+    branch = result[0] if isinstance(result, tuple) else result
+    if not isinstance(branch, Tensor):
+        raise not_a_tensor("The sublayer's output", branch)
+    if check_shape and not (torch.jit.is_tracing() or branch.is_nested):  # `x + branch` would broadcast.
+        check_tensors(x, branch, None, None)
+    return branch
+
+
+@torch.fx.wrap
+def _gated(branch: Tensor, given: Tensor | None, own: Tensor | None) -> Tensor:
+    gate = own if given is None else given
+    return branch if gate is None else gate.to(branch.dtype) * branch
+
+
+@torch.fx.wrap
+def _in_place_of_branch(result: Any, y: Tensor) -> Any:
+    return (y, *result[1:]) if isinstance(result, tuple) else y
 
 
 def final_norm(

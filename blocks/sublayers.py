@@ -21,6 +21,7 @@ class SwiGLU(nn.Module):
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": nn.ReLU, "gelu": nn.GELU, "swiglu": SwiGLU}
 
 
+@torch.fx.wrap
 def rotate(query: Tensor, key: Tensor, base: float) -> tuple[Tensor, Tensor]:
     """Rotary positions (arXiv 2104.09864) for [..., tokens, heads, d].
 
@@ -81,17 +82,25 @@ class SelfAttention(nn.Module):
         self.key_norm = head_norm() if head_norm else None
 
     def forward(self, x: Tensor, padding_mask: Tensor | None = None) -> Tensor:
-        query, key, value = (part.unflatten(-1, (self.heads, -1)) for part in self.qkv(x).chunk(3, -1))
+        query, key, value = self.qkv(x).chunk(3, -1)
+        query, key, value = (part.unflatten(-1, (self.heads, -1)) for part in (query, key, value))
         if self.query_norm is not None and self.key_norm is not None:
             query, key = self.query_norm(query), self.key_norm(key)
         if self.rotary_base is not None:
             query, key = rotate(query, key, self.rotary_base)
-        visible = None if padding_mask is None else ~padding_mask[..., None, None, :]
-        if visible is not None and self.causal:
-            visible = visible & visible.new_ones(x.shape[-2], x.shape[-2]).tril()
         query, key, value = (part.transpose(-3, -2) for part in (query, key, value))
-        mixed = F.scaled_dot_product_attention(query, key, value, visible, is_causal=self.causal and visible is None)
+        mixed = _attend(query, key, value, padding_mask, self.causal)
         return self.output(mixed.transpose(-3, -2).flatten(-2))
+
+
+@torch.fx.wrap
+def _attend(query: Tensor, key: Tensor, value: Tensor, padding_mask: Tensor | None, causal: bool) -> Tensor:
+    if padding_mask is None:
+        return F.scaled_dot_product_attention(query, key, value, is_causal=causal)
+    visible = ~padding_mask[..., None, None, :]
+    if causal:
+        visible = visible & visible.new_ones(query.shape[-2], query.shape[-2]).tril()
+    return F.scaled_dot_product_attention(query, key, value, visible)
 
 
 class FeedForward(nn.Module):

@@ -77,10 +77,9 @@ class TransformerBlock(nn.Module):
         if self.gate is not None and (start := self.attention_residual.ordering.gate) is not None:
             nn.init.constant_(self.gate, start)
 
-    def forward(self, x: Tensor, *, padding_mask: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, padding_mask: Tensor | None = None) -> Tensor:
         """`padding_mask` is [batch, tokens], True at padding."""
-        if not torch.jit.is_tracing():
-            _check_input(x, padding_mask, self.dim)
+        _check_input(x, padding_mask, self.dim)
         x = self.attention_residual(x, lambda inner: self.attention(inner, padding_mask), gate=self.gate)
         return self.feed_forward_residual(x, self.feed_forward, gate=self.gate)
 
@@ -108,7 +107,7 @@ class TransformerStack(nn.Module):
         norm_options = {name: options[name] for name in options.keys() & {"eps", "bias", "backend", "device", "dtype"}}
         self.final_norm = final_norm(dim, ordering, norm, depth=depth, **norm_options)
 
-    def forward(self, x: Tensor, *, padding_mask: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, padding_mask: Tensor | None = None) -> Tensor:
         for block in self.blocks:
             x = block(x, padding_mask=padding_mask)
         return self.final_norm(x)
@@ -122,7 +121,10 @@ def _check_rotary(positions: str, base: float, head_dim: int) -> None:
         raise ValueError(f"rotary_base must be finite and at least 1, got {base!r}.")
 
 
+@torch.fx.wrap
 def _check_input(x: Tensor, padding_mask: Tensor | None, dim: int) -> None:
+    if torch.jit.is_tracing():  # Sizes are tensors there, and comparing them warns.
+        return
     if not isinstance(x, Tensor):
         raise not_a_tensor("x", x)
     if x.dim() < 2 or x.shape[-1] != dim:

@@ -8,8 +8,7 @@ import pytest
 import torch
 from helpers import STORED, Backend, Finished
 from hypothesis import HealthCheck, settings
-
-from blocks.kernels import eligibility
+from rerouting import through_triton, without_a_kernel
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -68,6 +67,7 @@ def lab(tmp_path):
     params=[
         "reference",
         "fused",
+        "portable",
         pytest.param("interpreted", marks=pytest.mark.triton),
         pytest.param("cuda", marks=pytest.mark.gpu),
     ]
@@ -81,26 +81,8 @@ def backend(request, monkeypatch):
     if request.param == "interpreted":
         if torch.cuda.is_available():
             pytest.skip("the kernels run on the GPU instead")
-        monkeypatch.setitem(eligibility.MODULES, "cpu", "cuda")
-        round_bfloat16_to_nearest(monkeypatch)
-    eligibility.kernels_for.cache_clear()
+        through_triton(monkeypatch)
+    if request.param == "portable":
+        without_a_kernel(monkeypatch)
     with numpy.errstate(over="ignore", invalid="ignore"):  # The interpreter computes with NumPy.
         yield Backend(request.param)
-    eligibility.kernels_for.cache_clear()
-
-
-def round_bfloat16_to_nearest(monkeypatch):
-    """The interpreter truncates where a GPU rounds. Correcting it lets the same tolerances hold for both."""
-    from triton.language import bfloat16, float32
-    from triton.runtime import interpreter
-
-    original = interpreter._convert_float
-
-    def convert(values, source, target, rounding):
-        if (source, target) == (float32, bfloat16):
-            return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
-        if (source, target) == (bfloat16, float32):
-            return torch.tensor(values).view(torch.bfloat16).float().view(torch.uint32).numpy()
-        return original(values, source, target, rounding)
-
-    monkeypatch.setattr(interpreter, "_convert_float", convert)

@@ -81,7 +81,7 @@ class Backend:
         def call(*arguments, **options):
             device = "cuda" if self.name == "cuda" else "cpu"
             arguments = [value.to(device) if isinstance(value, torch.Tensor) else value for value in arguments]
-            backend = "reference" if self.name == "reference" else "fused"
+            backend = {"reference": "reference", "portable": "auto"}.get(self.name, "fused")
             result = getattr(blocks, function)(*arguments, **options, backend=backend)
             return tuple(tensor.cpu() for tensor in result) if isinstance(result, tuple) else result.cpu()
 
@@ -121,14 +121,22 @@ def randomize(module):
 @contextlib.contextmanager
 def kernel_calls():
     """The CPU kernel's launches, in order. A right answer alone could also come from the reference."""
-    from blocks.kernels import cpu
+    from blocks.kernels import operators
 
     calls = []
 
-    def noting(kernel):
-        return lambda *arguments: calls.append(kernel.__name__) or kernel(*arguments)
+    def noting(name, direction):
+        operator = getattr(operators, name)
 
-    with patch.object(cpu, "forward", noting(cpu.forward)), patch.object(cpu, "backward", noting(cpu.backward)):
+        def call(*arguments):
+            results = operator(*arguments)
+            if (results if name == "norm" else results[0]) is not None:
+                calls.append(direction)
+            return results
+
+        return patch.object(operators, name, call)
+
+    with noting("norm", "forward"), noting("add_norm", "forward"), noting("backward", "backward"):
         yield calls
 
 

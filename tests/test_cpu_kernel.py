@@ -1,6 +1,7 @@
 """What is particular to the CPU kernel: its bits, its threads, its cache and its targets."""
 
 import concurrent.futures
+import contextlib
 import ctypes
 import threading
 
@@ -10,7 +11,7 @@ from helpers import ROOT, every_dtype, finish, inputs, oracle, run_python, start
 from torch.testing import assert_close
 
 import blocks
-from blocks.kernels import cpu, cpu_runtime
+from blocks.kernels import cpu, devices
 
 CHECK = """
 import sys, torch, blocks
@@ -33,44 +34,77 @@ def results(tensors):
     return with_gradients(blocks.post_norm_residual(*tensors, backend="fused"), tensors)
 
 
-@pytest.fixture
-def teams(monkeypatch):
-    """For each launch on PyTorch's threads, the threads that took part."""
-    parallel_for, found = cpu_runtime._find_parallel_for(), []
+@contextlib.contextmanager
+def watched_threads():
+    """The thread of each share of the work, for the forward and the backward kernels that are compiled by now."""
+    shares = {cpu.operators.FORWARD: [], cpu.operators.BACKWARD: [], cpu.operators.ADD_UP: []}
     signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
-    def watched(begin, end, grain, kernel, args):
-        found.append(team := set())
-        share = signature(lambda *arguments: (team.add(threading.get_ident()), signature(kernel.value)(*arguments))[1])
-        return parallel_for(begin, end, grain, share, args)
+    def watching(kind, kernel):
+        return signature(lambda *arguments: (shares[kind].append(threading.get_ident()), kernel(*arguments))[1])
 
-    monkeypatch.setattr(cpu_runtime, "_find_parallel_for", lambda: parallel_for and watched)
-    for plan in "_plan_forward", "_plan_backward":
-        monkeypatch.setattr(cpu, plan, getattr(cpu, plan).__wrapped__)
+    table = {slot: address for slot, address in enumerate(cpu._table) if address}
+    watchers = {slot: watching(slot % 3, signature(address)) for slot, address in table.items()}
+    for slot, watcher in watchers.items():
+        cpu._table[slot] = ctypes.cast(watcher, ctypes.c_void_p).value
+    try:
+        yield shares[cpu.operators.FORWARD], shares[cpu.operators.BACKWARD]
+    finally:
+        for slot, address in table.items():
+            cpu._table[slot] = address
+
+
+@pytest.fixture
+def two_threads():
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
-    yield found
+    yield
     torch.set_num_threads(threads)
 
 
 @every_dtype
-def test_every_thread_count_gives_the_same_bits(dtype, teams):
-    tensors, runs = inputs(1001, 1100, dtype=dtype), []
+@pytest.mark.parametrize("shape", [(1001, 1100), (9001, 20)])
+def test_every_thread_count_gives_the_same_bits(dtype, shape, two_threads):
+    tensors = inputs(*shape, dtype=dtype)
+    expected = results(tensors)
     for threads in 1, 2, 5:
         torch.set_num_threads(threads)
-        runs.append(results(tensors))
-        forward, backward, _ = teams
-        assert len(forward) == len(backward) == threads
-        teams.clear()
-    assert_close(runs[1:], [runs[0]] * 2, rtol=0, atol=0)
+        with watched_threads() as (forward, backward):
+            assert_close(results(tensors), expected, rtol=0, atol=0)
+        assert len(set(forward)) == len(set(backward)) == threads
 
 
 @every_dtype
 @pytest.mark.parametrize("width", [8, 50, 768])
 def test_a_token_is_the_same_in_any_batch(dtype, width):
-    x, s, weight, bias = inputs(33, width, dtype=dtype)
-    alone = [blocks.post_norm_residual(a.clone(), b.clone(), weight, bias) for a, b in zip(x, s, strict=True)]
-    assert torch.equal(torch.stack(alone), blocks.post_norm_residual(x, s, weight, bias))
+    """Tokens are measured in groups, so some here need a second look while their neighbours do not."""
+    (x, s, weight, bias), upstream = inputs(33, width, dtype=dtype), torch.randn(33, width).to(dtype)
+    with torch.no_grad():
+        x[1] += 300
+        x[4] *= torch.finfo(dtype).max / 8
+        x[10], s[10] = torch.finfo(dtype).max / 3, 0
+        x[11, 0], x[20, 1] = torch.nan, torch.inf
+
+    def output_and_gradient(x, s, upstream):
+        y = blocks.post_norm_residual(x, s, weight, bias)
+        return torch.cat([y, *torch.autograd.grad(y, x, upstream)], -1)
+
+    alone = [output_and_gradient(*token) for token in zip(x, s, upstream, strict=True)]
+    assert_close(torch.stack(alone), output_and_gradient(x, s, upstream), rtol=0, atol=0, equal_nan=True)
+
+
+@every_dtype
+def test_every_tail_reads_nothing_past_its_token(dtype):
+    for width in range(1, 67):
+        memory = torch.full((4, 3 * width + 40), torch.nan, dtype=dtype)
+        memory[:, :width], memory[:2, : 3 * width] = torch.randn(4, width), torch.randn(2, 3 * width)
+        tensors = [*memory[:2, : 3 * width].unflatten(1, (3, width)), *memory[2:, :width]]
+        tensors = [tensor.detach().requires_grad_() for tensor in tensors]
+        expected = with_gradients(blocks.post_norm_residual(*tensors, backend="reference"), tensors)
+        tolerance = 200 * torch.finfo(dtype).eps if dtype.itemsize > 2 else 2 * torch.finfo(dtype).eps
+        assert_close(
+            results(tensors), expected, rtol=tolerance, atol=tolerance * expected[1].abs().max().clamp(1).item()
+        )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -102,19 +136,8 @@ def test_tensors_changed_after_the_forward_pass_are_checked_again():
 def test_parameters_narrowed_before_the_backward_pass_get_gradients_of_their_size():
     x, _, weight, _ = inputs(4, 768)
     upstream = torch.randn(4, 768)
-    _, _, grad_bias = cpu.backward(x, upstream, None, weight.bfloat16(), 1e-5, True, True, True)
+    _, _, grad_bias = devices.run("backward", "fused", x, upstream, None, weight.bfloat16(), 1e-5, True, True, True)
     assert_close(grad_bias, upstream.sum(0).bfloat16())
-
-
-def test_without_numba_only_the_fused_backend_fails():
-    code = """
-    import sys, pytest, torch, blocks
-    sys.modules["numba"] = None
-    print(blocks.layer_norm(torch.tensor([1.0, 3.0]), None, None))
-    with pytest.raises(ValueError, match="does not import"):
-        blocks.layer_norm(torch.ones(2), None, None, backend="fused")
-    """
-    assert "[-1.0000,  1.0000]" in run_python(code)
 
 
 def test_lazy_negations_and_zeros_are_not_read_as_memory():
@@ -125,23 +148,27 @@ def test_lazy_negations_and_zeros_are_not_read_as_memory():
     )
 
 
-def test_python_threads(teams):
+def test_python_threads(two_threads):
     work, together = [inputs(200, 300) for _ in range(8)], threading.Barrier(4, timeout=120)
+    expected = [results(tensors) for tensors in work]
 
     def at_once(tensors):
         together.wait()
         return results(tensors)
 
-    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+    with watched_threads() as (forward, backward), concurrent.futures.ThreadPoolExecutor(4) as pool:
         found = list(pool.map(at_once, work))
-    assert [len(team) for team in teams] == [2] * 16
-    assert_close(found, [results(tensors) for tensors in work], rtol=0, atol=0)
+    assert len(forward) == len(backward) == 16
+    assert len(set(forward)) == 8
+    assert_close(found, expected, rtol=0, atol=0)
 
 
-def test_forked_loader_workers(teams):
+def test_forked_loader_workers(two_threads):
     x = torch.randn(4, 300, 300)
     expected = blocks.layer_norm(x, None, None)
-    assert [len(team) for team in teams] == [2]  # The parent's threads are running before the fork.
+    with watched_threads() as (forward, _):
+        blocks.layer_norm(x, None, None)
+    assert len(set(forward)) == 2  # The parent's threads are running before the fork.
     loader = torch.utils.data.DataLoader(
         x,
         num_workers=2,
@@ -150,14 +177,6 @@ def test_forked_loader_workers(teams):
         collate_fn=lambda batch: blocks.layer_norm(batch[0], None, None, backend="fused"),
     )
     assert torch.equal(torch.stack(list(loader)), expected)
-
-
-def test_without_the_thread_entry_point(monkeypatch, teams):
-    tensors = inputs(300, 300)
-    expected = results(tensors)
-    monkeypatch.setattr(cpu_runtime, "_find_parallel_for", lambda: None)
-    assert_close(results(tensors), expected, rtol=0, atol=0)
-    assert [len(team) for team in teams] == [2, 2]
 
 
 def test_import_loads_torch_alone():
@@ -172,6 +191,48 @@ def test_without_a_writable_cache(tmp_path):
     (tmp_path / "file").touch()
     locators = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator"}
     run_python(CHECK, "float32", NUMBA_CACHE_DIR=str(tmp_path / "file" / "cache"), **locators)
+
+
+@pytest.mark.slow
+def test_a_damaged_cache_is_compiled_again_and_mended(tmp_path):
+    def compiled_again():
+        log = run_python(CHECK, "float32", NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1")
+        return log.count("data saved")
+
+    assert compiled_again() == 5
+    damages = {
+        "passes.forward*.nbi": lambda data: b"",
+        "passes.backward*.nbc": lambda data: data[: len(data) // 2],
+        "*operator_forward*.nbc": lambda data: data[:1024] + bytes(4096) + data[5120:],
+        "add_up*.sha256": lambda data: b"\xff",
+    }
+    for pattern, damage in damages.items():
+        (path,) = tmp_path.rglob(pattern)
+        path.write_bytes(damage(path.read_bytes()))
+    assert compiled_again() == 4
+    assert compiled_again() == 0
+
+
+@pytest.mark.slow
+def test_first_calls_at_once_a_fork_among_them_and_calls_at_exit(tmp_path):
+    code = """
+    import atexit, os, threading, time, torch, blocks
+    torch.set_num_threads(1)
+    def call(who):
+        y = blocks.layer_norm(torch.tensor([1.0, 3.0]), None, None, backend="fused")
+        os.write(1, f"{who} {y.round().tolist()}\\n".encode())
+    atexit.register(call, "exit")
+    threads = [threading.Thread(target=call, args=["thread"]) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    time.sleep(1)
+    if not os.fork():
+        call("child")
+        os._exit(0)
+    assert os.wait()[1] == 0
+    """
+    lines = run_python(code, NUMBA_CACHE_DIR=str(tmp_path), PYTHONWARNINGS="ignore::DeprecationWarning").splitlines()
+    assert sorted(lines) == [f"{who} [-1.0, 1.0]" for who in ("child", "exit", "thread", "thread", "thread")]
 
 
 @pytest.mark.slow
@@ -190,7 +251,7 @@ def test_other_processors(name, features):
     if features and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         pytest.skip("this machine cannot run AVX2 code")
     files = [ROOT / "tests" / file for file in ("test_accuracy.py", "test_functional.py", "test_cpu_kernel.py")]
-    selection = "(fused and not mixed) or every_half_value or same_bits or any_batch"
+    selection = "(fused and not mixed) or every_half_value or same_bits or any_batch or every_tail"
     code = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
     assert " passed" in run_python(
         code, "-q", "-k", selection, *files, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features

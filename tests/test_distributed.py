@@ -25,6 +25,28 @@ def check_data_parallel(wrap, whole):
     assert_close([whole(p.grad) for p in shared.parameters()], [p.grad for p in alone.parameters()])
 
 
+def check_split_features(mesh):
+    """Each rank gets the whole result, as from PyTorch's norms."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module, distribute_tensor
+
+    x, upstream = torch.randn(2, 4, 6, 16)
+    spreads = [distribute_tensor(x, mesh, [Shard(axis)]) for axis in (2, -1, 1)]
+    spreads.append(DTensor.from_local(x / 2, mesh, [Partial()]))
+    for name, shape in ("LayerNorm", 16), ("RMSNorm", 16), ("LayerNorm", (6, 16)):
+        theirs, ours = randomize(getattr(torch.nn, name)(shape)), getattr(blocks, name)(shape)
+        ours.load_state_dict(theirs.state_dict())
+        distribute_module(ours, mesh)
+        whole = x.clone().requires_grad_()
+        expected = theirs(whole)
+        gradients = torch.autograd.grad(expected, [whole, theirs.weight], upstream)
+        for spread in spreads if shape != 16 else spreads[:2] + spreads[3:]:
+            y = ours(spread.requires_grad_())
+            assert y.placements == (Replicate(),)
+            assert_close(y.to_local(), expected)
+            found = torch.autograd.grad(y, [spread, ours.weight], distribute_tensor(upstream, mesh, [Shard(2)]))
+            assert_close([gradient.full_tensor() for gradient in found], list(gradients))
+
+
 def check_rank(rank, store):
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
@@ -52,6 +74,7 @@ def check_rank(rank, store):
         assert_close(
             [t.full_tensor() for t in (y, *gradients)], [expected, *torch.autograd.grad(expected, tensors, upstream)]
         )
+    check_split_features(mesh)
     distributed.barrier()
     distributed.destroy_process_group()
     print("checked")

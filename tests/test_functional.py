@@ -35,7 +35,7 @@ def test_shape_and_dtype_are_kept_and_inputs_untouched(backend, dtype, shape):
     assert_close([*tensors, upstream], before, **EXACT)
 
 
-def test_other_devices_take_the_reference():
+def test_a_device_without_a_kernel():
     x = torch.empty(2, 4, device="meta")
     assert blocks.layer_norm(x, None, None).device == x.device
 
@@ -122,6 +122,15 @@ def test_add_norm_has_gradients_through_both_results(backend, center):
     y, z = backend.add_norm(*tensors, center=center)
     expected = oracle(x, s, weight, bias, center=center) * (x + s)
     assert_close(with_gradients(y * z, tensors), with_gradients(expected, tensors))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_an_upstream_gradient_of_lazy_zeros(backend, create_graph):
+    tensors = inputs(3, 5)
+    gradients = torch.autograd.grad(
+        backend.post_norm_residual(*tensors).sgn().sum(), tensors, create_graph=create_graph
+    )
+    assert not any(gradient.any() for gradient in gradients)
 
 
 @every_dtype

@@ -133,7 +133,15 @@ def test_the_toy_runs_again_in_its_folder(addnorm, lab):
 @pytest.mark.parametrize("options, name", RECORD["names"].items())
 def test_each_experiment_keeps_its_run_names(options, name, monkeypatch):
     monkeypatch.chdir(STORED)
-    assert run_name(*options.split()) == name
+    # The full grid has grown, and another grid is another run.
+    first_grid = "benchmark.shapes=[[1,768],[768,128],[512,768],[4096,768],[4096,4096],[2048,1000],[4096,200]]"
+    assert run_name(*options.replace("benchmark=full", f"benchmark=full {first_grid}").split()) == name
+
+
+def test_a_pickled_fx_graph():
+    stored = torch.load(STORED / "traced.pt", weights_only=False)
+    assert "_normalize_axes(" in stored["module"].code and "functional_normalize(" in stored["module"].code
+    assert_close(stored["module"](stored["x"]), stored["output"], rtol=0, atol=OUTPUT_TOLERANCE)
 
 
 @pytest.mark.parametrize("kind", kinds.format1())

@@ -1,6 +1,8 @@
 """PyTorch's features, with the default back end."""
 
+import contextlib
 import copy
+import functools
 import io
 import pickle
 
@@ -11,7 +13,8 @@ from torch import func, nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import blocks
 
@@ -70,17 +73,32 @@ def test_the_fused_backend_runs_between_compiled_graphs():
     assert_close(with_gradients(compiled(*tensors), tensors), with_gradients(oracle(*tensors) * 2, tensors))
 
 
+@pytest.mark.parametrize("backend", ["fused", "auto"])
+def test_a_compiled_function_calls_backward_after_the_kernel(backend):
+    torch.compiler.reset()
+    tensors = inputs(4, 16)
+    norm = functools.partial(blocks.post_norm_residual, backend=backend)
+    norm = torch.compiler.disable(norm) if backend == "auto" else norm
+    with kernel_calls() as calls:
+        torch.compile(lambda: norm(*tensors).sin().sum().backward(), backend="aot_eager")()
+    assert calls == ["forward", "backward"]
+    assert_close([tensor.grad for tensor in tensors], list(torch.autograd.grad(oracle(*tensors).sin().sum(), tensors)))
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(strict):
     eager, x = model(), torch.randn(4, 5, 16)
     program = torch.export.export(eager, (x[:2],), dynamic_shapes=[{0: torch.export.Dim("batch")}], strict=strict)
     assert_close(program.module()(x), eager(x))
+    assert "ops.addnorm" not in program.graph_module.code
 
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 def test_jit_trace():
     eager, x, saved = model(), torch.randn(4, 5, 16), io.BytesIO()
-    torch.jit.save(torch.jit.trace(eager, torch.randn(2, 5, 16)), saved)
+    eager(x)  # The kernels are ready, and must still stay out of the trace.
+    torch.jit.save(traced := torch.jit.trace(eager, torch.randn(2, 5, 16)), saved)
+    assert "addnorm::" not in str(traced.inlined_graph)
     assert_close(torch.jit.load(io.BytesIO(saved.getvalue()))(x), eager(x))
 
 
@@ -95,17 +113,70 @@ def test_jit_trace():
 )
 def test_fx(trace):
     eager, x = randomize(nn.Sequential(blocks.LayerNorm(8), blocks.RMSNorm((3, 8)))), torch.randn(2, 3, 8)
-    assert_close(trace(eager, torch.randn_like(x))(x), eager(x))
+    expected, traced = eager(x), trace(eager, torch.randn_like(x))
+    assert_close(traced(x), expected)
+    assert "ops.addnorm" not in traced.code
 
 
-@pytest.mark.parametrize("dynamo", [pytest.param(True, marks=pytest.mark.slow), False])
-def test_onnx(dynamo, tmp_path):
+@pytest.mark.parametrize("ordering", ORDERINGS)
+def test_symbolic_trace_of_the_block_and_the_stack(ordering):
+    options = {"causal": True, "qk_norm": True, "positions": "rotary", "activation": "swiglu"}
+    stack = randomize(blocks.TransformerStack(16, 2, 4, ordering, **options))
+    x, mask = torch.randn(2, 5, 16), torch.tensor([[False] * 5, [False] * 3 + [True] * 2])
+    assert not torch.equal(stack(x, mask), stack(x))
+    for module in stack, stack.blocks[0]:
+        traced = torch.fx.symbolic_trace(module)
+        assert torch.equal(traced(x), module(x))
+        assert torch.equal(traced(x, mask), module(x, padding_mask=mask))
+        with pytest.raises(TypeError, match="padding_mask must be bool"):
+            traced(x, mask.long())
+
+
+@pytest.mark.parametrize("ordering", ["post", "pre", "rezero"])
+def test_symbolic_trace_of_the_wrapper(ordering):
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention, self.wrapper = nn.MultiheadAttention(8, 2), blocks.SublayerWrapper(8, ordering)
+
+        def forward(self, x):
+            return self.wrapper(x, lambda h: self.attention(h, h, h))
+
+    layer, (x, s) = randomize(Layer()), torch.randn(2, 3, 8)
+    assert_close(torch.fx.symbolic_trace(layer)(x), layer(x), rtol=0, atol=0)
+    traced = torch.fx.symbolic_trace(layer.wrapper)
+    assert torch.equal(traced(x, torch.sin), layer.wrapper(x, torch.sin))
+    if ordering == "pre":
+        with pytest.raises(ValueError, match="precomputed"):
+            traced(x, s)
+    else:
+        assert torch.equal(traced(x, s), layer.wrapper(x, s))
+
+
+@pytest.mark.parametrize(
+    "dynamo, opset, backend, layer_norms, rms_norms",
+    [
+        (False, 17, "auto", 3, 0),
+        (False, 17, "reference", 0, 0),
+        pytest.param(True, 18, "auto", 3, 0, marks=pytest.mark.slow),
+        pytest.param(True, 23, "auto", 3, 2, marks=pytest.mark.slow),
+        pytest.param(True, 23, "reference", 0, 0, marks=pytest.mark.slow),
+    ],
+)
+def test_onnx(dynamo, opset, backend, layer_norms, rms_norms, tmp_path):
+    import onnx
     import onnxruntime
 
-    eager, x = model(), torch.randn(2, 5, 16)
-    torch.onnx.export(eager, (torch.randn_like(x),), tmp_path / "model.onnx", input_names=["x"], dynamo=dynamo)
-    (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy()})
+    eager, x, path = model(), torch.randn(2, 5, 16), tmp_path / "model.onnx"
+    for module in eager.modules():
+        module.backend = backend
+    torch.onnx.export(eager, (torch.randn_like(x),), path, input_names=["x"], dynamo=dynamo, opset_version=opset)
+    (found,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
     assert_close(torch.from_numpy(found), eager(x))
+    nodes = onnx.load(path).graph.node
+    kinds = [node.op_type for node in nodes]
+    assert (kinds.count("LayerNormalization"), kinds.count("RMSNormalization")) == (layer_norms, rms_norms)
+    assert {node.domain for node in nodes} == {""}
 
 
 def formula(x, s, weight, bias):
@@ -214,6 +285,41 @@ def test_activation_checkpointing(reentrant):
     assert calls == ["forward"] * 10 + ["backward"] * 5
     tensors = [x, *eager.parameters()]
     assert_close([tensor.grad for tensor in tensors], list(torch.autograd.grad(eager(x), tensors, upstream)))
+
+
+@pytest.mark.parametrize("counted", ["forward", "backward"])
+def test_checkpointing_with_a_dispatch_mode_around_one_pass(counted):
+    eager, x = model(), torch.randn(2, 5, 16, requires_grad=True)
+    modes = {"forward": contextlib.nullcontext(), "backward": contextlib.nullcontext()}
+    modes[counted] = FlopCounterMode(display=False)
+    with kernel_calls() as calls:
+        with modes["forward"]:
+            y = checkpoint(eager, x, use_reentrant=False)
+        with modes["backward"]:
+            y.sin().sum().backward()
+    assert calls == ["forward"] * 10 + ["backward"] * 5
+    assert_close(x.grad, torch.autograd.grad(eager(x).sin().sum(), x)[0])
+
+
+@pytest.mark.parametrize("policy", [CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_RECOMPUTE])
+def test_selective_checkpointing(policy):
+    def choose(context, operator, *arguments, **options):
+        return policy if operator.namespace == "addnorm" else CheckpointPolicy.PREFER_RECOMPUTE
+
+    eager, x = model(), torch.randn(2, 5, 16, requires_grad=True)
+    contexts = functools.partial(create_selective_checkpoint_contexts, choose)
+    found = with_gradients(checkpoint(eager, x, use_reentrant=False, context_fn=contexts), x)
+    assert_close(found, with_gradients(eager(x), x))
+
+
+def test_the_profiler_shows_the_operators():
+    eager, x = model(), torch.randn(2, 5, 16)
+    eager(x).sum().backward()
+    with torch.profiler.profile(acc_events=True) as profile:
+        eager(x).sum().backward()
+    ours = [event for event in profile.key_averages() if event.key.startswith("addnorm::")]
+    assert {e.key: e.count for e in ours} == {"addnorm::add_norm": 2, "addnorm::norm": 3, "addnorm::backward": 5}
+    assert all(event.self_cpu_time_total > 0 for event in ours)
 
 
 def test_inference_mode_and_a_default_device():

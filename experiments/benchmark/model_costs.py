@@ -12,9 +12,9 @@ from ..command.settings import Benchmark
 from .speed import verify
 from .timing import median_seconds
 
-# (batch, tokens, width, heads): the ablation's size, and a block of BERT's width.
-SIZES = [(16, 32, 64, 4), (2, 128, 768, 12)]
-DEPTH = 2
+# (batch, tokens, width, heads): the lab's two widths, and BERT's.
+SIZES = [(16, 32, 32, 2), (16, 32, 64, 4), (2, 128, 768, 12)]
+DEPTH = 4
 
 
 def measure_models(grid: Benchmark) -> list[dict[str, Any]]:
@@ -35,9 +35,10 @@ def measure_models(grid: Benchmark) -> list[dict[str, Any]]:
         kept = {name: saved_bytes(build(TransformerBlock, options), x) / 1e6 for name, options in norms.items()}
         rows.append({"measure": "kept for backward (MB)", "model": f"post block, {size}", **kept})
 
-        stacks = {name: build(TransformerStack, options, depth=DEPTH) for name, options in norms.items()}
-        times = _step_milliseconds(stacks, x, grid, optimize=True)
-        rows.append({"measure": "training step (ms)", "model": f"{DEPTH} post blocks, {size}", **times})
+        for ordering in "post", "pre":
+            stacks = {name: build(TransformerStack, own, depth=DEPTH, ordering=ordering) for name, own in norms.items()}
+            times = _step_milliseconds(stacks, x, grid, optimize=True)
+            rows.append({"measure": "training step (ms)", "model": f"{DEPTH} {ordering} blocks, {size}", **times})
 
         for ordering in ("post", "pre") if grid.compiled_block else ():
             torch.compiler.reset()

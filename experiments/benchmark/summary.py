@@ -55,8 +55,10 @@ def run(settings: BenchmarkSettings, folder: Path) -> None:
         for r in models
     ]
     print_table("In a float32 model", ["", "", "ours", "PyTorch", "change"], rows)
-    changes = [f"{r['ours'] / r['pytorch'] - 1:+.1%}" for r in models if r["measure"].startswith("training step")]
-    print(f"Norms are a small part of a model: ours change a training step's time by {' and '.join(changes)}.")
+    changes = [r["ours"] / r["pytorch"] - 1 for r in models if r["measure"].startswith("training step")]
+    print(
+        f"Norms are a small part of a model: ours change a step's time by {min(changes):+.1%} to {max(changes):+.1%}."
+    )
     files.write_result(folder, {"hardware": hardware, "means": means, "accuracy": accuracy, "models": models})
     print(f"Results: {folder} (benchmark.csv, benchmark.png, result.json)")
 

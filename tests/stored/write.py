@@ -50,6 +50,19 @@ def write_modules(folder):
     torch.save({"x": x, "outputs": outputs, "states": states}, folder / "states.pt")
 
 
+class NormsAndFunction(torch.nn.Sequential):
+    def forward(self, x):
+        return blocks.post_norm_residual(x, self[0](x), None, None)
+
+
+def write_traced(folder):
+    """An FX graph names the functions that it calls, and passes their arguments by position."""
+    torch.manual_seed(0)
+    norms, x = torch.nn.Sequential(blocks.LayerNorm(8), blocks.RMSNorm((3, 8))), torch.randn(2, 3, 8)
+    module = torch.fx.symbolic_trace(NormsAndFunction(norms))
+    torch.save({"module": module, "x": x, "output": module(x).detach()}, folder / "traced.pt")
+
+
 def addnorm(arguments, work):
     return subprocess.run([*ADDNORM, *arguments.split()], cwd=work, check=True, capture_output=True, text=True).stdout
 
@@ -107,3 +120,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as work:
         write_runs(Path(sys.argv[1]), Path(work))
     write_modules(Path(sys.argv[1]))
+    write_traced(Path(sys.argv[1]))

@@ -1,21 +1,23 @@
 """LLVM code that converts vectors between float32 and the 16 bits of a half type, rounding to nearest even."""
 
-from typing import Any
-
 from llvmlite import ir
-from numba.core import cgutils
 
-FLOAT, HALF, I16, I32 = ir.FloatType(), ir.HalfType(), ir.IntType(16), ir.IntType(32)
+from ..private import processor
+from .llvm import I16, I32, call, shuffle
+
+FLOAT, HALF = ir.FloatType(), ir.HalfType()
+# Without the instruction, LLVM calls a helper that Numba does not link.
+CONVERTS_FLOAT16 = "+f16c" in processor()[2] or processor()[0].startswith(("aarch64", "arm64"))
 
 
-def widen(context: Any, builder: ir.IRBuilder, value: ir.Value, stored: str) -> ir.Value:
+def widen(builder: ir.IRBuilder, value: ir.Value, stored: str) -> ir.Value:
     """Stored bits to numbers that can be computed with."""
     if stored not in ("bfloat16", "float16"):
         return value
     floats, halves, words = (ir.VectorType(kind, value.type.count) for kind in (FLOAT, HALF, I32))
     if stored == "bfloat16":
         return builder.bitcast(builder.shl(builder.zext(value, words), words(16)), floats)
-    if _converts_float16(context):
+    if CONVERTS_FLOAT16:
         return builder.fpext(builder.bitcast(value, halves), floats)
     bits = builder.zext(value, words)
     size = builder.and_(bits, words(0x7FFF))
@@ -29,12 +31,12 @@ def widen(context: Any, builder: ir.IRBuilder, value: ir.Value, stored: str) -> 
     return builder.bitcast(builder.or_(result, builder.shl(builder.xor(bits, size), words(16))), floats)
 
 
-def narrow(context: Any, builder: ir.IRBuilder, value: ir.Value, stored: str) -> ir.Value:
+def narrow(builder: ir.IRBuilder, value: ir.Value, stored: str) -> ir.Value:
     """Computed numbers to the bits that are stored."""
     if stored not in ("bfloat16", "float16"):
         return value
     floats, halves, shorts, words = (ir.VectorType(kind, value.type.count) for kind in (FLOAT, HALF, I16, I32))
-    if stored == "float16" and _converts_float16(context):
+    if stored == "float16" and CONVERTS_FLOAT16:
         return builder.bitcast(builder.fptrunc(value, halves), shorts)
     bits, is_nan = builder.bitcast(value, words), builder.fcmp_unordered("uno", value, value)
     if stored == "bfloat16":
@@ -74,25 +76,11 @@ def narrow_pairs(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     )
     up = builder.icmp_unsigned(">", builder.or_(dropped, builder.and_(kept, shorts(1))), shorts(-0x8000))
     # Saturating both as signed and as unsigned keeps the NaNs 0x7FFF and 0xFFFF from wrapping to zero.
-    kind = ir.FunctionType(shorts, [shorts, shorts])
-    subtract = cgutils.get_or_insert_function(builder.module, kind, f"llvm.ssub.sat.v{lanes}i16")
-    rounded = builder.call(subtract, [kept, builder.sext(up, shorts)])
+    rounded = call(builder, "llvm.ssub.sat.{}", shorts, kept, builder.sext(up, shorts))
     return builder.select(builder.icmp_unsigned(">", rounded, kept), rounded, kept)
-
-
-def shuffle(builder: ir.IRBuilder, value: ir.Value, lanes: list[int], more: ir.Value | None = None) -> ir.Value:
-    """Pick lanes from `value` followed by `more`."""
-    mask = ir.Constant(ir.VectorType(I32, len(lanes)), lanes)
-    return builder.shuffle_vector(value, value if more is None else more, mask)
 
 
 def _drop_bits(builder: ir.IRBuilder, bits: ir.Value, count: int) -> ir.Value:
     words = bits.type
     odd = builder.and_(builder.lshr(bits, words(count)), words(1))
     return builder.lshr(builder.add(bits, builder.add(odd, words((1 << count - 1) - 1))), words(count))
-
-
-def _converts_float16(context: Any) -> bool:
-    """Without the instruction, LLVM calls a helper that Numba does not link."""
-    triple, _, features = context.codegen().magic_tuple()
-    return "+f16c" in features or triple.startswith(("aarch64", "arm64"))

@@ -1,4 +1,4 @@
-"""The Triton kernels. They follow `cpu_passes.py`: sum, correct the scale or shift if needed, then write.
+"""The Triton kernels. They follow `cpu/passes.py`: sum, correct the scale or shift if needed, then write.
 
 A token of at most BLOCK numbers is read once and held in registers. A WIDE one is read again, BLOCK at a time,
 in each pass. An absent tensor is None, and its code is compiled out.
@@ -143,7 +143,7 @@ def _add_to(sums: tl.tensor, at: tl.tensor, columns: tl.tensor, width: tl.tensor
         _write(sums + at, columns, width, _read(sums + at, columns, width) + values)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens", "block_size"])  # So the kernel that was checked serves every batch.
 def backward(
     z: tl.tensor,
     grad_y: tl.tensor,

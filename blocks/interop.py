@@ -1,0 +1,47 @@
+"""What nested tensors, DTensors and ONNX each need of a norm."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .checks import untraced
+
+
+def map_nested(function: Callable[[Tensor], Tensor], z: Any) -> Tensor:
+    """nn.TransformerEncoder turns a padded batch into a nested tensor."""
+    if z.layout != torch.jagged:
+        return torch.nested.as_nested_tensor([function(part) for part in z.unbind()])
+    ragged_axis = next(axis for axis, size in enumerate(z.shape) if isinstance(size, torch.SymInt))
+    return torch.nested.nested_tensor_from_jagged(function(z.values()), z.offsets(), z.lengths(), ragged_axis)
+
+
+def whole_features(tensor: Any, axes: int = 1) -> Any:
+    """A DTensor with its last axes, and any pending sum, gathered on every rank. Anything else as it is."""
+    if not hasattr(tensor, "placements"):
+        return tensor
+    from torch.distributed.tensor import Replicate
+
+    token_axes = range(tensor.dim() - axes)
+    places = [place if getattr(place, "dim", None) in token_axes else Replicate() for place in tensor.placements]
+    return tensor.redistribute(placements=places)
+
+
+def onnx_norm(z: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool) -> Tensor:
+    """The operations that export as LayerNormalization and, where the opset has it, RMSNormalization."""
+    dtype = z.dtype
+    if any(tensor is not None and tensor.dtype != dtype for tensor in (weight, bias)):
+        z, weight, bias = z.float(), None if weight is None else weight.float(), None if bias is None else bias.float()
+    with untraced():
+        features = [int(z.shape[-1])]
+    if center:
+        return F.layer_norm(z, features, weight, bias, eps).to(dtype)
+    if torch.jit.is_tracing():  # The older exporter does not know `F.rms_norm`.
+        wide = z.to(torch.promote_types(z.dtype, torch.float32))
+        y = wide / ((wide * wide).mean(-1, keepdim=True) + eps).sqrt()
+        y = y if weight is None else y * weight
+    else:
+        y = F.rms_norm(z, features, weight, eps)
+    return (y if bias is None else y + bias).to(dtype)

@@ -1,0 +1,116 @@
+"""The one choice of back end: the reference if there is an `obstacle`, else a kernel, else the portable passes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function_unary
+
+from .. import reference
+from ..checks import BACKENDS, check_choice, check_eps, check_memory, check_tensors, untraced
+from ..interop import map_nested, onnx_norm, whole_features
+from . import devices, operators
+from .autograd import record
+from .obstacles import PLAIN, TRACED, obstacle
+from .private import is_in_forward_mode
+
+_TINY = torch.finfo(torch.float32).tiny
+
+
+def normalize(
+    x: Tensor,
+    s: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+    center: bool,
+    backend: str,
+    keep_sum: bool = False,
+) -> tuple[Tensor, Any]:
+    """Every public function and module ends here. Returns the normalized tokens and, with `keep_sum`, x + s.
+
+    For a small input each line of Python counts. So the CPU operator, which checks its own arguments, is simply tried,
+    unless there is an obstacle that the dispatcher cannot see. Whatever it declines goes to `_choose`.
+    """
+    if type(eps) is not float or not _TINY <= eps <= 1e30:
+        eps = _usable_eps(eps, x, center)
+    if (
+        (backend == "auto" or backend == "fused")
+        and not (is_dynamo_compiling() or is_in_forward_mode() or has_torch_function_unary(x))
+        and type(x) is Tensor
+        and type(s) in PLAIN
+        and type(weight) in PLAIN
+        and type(bias) in PLAIN
+        and x.is_cpu
+    ):
+        needs_gradient = is_grad_enabled() and (
+            x.requires_grad
+            or (weight is not None and weight.requires_grad)
+            or (s is not None and s.requires_grad)
+            or (bias is not None and bias.requires_grad)
+        )
+        if s is not None and (keep_sum or needs_gradient):
+            y, z = operators.add_norm(x, s, weight, bias, eps, center)
+        elif center:  # The default, which PyTorch need not convert.
+            y, z = operators.norm(x, s, weight, bias, eps), None
+        else:
+            y, z = operators.norm(x, s, weight, bias, eps, center), None
+        if y is not None:
+            return record(x, s, weight, bias, (y, z, eps, center, backend)) if needs_gradient else (y, z)
+    return _choose(x, s, weight, bias, eps, center, backend, keep_sum)
+
+
+def _choose(
+    x: Tensor,
+    s: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    center: bool,
+    backend: str,
+    keep_sum: bool,
+) -> tuple[Tensor, Any]:
+    if getattr(x, "is_nested", False):
+        z = x if s is None else x + s
+        return map_nested(lambda tokens: normalize(tokens, None, weight, bias, eps, center, backend)[0], z), z
+    check_choice("backend", backend, BACKENDS)
+    with untraced():
+        check_tensors(x, s, weight, bias)
+    check_memory(x=x, sublayer_output=s, weight=weight, bias=bias)
+
+    reason = obstacle(x, s, weight, bias)
+    if backend != "reference" and reason is None:
+        tensors = _arranged(x, s, weight, bias)
+        needs_gradient = is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+        if s is not None and (keep_sum or needs_gradient):
+            results = devices.run("add_norm", backend, *tensors, eps, center)
+        else:
+            results = devices.run("norm", backend, *tensors, eps, center), None
+        return record(*tensors, (*results, eps, center, backend)) if needs_gradient else results
+    if backend == "fused" and is_dynamo_compiling():  # The kernel runs between two compiled graphs.
+        return torch.compiler.disable(normalize)(x, s, weight, bias, eps, center, backend, keep_sum)
+    if backend == "fused":
+        raise devices.refusal(reason)
+
+    z = x if s is None else x + s
+    if backend == "auto" and reason == TRACED and torch.onnx.is_in_onnx_export():
+        return onnx_norm(z, weight, bias, eps, center), z
+    formula = reference.layer_norm if center else reference.rms_norm
+    return formula(whole_features(z), whole_features(weight), whole_features(bias), eps), z
+
+
+def _arranged(x: Tensor, s: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> tuple[Any, Any, Any, Any]:
+    """The mixes of dtypes that kernels take: x in the result's dtype, and both parameters in that or in float32."""
+    if s is not None and s.dtype != x.dtype and s.dtype == torch.float32:
+        x, s = s, x
+    if any(tensor is not None and tensor.dtype == torch.float32 for tensor in (x, weight, bias)):
+        weight, bias = None if weight is None else weight.float(), None if bias is None else bias.float()
+    return x, s, weight, bias
+
+
+def _usable_eps(eps: Any, x: Any, center: bool) -> float:
+    precision = torch.finfo(torch.float64 if getattr(x, "dtype", None) == torch.float64 else torch.float32)
+    if eps is None and not center:
+        return precision.eps
+    return max(check_eps(eps), precision.tiny)  # A smaller one would round to zero.

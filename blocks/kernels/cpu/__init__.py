@@ -1,0 +1,56 @@
+"""The CPU kernels, in Numba. Each is compiled, and each operator registered, on its first use."""
+
+import ctypes
+import functools
+import typing
+from typing import Any
+
+import llvmlite.binding
+import numba
+
+from . import interface, operators, passes
+from .compiler import compiled
+from .interface import DTYPES, WORD, WORDS
+
+_table = (ctypes.c_int64 * operators.SLOTS)()
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_table))  # The operators read it until the process ends.
+llvmlite.binding.add_symbol(operators.TABLE, ctypes.addressof(_table))
+_KERNELS: dict[int, Any] = {
+    operators.FORWARD: (passes.forward, passes.Forward),
+    operators.BACKWARD: (passes.backward, passes.Backward),
+    operators.ADD_UP: (passes.add_up, passes.AddUp),
+}
+
+
+def prepare(name: str, arguments: tuple[Any, ...], insist: bool) -> None:
+    """Register the operator, and compile the kernels that this call of it needs."""
+    codes = tuple(DTYPES.index(None if tensor is None else tensor.dtype) for tensor in arguments[:4])
+    if name != "backward":
+        _register(operators.forward, "norm", "add_norm")
+        _compile(operators.FORWARD, codes)
+        return
+    _register(operators.backward, "backward")
+    (z, _, grad_sum, weight), wants = codes, arguments[-2:]
+    dtypes, sum_dtypes = operators.backward_dtypes(z, grad_sum, weight, *wants)
+    _compile(operators.BACKWARD, dtypes)
+    if any(wants):
+        _compile(operators.ADD_UP, sum_dtypes)
+
+
+@functools.cache
+def _compile(kind: int, codes: tuple[int, ...]) -> None:
+    build, record = _KERNELS[kind]
+    token = str(DTYPES[codes[0]]).removeprefix("torch.")
+    names = [str(DTYPES[code]).removeprefix("torch.") if code else f"no_{token}" for code in codes]
+    arguments = numba.typeof(record(*(field() for field in typing.get_type_hints(record).values())))
+    address = compiled(build(*names), "_".join([build.__name__, *names]), WORD, WORD, numba.types.CPointer(arguments))
+    _table[operators.slot(kind, codes)] = address
+
+
+@functools.cache
+def _register(body: Any, *names: str) -> None:
+    address = ctypes.c_void_p(compiled(operators.boxed(body), f"operator_{body.__name__}", WORDS, WORD, WORD))
+    library, registry = interface.library, ctypes.c_void_p()  # Never freed, which would undo the registration.
+    failed = library.aoti_torch_library_init_impl(b"addnorm", b"CPU", b"addnorm", 0, ctypes.byref(registry))
+    if failed or any(library.aoti_torch_library_impl(registry, name.encode(), address) for name in names):
+        raise RuntimeError("PyTorch did not register the operators")

@@ -1,0 +1,52 @@
+"""Compiles Python functions to C functions, through a cache on disk that is checked before it is trusted."""
+
+import ctypes
+import functools
+import hashlib
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+
+from .. import private
+
+
+def compiled(function: Callable[..., None], name: str, *argument_types: Any) -> int:
+    """The address of a C function that is never freed, because PyTorch may call it until the process ends."""
+    # Numba numbers the cache files of one name without a lock, so processes that compile different kernels could
+    # swap them. It also watches only the function's own source file. A name of its own for each solves both.
+    function.__qualname__ = f"{name}_{_fingerprint()}"
+    build = functools.partial(numba.cfunc, numba.void(*argument_types), error_model="numpy")
+    try:
+        result = _through_cache(function, build(cache=True))
+    except Exception:  # Whatever is wrong with the cache. A fault of the function itself is raised again.
+        result = build()(function)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(result))
+    return result.address
+
+
+def _through_cache(function: Callable[..., None], build: Callable[..., Any]) -> Any:
+    """Numba would run damaged machine code, so a checksum is kept beside its files."""
+    folder, pattern = private.cache_folder(function), f"*.{function.__qualname__}-*.nb?"
+    seal = folder / f"{function.__qualname__}.sha256"
+    if seal.exists() and seal.read_bytes() == _digest(folder.glob(pattern)).encode():
+        return build(function)
+    for path in folder.glob(pattern):
+        path.unlink(missing_ok=True)
+    result = build(function)
+    seal.write_text(_digest(folder.glob(pattern)))
+    return result
+
+
+def _digest(paths: Iterable[Path]) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()
+
+
+@functools.cache
+def _fingerprint() -> str:
+    sources = _digest(Path(__file__).parent.glob("*.py"))
+    parts = sources, private.processor(), sys.version, numba.__version__, llvmlite.__version__
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]

@@ -1,0 +1,59 @@
+"""The CUDA kernels, in Triton. Each compiled kernel has to pass a check before its first use."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import portable
+from ..operators import library
+from . import launch
+
+for _name in "norm", "add_norm", "backward":
+    library.impl(_name, getattr(launch, _name), "CUDA")
+# The threads of a wider token share memory. `auto` waits until that code has passed the tests on a GPU.
+AUTOMATIC_WIDTH = {"norm": launch.HELD_FORWARD, "add_norm": launch.HELD_FORWARD, "backward": launch.HELD_BACKWARD}
+passed: set[tuple[Any, ...]] = set()
+
+
+def prepare(name: str, arguments: tuple[Any, ...], insist: bool) -> str | None:
+    """Check the kernel that this call of the operator needs, or say why there is none."""
+    tokens = arguments[0]
+    if tokens.dtype == torch.float64:
+        return "the CUDA kernels take no float64"
+    if tokens.shape[-1] > AUTOMATIC_WIDTH[name] and not insist:
+        return "the tokens do not fit in registers"
+    dtypes = [None if tensor is None else tensor.dtype for tensor in arguments[:4]]
+    kernel = name, tokens.device, tokens.shape[-1], *dtypes, *arguments[5:]
+    if kernel in passed:
+        return None
+    if tokens.is_cuda and torch.cuda.is_current_stream_capturing():
+        return None if insist else "the kernel cannot be checked while a graph is captured"
+    with ThreadPoolExecutor(1) as pool:  # A new thread is outside the caller's modes, hooks and autocast.
+        pool.submit(_check, name, arguments).result()
+    passed.add(kernel)
+    return None
+
+
+def _check(name: str, arguments: tuple[Any, ...]) -> None:
+    """Run the same kernel on three tokens, one far from zero, and compare with tensor operations on the CPU."""
+    generator, width = torch.Generator().manual_seed(0), arguments[0].shape[-1]
+    parameters = (3,) if name == "backward" else (2, 3)
+    samples: list[Any] = []
+    for place, like in enumerate(arguments[:4]):
+        sample = torch.randn((width,) if place in parameters else (3, width), generator=generator, dtype=torch.float32)
+        if place == 0:
+            sample[0] += 100
+        samples.append(None if like is None else sample.to(like.dtype))
+    options = 1e-2, *arguments[5:]  # The eps is large enough to show.
+    moved = [None if sample is None else sample.to(arguments[0].device) for sample in samples]
+    results = getattr(launch, name)(*moved, *options), getattr(portable, name)(*samples, *options)
+    for found, expected in [results] if name == "norm" else zip(*results, strict=True):
+        if expected is not None and not _agrees(found.cpu(), expected):
+            raise ArithmeticError(f"the {name} kernel gave a wrong result at width {width}")
+
+
+def _agrees(found: Tensor, expected: Tensor) -> bool:
+    tolerance = max(2 * torch.finfo(found.dtype).eps, 1e-4) * max(expected.abs().max().item(), 1)
+    return (found.float() - expected.float()).abs().max().item() <= tolerance

@@ -1,0 +1,51 @@
+"""Gets a device's kernel ready and runs it, with the portable passes behind it."""
+
+import importlib
+import os
+import threading
+import warnings
+from typing import Any
+
+import torch
+
+from . import operators, portable
+
+PACKAGES = {"cpu": ".cpu", "cuda": ".cuda"}
+failures: dict[str, str] = {}
+_loading = threading.RLock()
+if hasattr(os, "register_at_fork"):  # A child must not inherit half a compilation.
+    os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
+
+
+@torch.no_grad()
+def run(name: str, backend: str, *arguments: Any) -> Any:
+    """The results of the operator of that name, on checked arguments. For "fused", a kernel gives them or it raises."""
+    reason = _prepare(name, arguments, insist=backend == "fused")
+    if reason is None:
+        results = getattr(operators, name)(*arguments)
+        if (results if name == "norm" else results[0]) is not None:
+            return results
+        reason = "its operator could not read the tensors or allocate the results"
+    if backend == "fused":
+        raise refusal(reason)
+    return getattr(portable, name)(*arguments)
+
+
+def refusal(reason: str | None) -> ValueError:
+    return ValueError(f'backend="fused" cannot run because {reason}. Use backend="auto".')
+
+
+def _prepare(name: str, arguments: tuple[Any, ...], insist: bool) -> str | None:
+    """Make the kernel for this call ready, or say why there is none."""
+    device = arguments[0].device.type
+    if device not in PACKAGES:
+        return f"there is no kernel for {device} tensors"
+    with _loading:
+        if device not in failures:
+            try:
+                return importlib.import_module(PACKAGES[device], __package__).prepare(name, arguments, insist)
+            except Exception as error:  # Another version of a compiler may raise anything.
+                cause = " ".join(str(error).split())[:300]
+                failures[device] = f"the {device} kernels failed ({type(error).__name__}: {cause})"
+                warnings.warn(f"addnorm uses tensor operations, because {failures[device]}.", stacklevel=1)
+    return failures[device]

@@ -1,0 +1,80 @@
+"""The operators' work in tensor operations, for where no kernel runs. They work in place, to save memory.
+
+The backward pass can be batched and differentiated again, so it also follows a kernel's forward pass for those.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import reference
+
+
+def norm(x: Tensor, s: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool) -> Tensor:
+    z = x if s is None else x + s
+    y, _, root = _measure(z, eps, center)
+    y /= root
+    if weight is not None:
+        y *= weight
+    if bias is not None:
+        y += bias
+    return y.to(z.dtype)
+
+
+def add_norm(
+    x: Tensor, s: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool
+) -> tuple[Tensor, Tensor]:
+    z = x + s
+    return norm(z, None, weight, bias, eps, center), z
+
+
+def backward(
+    z: Tensor,
+    grad_y: Tensor,
+    grad_sum: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    center: bool,
+    wants_weight: bool,
+    wants_bias: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The gradients of the normalized input `z` and, if wanted, of the weight and the bias.
+
+    With g = weight * grad_y, the first is (g - mean(g) - unit * mean(g * unit)) / root.
+    """
+    unit, scale, root = _measure(z, eps, center)
+    unit = unit / root
+    wide: dict[str, Any] = {"dtype": unit.dtype, "memory_format": torch.contiguous_format, "copy": True}
+    product = grad_y.to(**wide)
+    grad_bias = _over_tokens(product) if wants_bias else None
+    product *= unit
+    grad_weight = _over_tokens(product) if wants_weight else None
+    if weight is not None:
+        product *= weight
+    along_unit = product.mean(-1, keepdim=True)
+    del product  # At most two tensors of the input's size are alive at once.
+    projection = unit * along_unit
+    del unit
+
+    grad_z = grad_y.to(**wide)
+    if weight is not None:
+        grad_z *= weight
+    if center:
+        grad_z -= grad_z.mean(-1, keepdim=True)
+    grad_z -= projection
+    del projection
+    grad_z /= root
+    grad_z *= scale
+    return grad_z if grad_sum is None else grad_z + grad_sum, grad_weight, grad_bias
+
+
+def _measure(z: Tensor, eps: float, center: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """A new tensor of scaled deviations, their scale, and the root that normalizes them."""
+    deviations, scale = reference.centered(z) if center else reference.scaled(z)
+    first, *rest = ((half * half).sum(-1, keepdim=True) for half in deviations.chunk(2, -1))
+    return deviations, scale, (sum(rest, first) / z.shape[-1] + eps * scale * scale).sqrt()
+
+
+def _over_tokens(values: Tensor) -> Tensor:
+    return values.reshape(-1, values.shape[-1]).sum(0)

@@ -1,0 +1,45 @@
+"""Every private name of PyTorch, Numba and llvmlite that we use. If one is renamed, `auto` warns and falls back."""
+
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+# Numba options: no reference counting, and no wrapper for C, around a function that is inlined anyway.
+BARE = {"_nrt": False, "no_cfunc_wrapper": True}
+
+
+def is_in_transform() -> bool:
+    try:
+        return torch._C._are_functorch_transforms_active()
+    except AttributeError as error:
+        return _assume_so(error)
+
+
+def is_in_forward_mode() -> bool:
+    try:
+        return forward_ad._current_level >= 0
+    except AttributeError as error:
+        return _assume_so(error)
+
+
+def _assume_so(error: AttributeError) -> bool:
+    warnings.warn(f"addnorm runs its reference, because PyTorch has changed: {error}", stacklevel=1)
+    return True
+
+
+def processor() -> tuple[str, str, str]:
+    """The triple, the name and the features that Numba compiles for."""
+    from numba.core.registry import cpu_target
+
+    return cpu_target.target_context.codegen().magic_tuple()
+
+
+def cache_folder(function: Callable[..., Any]) -> Path:
+    """Where Numba caches this function. It raises if no folder can be written to."""
+    from numba.core.caching import FunctionCache
+
+    return Path(FunctionCache(function).cache_path)

@@ -1,0 +1,60 @@
+"""Sends CPU tensors where the tensors of other devices go."""
+
+import torch
+
+from blocks.kernels import devices, operators
+
+DECLINED = {"norm": None, "add_norm": (None, None), "backward": (None, None, None)}
+
+
+def without_a_kernel(monkeypatch):
+    monkeypatch.setattr(devices, "PACKAGES", {})
+    for name, nothing in DECLINED.items():
+        monkeypatch.setattr(operators, name, lambda *_, nothing=nothing: nothing)
+
+
+def through_triton(monkeypatch):
+    """The operators' CUDA kernels, in Triton's interpreter. Returns the list of launches."""
+    from blocks.kernels import cuda
+
+    prepare, prepared, launches = cuda.prepare, [], []
+
+    def noting(name, *arguments):
+        reason = prepare(name, *arguments)
+        prepared[:] = [name] if reason is None else []
+        return reason
+
+    def rerouted(name):
+        def call(*arguments):
+            if not prepared:  # Only CPU tensors are tried before they are prepared for.
+                return DECLINED[name]
+            launches.append(prepared.pop())
+            keys = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+            return getattr(torch.ops.addnorm, name).default.redispatch(keys, *arguments)
+
+        return call
+
+    monkeypatch.setattr(devices, "PACKAGES", {"cpu": ".cuda"})
+    monkeypatch.setattr(devices, "failures", {})
+    monkeypatch.setattr(cuda, "prepare", noting)
+    for name in DECLINED:
+        monkeypatch.setattr(operators, name, rerouted(name))
+    round_bfloat16_to_nearest(monkeypatch)
+    return launches
+
+
+def round_bfloat16_to_nearest(monkeypatch):
+    """The interpreter truncates where a GPU rounds. Correcting it lets the same tolerances hold for both."""
+    from triton.language import bfloat16, float32
+    from triton.runtime import interpreter
+
+    original = interpreter._convert_float
+
+    def convert(values, source, target, rounding):
+        if (source, target) == (float32, bfloat16):
+            return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
+        if (source, target) == (bfloat16, float32):
+            return torch.tensor(values).view(torch.bfloat16).float().view(torch.uint32).numpy()
+        return original(values, source, target, rounding)
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
