@@ -29,6 +29,8 @@ def through_triton(monkeypatch):
             if not prepared:  # Only CPU tensors are tried before they are prepared for.
                 return DECLINED[name]
             launches.append(prepared.pop())
+            # Going straight to the CUDA key skips the step of the dispatcher that fills in lazy zeros.
+            arguments = [a.clone() if torch.is_tensor(a) and a._is_zerotensor() else a for a in arguments]
             keys = torch.DispatchKeySet(torch.DispatchKey.CUDA)
             return getattr(torch.ops.addnorm, name).default.redispatch(keys, *arguments)
 

@@ -99,6 +99,7 @@ def test_freed_storage_raises(backend_name, place, name, misfit):
         blocks.post_norm_residual(*tensors, backend=backend_name)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")
 @pytest.mark.parametrize("disguise", ["negated", "subclass", "wrapper", "vmap", "traced"])
 def test_freed_storage_raises_in_any_disguise(disguise):
     class Tagged(torch.Tensor):
