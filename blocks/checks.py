@@ -71,7 +71,7 @@ def _stored_tensors(tensor: Any) -> list[Tensor]:
         return []
     if hasattr(tensor, "__tensor_flatten__"):
         return [stored for name in tensor.__tensor_flatten__()[0] for stored in _stored_tensors(getattr(tensor, name))]
-    tensor = torch.func.debug_unwrap(tensor)
+    tensor = tensor.values() if tensor.is_nested else torch.func.debug_unwrap(tensor)
     return [tensor] if has_memory(tensor) else []
 
 

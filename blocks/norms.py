@@ -166,7 +166,8 @@ def _normalize_axes(
     if axes == 1:
         return normalize(x, s, weight, bias, eps, center, backend)[0]
     x, s, weight, bias = (_flatten(tensor, axes) for tensor in (x, s, weight, bias))
-    return normalize(x, s, weight, bias, eps, center, backend)[0].unflatten(-1, shape)
+    y = normalize(x, s, weight, bias, eps, center, backend)[0].unflatten(-1, shape)
+    return whole_features(y, axes)  # Gathers its gradient too, which PyTorch 2.10 could not flatten otherwise.
 
 
 def _flatten(tensor: Any, axes: int) -> Any:

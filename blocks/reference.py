@@ -23,7 +23,12 @@ from torch import Tensor
 
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     """weight * (x - mean) / sqrt(var + eps) + bias, over the last axis."""
-    z, scale = centered(x)
+    z = widen(x)
+    low, high = z.detach().amin(-1, keepdim=True), z.detach().amax(-1, keepdim=True)
+    scale = shrinking_power_of_two(high / 2 - low / 2)
+    z = z * scale
+    z = z - z.detach().mean(-1, keepdim=True).clamp(low * scale, high * scale)  # Exact for a constant token.
+    z = z - z.mean(-1, keepdim=True)
     return _normalize(z, weight, bias, eps * scale * scale).to(x.dtype)
 
 
@@ -36,26 +41,9 @@ def post_norm_residual(
 
 def rms_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     """weight * x / sqrt(mean(x^2) + eps) + bias, over the last axis."""
-    z, scale = scaled(x)
-    return _normalize(z, weight, bias, eps * scale * scale).to(x.dtype)
-
-
-def centered(x: Tensor) -> tuple[Tensor, Tensor]:
-    """(x - mean) * scale as a new tensor, and the scale."""
-    z = _widen(x)
-    low, high = z.detach().amin(-1, keepdim=True), z.detach().amax(-1, keepdim=True)
-    scale = _shrinking_power_of_two(high / 2 - low / 2)
-    z = z * scale
-    z -= z.detach().mean(-1, keepdim=True).clamp(low * scale, high * scale)  # Exact for a constant token.
-    z -= z.mean(-1, keepdim=True)
-    return z, scale
-
-
-def scaled(x: Tensor) -> tuple[Tensor, Tensor]:
-    """x * scale as a new tensor, and the scale."""
-    z = _widen(x)
-    scale = _shrinking_power_of_two(z.detach().abs().amax(-1, keepdim=True))
-    return z * scale, scale
+    z = widen(x)
+    scale = shrinking_power_of_two(z.detach().abs().amax(-1, keepdim=True))
+    return _normalize(z * scale, weight, bias, eps * scale * scale).to(x.dtype)
 
 
 def _normalize(z: Tensor, weight: Tensor | None, bias: Tensor | None, eps: Tensor) -> Tensor:
@@ -64,12 +52,12 @@ def _normalize(z: Tensor, weight: Tensor | None, bias: Tensor | None, eps: Tenso
     return y if bias is None else y + bias.to(y.dtype)
 
 
-def _widen(x: Tensor) -> Tensor:
+def widen(x: Tensor) -> Tensor:
     # Contiguous, because the order of a sum, and so its last bit, follows the strides.
     return x.to(torch.float64 if x.dtype == torch.float64 else torch.float32).contiguous()
 
 
-def _shrinking_power_of_two(size: Tensor) -> Tensor:
+def shrinking_power_of_two(size: Tensor) -> Tensor:
     """1, or the power that brings `size` into the lowest quarter of the exponents. It is chosen: `pow` may round."""
     step = 256 if size.dtype == torch.float64 else 32
     scale = torch.ones_like(size)

@@ -143,6 +143,8 @@ def test_parameters_narrowed_before_the_backward_pass_get_gradients_of_their_siz
 def test_lazy_negations_and_zeros_are_not_read_as_memory():
     x, s, weight, bias = (tensor.detach() for tensor in inputs(4, 20))
     assert_close(blocks.post_norm_residual(torch._neg_view(x), s, weight, bias), oracle(-x, s, weight, bias))
+    y = blocks.post_norm_residual(x.requires_grad_(), s, weight, bias, backend="fused")
+    assert_close(*(torch.autograd.grad(y, x, upstream, retain_graph=True) for upstream in (torch._neg_view(s), -s)))
     assert_close(
         blocks.post_norm_residual(x, torch._efficientzerotensor(4, 20), weight, bias), oracle(x, 0, weight, bias)
     )
@@ -216,12 +218,13 @@ def test_a_damaged_cache_is_compiled_again_and_mended(tmp_path):
 @pytest.mark.slow
 def test_first_calls_at_once_a_fork_among_them_and_calls_at_exit(tmp_path):
     code = """
-    import atexit, os, threading, time, torch, blocks
+    import atexit, os, threading, time
+    atexit.register(lambda: call("exit"))  # So it runs after PyTorch's own handlers.
+    import torch, blocks
     torch.set_num_threads(1)
     def call(who):
         y = blocks.layer_norm(torch.tensor([1.0, 3.0]), None, None, backend="fused")
         os.write(1, f"{who} {y.round().tolist()}\\n".encode())
-    atexit.register(call, "exit")
     threads = [threading.Thread(target=call, args=["thread"]) for _ in range(3)]
     for thread in threads:
         thread.start()

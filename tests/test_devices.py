@@ -3,6 +3,7 @@
 import sys
 import warnings
 import weakref
+from unittest.mock import Mock
 
 import numpy
 import pytest
@@ -77,7 +78,8 @@ def test_the_references_scale_is_a_power_of_two_without_pow(dtype):
     largest = int(numpy.log2(torch.finfo(dtype).max))
     x = torch.tensor([[1.5 * 2.0**exponent] for exponent in range(-100, largest)], dtype=dtype)
     with Watch() as watch:
-        shrunk, scale = reference.scaled(x)
+        scale = reference.shrinking_power_of_two(x)
+    shrunk = x * scale
     assert (scale.frexp().mantissa == 0.5).all()
     assert shrunk.max() < 2.0 ** (largest / 4)
     assert torch.equal(shrunk >= 1, x >= 1)
@@ -139,6 +141,15 @@ def test_each_triton_kernel_is_checked_once_and_unseen(launches, monkeypatch):
     assert len(checks) == 4
     assert seen[0] == seen[1]
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.triton
+def test_running_out_of_memory_in_a_check_condemns_no_kernel(launches, monkeypatch):
+    with monkeypatch.context() as full, pytest.raises(torch.OutOfMemoryError):
+        full.setattr("blocks.kernels.cuda._check", Mock(side_effect=torch.OutOfMemoryError))
+        assert_right(4, 20)
+    assert_right(4, 20)
+    assert launches == ["add_norm", "backward"]
 
 
 @pytest.mark.triton

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import ROOT, every_dtype, inputs, kernel_calls, oracle, run_python, with_gradients
+from helpers import ROOT, every_dtype, inputs, oracle, run_python, with_gradients
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -122,6 +122,15 @@ def test_freed_storage_raises_in_any_disguise(disguise):
             blocks.layer_norm(x, weight, None)
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided], ids=str)
+def test_a_freed_nested_tensor_raises(layout):
+    x = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(3, 8)], layout=layout)
+    freed(x.values())
+    with pytest.raises(RuntimeError, match="x needs|storage"):
+        blocks.post_norm_residual(x, x, None, None)
+
+
 def test_freed_storage_raises_before_it_is_copied():
     with pytest.raises(RuntimeError, match="freed"):
         blocks.LayerNorm((3, 8))(freed(torch.randn(2, 8, 3).mT))
@@ -144,16 +153,21 @@ def test_more_axes_than_the_operator_takes():
 
 
 @pytest.mark.parametrize(
-    "owner, name", [(torch._C, "_are_functorch_transforms_active"), (private.forward_ad, "_current_level")]
+    "owner, name",
+    [
+        (torch._C, "_are_functorch_transforms_active"),
+        (torch._C, "_len_torch_dispatch_stack"),
+        (private.forward_ad, "_current_level"),
+    ],
 )
 def test_a_renamed_private_name_of_pytorch(owner, name, monkeypatch):
     tensors = inputs(4, 8)
-    assert not private.is_in_transform() and not private.is_in_forward_mode()
-    with monkeypatch.context() as renamed, pytest.warns(match="PyTorch has changed"), kernel_calls() as calls:
+    assert not (private.is_in_transform() or private.is_in_forward_mode() or private.is_intercepted())
+    monkeypatch.setattr("blocks.kernels.choice.registered_on_cpu", set())  # As in a new process.
+    with monkeypatch.context() as renamed, pytest.warns(match="PyTorch has changed"):
         renamed.delattr(owner, name)
-        y = blocks.post_norm_residual(torch.nn.Parameter(tensors[0]), *tensors[1:])
-    assert calls == []
-    assert_close(with_gradients(y, tensors[1:]), with_gradients(oracle(*tensors), tensors[1:]))
+        y = blocks.post_norm_residual(*tensors)
+    assert_close(with_gradients(y, tensors), with_gradients(oracle(*tensors), tensors))
 
 
 FALLS_BACK = """

@@ -118,6 +118,25 @@ def test_fx(trace):
     assert "ops.addnorm" not in traced.code
 
 
+@pytest.mark.parametrize("forward", ["traced", "eager", "checkpointed", "reentrant"])
+def test_make_fx_of_a_backward_pass(forward):
+    tensors, upstream = inputs(4, 8), torch.randn(4, 8)
+    eager = blocks.post_norm_residual(*tensors)
+    expected = torch.autograd.grad(eager, tensors[0], upstream, retain_graph=True)[0]
+
+    def step(upstream):
+        if forward in ("checkpointed", "reentrant"):
+            y = checkpoint(blocks.post_norm_residual, *tensors, use_reentrant=forward == "reentrant")
+        else:
+            y = eager if forward == "eager" else blocks.post_norm_residual(*tensors)
+        y.backward(upstream)
+        return tensors[0].grad
+
+    traced = make_fx(step)(torch.randn(4, 8))
+    assert "ops.addnorm" not in traced.code
+    assert_close(traced(upstream), expected)
+
+
 @pytest.mark.parametrize("ordering", ORDERINGS)
 def test_symbolic_trace_of_the_block_and_the_stack(ordering):
     options = {"causal": True, "qk_norm": True, "positions": "rotary", "activation": "swiglu"}
@@ -213,6 +232,13 @@ def test_a_second_derivative_that_pytorch_gets_wrong(outer, inner):
         return blocks.layer_norm(torch.stack([t, 0 * t]), torch.tensor([1.0, 2]).double(), None, 0.25).sum()
 
     assert outer(inner(total))(torch.tensor(0.7, dtype=torch.float64)).item() == pytest.approx(0.7749142080, abs=1e-10)
+
+
+@pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr Node")
+def test_linearize():
+    (x, *others), tangent = inputs(3, 5), torch.randn(3, 5)
+    found, expected = (func.linearize(lambda x, f=f: f(x, *others), x)[1] for f in (blocks.post_norm_residual, formula))
+    assert_close(found(tangent), expected(tangent))
 
 
 def test_forward_mode():
@@ -343,6 +369,17 @@ def test_outputs_and_inputs_may_change_in_place():
 
     tensors = inputs(3, 5)
     assert_close(*(with_gradients(run(f, *tensors), tensors) for f in (blocks.post_norm_residual, oracle)))
+
+
+def test_a_strided_input_may_change_in_place():
+    def run(norm, x, weight, bias):
+        h = x.clone().T
+        h += norm(h, weight, bias)
+        return h
+
+    x, _, weight, bias = inputs(5, 5)
+    norms = blocks.layer_norm, lambda h, *parameters: formula(h, 0, *parameters)
+    assert_close(*(with_gradients(run(norm, x, weight, bias), [x, weight]) for norm in norms))
 
 
 @pytest.mark.parametrize("ordering", ORDERINGS)

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from ..checks import check_memory, check_tensors, has_memory
 from . import devices, operators, portable
 from .obstacles import PLAIN, obstacle
-from .private import is_in_forward_mode
+from .private import is_intercepted
 
 
 class AddNorm(torch.autograd.Function):
@@ -40,7 +40,8 @@ class AddNorm(torch.autograd.Function):
         arguments = z, grad_y, grad_sum, weight, eps, center, wants_weight, wants_bias
         grad_z = None
         if (  # As in the forward pass, the CPU operator is simply tried.
-            not (is_grad_enabled() or is_in_forward_mode())
+            not (is_grad_enabled() or is_intercepted())
+            and "backward" in operators.registered_on_cpu
             and type(z) is type(grad_y) is Tensor
             and type(grad_sum) in PLAIN
             and type(weight) in PLAIN

@@ -13,7 +13,8 @@ from ..interop import map_nested, onnx_norm, whole_features
 from . import devices, operators
 from .autograd import record
 from .obstacles import PLAIN, TRACED, obstacle
-from .private import is_in_forward_mode
+from .operators import registered_on_cpu
+from .private import is_intercepted
 
 _TINY = torch.finfo(torch.float32).tiny
 
@@ -37,7 +38,8 @@ def normalize(
         eps = _usable_eps(eps, x, center)
     if (
         (backend == "auto" or backend == "fused")
-        and not (is_dynamo_compiling() or is_in_forward_mode() or has_torch_function_unary(x))
+        and not (is_dynamo_compiling() or is_intercepted() or has_torch_function_unary(x))
+        and "norm" in registered_on_cpu
         and type(x) is Tensor
         and type(s) in PLAIN
         and type(weight) in PLAIN
@@ -56,8 +58,10 @@ def normalize(
             y, z = operators.norm(x, s, weight, bias, eps), None
         else:
             y, z = operators.norm(x, s, weight, bias, eps, center), None
+        if y is not None and needs_gradient:
+            return record(x.contiguous() if s is None else x, s, weight, bias, (y, z, eps, center, backend))
         if y is not None:
-            return record(x, s, weight, bias, (y, z, eps, center, backend)) if needs_gradient else (y, z)
+            return y, z
     return _choose(x, s, weight, bias, eps, center, backend, keep_sum)
 
 
@@ -71,13 +75,13 @@ def _choose(
     backend: str,
     keep_sum: bool,
 ) -> tuple[Tensor, Any]:
+    check_memory(x=x, sublayer_output=s, weight=weight, bias=bias)
     if getattr(x, "is_nested", False):
         z = x if s is None else x + s
         return map_nested(lambda tokens: normalize(tokens, None, weight, bias, eps, center, backend)[0], z), z
     check_choice("backend", backend, BACKENDS)
     with untraced():
         check_tensors(x, s, weight, bias)
-    check_memory(x=x, sublayer_output=s, weight=weight, bias=bias)
 
     reason = obstacle(x, s, weight, bias)
     if backend != "reference" and reason is None:
@@ -101,12 +105,12 @@ def _choose(
 
 
 def _arranged(x: Tensor, s: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> tuple[Any, Any, Any, Any]:
-    """The mixes of dtypes that kernels take: x in the result's dtype, and both parameters in that or in float32."""
+    """As kernels take them: x contiguous and in the result's dtype, and both parameters in that or in float32."""
     if s is not None and s.dtype != x.dtype and s.dtype == torch.float32:
         x, s = s, x
     if any(tensor is not None and tensor.dtype == torch.float32 for tensor in (x, weight, bias)):
         weight, bias = None if weight is None else weight.float(), None if bias is None else bias.float()
-    return x, s, weight, bias
+    return x.contiguous(), s, weight, bias
 
 
 def _usable_eps(eps: Any, x: Any, center: bool) -> float:

@@ -22,7 +22,8 @@ def run(name: str, backend: str, *arguments: Any) -> Any:
     """The results of the operator of that name, on checked arguments. For "fused", a kernel gives them or it raises."""
     reason = _prepare(name, arguments, insist=backend == "fused")
     if reason is None:
-        results = getattr(operators, name)(*arguments)
+        tensors = [None if tensor is None else tensor.resolve_neg() for tensor in arguments[:4]]
+        results = getattr(operators, name)(*tensors, *arguments[4:])
         if (results if name == "norm" else results[0]) is not None:
             return results
         reason = "its operator could not read the tensors or allocate the results"
@@ -44,6 +45,8 @@ def _prepare(name: str, arguments: tuple[Any, ...], insist: bool) -> str | None:
         if device not in failures:
             try:
                 return importlib.import_module(PACKAGES[device], __package__).prepare(name, arguments, insist)
+            except torch.OutOfMemoryError:  # No fault of the kernel's, and the caller may try a smaller batch.
+                raise
             except Exception as error:  # Another version of a compiler may raise anything.
                 cause = " ".join(str(error).split())[:300]
                 failures[device] = f"the {device} kernels failed ({type(error).__name__}: {cause})"

@@ -7,6 +7,8 @@ An operator that cannot serve a call declines: all its results are None.
 The dispatcher finds the device's kernel, fills in lazy zeros, and shows each call to modes and to the profiler.
 """
 
+import ctypes
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +18,13 @@ from torch import Tensor
 from ..checks import check_tensors
 
 library = torch.library.Library("addnorm", "DEF")
+# PyTorch would remove the operators as Python starts to exit, while exit handlers and destructors may yet call them.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+for _reference in weakref.getweakrefs(library):
+    if isinstance(_reference.__callback__, weakref.finalize):
+        _reference.__callback__.detach()
+# Until then no thread may try an operator, because registering a kernel is not atomic.
+registered_on_cpu: set[str] = set()
 DECLINING = (
     "CompositeExplicitAutograd",  # Every device, until it registers a kernel.
     "Tracer",  # torch.jit.trace

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import reference
+from ..reference import shrinking_power_of_two, widen
 
 
 def norm(x: Tensor, s: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool) -> Tensor:
@@ -71,7 +71,13 @@ def backward(
 
 def _measure(z: Tensor, eps: float, center: bool) -> tuple[Tensor, Tensor, Tensor]:
     """A new tensor of scaled deviations, their scale, and the root that normalizes them."""
-    deviations, scale = reference.centered(z) if center else reference.scaled(z)
+    z = widen(z)
+    low, high = z.detach().amin(-1, keepdim=True), z.detach().amax(-1, keepdim=True)
+    scale = shrinking_power_of_two(high / 2 - low / 2 if center else torch.maximum(high, -low))
+    deviations = z * scale
+    if center:  # In the reference's two steps.
+        deviations -= deviations.detach().mean(-1, keepdim=True).clamp(low * scale, high * scale)
+        deviations -= deviations.mean(-1, keepdim=True)
     first, *rest = ((half * half).sum(-1, keepdim=True) for half in deviations.chunk(2, -1))
     return deviations, scale, (sum(rest, first) / z.shape[-1] + eps * scale * scale).sqrt()
 

@@ -26,8 +26,16 @@ def is_in_forward_mode() -> bool:
         return _assume_so(error)
 
 
+def is_intercepted() -> bool:
+    """Whether forward mode or any dispatch mode is active."""
+    try:
+        return forward_ad._current_level >= 0 or torch._C._len_torch_dispatch_stack() > 0
+    except AttributeError as error:
+        return _assume_so(error)
+
+
 def _assume_so(error: AttributeError) -> bool:
-    warnings.warn(f"addnorm runs its reference, because PyTorch has changed: {error}", stacklevel=1)
+    warnings.warn(f"addnorm takes a slower path, because PyTorch has changed: {error}", stacklevel=1)
     return True
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import llvmlite.binding
 import numba
 
+from ..operators import registered_on_cpu
 from . import interface, operators, passes
 from .compiler import compiled
 from .interface import DTYPES, WORD, WORDS
@@ -54,3 +55,4 @@ def _register(body: Any, *names: str) -> None:
     failed = library.aoti_torch_library_init_impl(b"addnorm", b"CPU", b"addnorm", 0, ctypes.byref(registry))
     if failed or any(library.aoti_torch_library_impl(registry, name.encode(), address) for name in names):
         raise RuntimeError("PyTorch did not register the operators")
+    registered_on_cpu.update(names)

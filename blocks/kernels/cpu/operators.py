@@ -60,21 +60,29 @@ def _find(kind: int, dtypes: Any) -> int:
 
 
 @inline
-def _width(tokens: Input, other: Input, features: Input) -> int:
-    """The width of the tokens, if the other two are absent or fit them."""
-    require(tokens.dtype != ABSENT and (other.dtype == ABSENT or same_shape(tokens, other)))
-    width = tokens.sizes[tokens.dim - 1]
-    require(width > 0 and (features.dtype == ABSENT or (features.dim == 1 and features.numel == width)))
-    return width
+def _width(tokens: Input) -> int:
+    require(tokens.dtype != ABSENT and tokens.sizes[tokens.dim - 1] > 0)
+    return tokens.sizes[tokens.dim - 1]
+
+
+@inline
+def _absent_or_like(tensor: Input, tokens: Input) -> bool:
+    return tensor.dtype == ABSENT or same_shape(tensor, tokens)
+
+
+@inline
+def _absent_or_row(tensor: Input, width: int) -> bool:
+    return tensor.dtype == ABSENT or (tensor.dim == 1 and tensor.numel == width)
 
 
 @inline
 def forward(stack: Any, results: Any, outputs: int) -> None:
+    """`norm` and `add_norm`. The stack holds the arguments in the order of the operator's schema."""
     x, s, weight, bias = read(stack, 0), read(stack, 1), read(stack, 2), read(stack, 3)
     eps, center, keep_sum = as_float(stack[4]), stack[5] & 1, outputs == 2
     require(s.dtype != ABSENT or not keep_sum)
-    width = _width(x, s, weight)
-    _width(x, s, bias)
+    width = _width(x)
+    require(_absent_or_like(s, x) and _absent_or_row(weight, width) and _absent_or_row(bias, width))
     kernel = _find(FORWARD, (x.dtype, s.dtype, weight.dtype, bias.dtype))
     y, z = create(results, 0, x.dtype, x.dim, x.sizes), x.data
     if s.dtype != ABSENT:
@@ -89,9 +97,9 @@ def forward(stack: Any, results: Any, outputs: int) -> None:
 def backward(stack: Any, results: Any, outputs: int) -> None:
     z, grad_y, grad_sum, weight = read(stack, 0), read(stack, 1), read(stack, 2), read(stack, 3)
     eps, center, wants = as_float(stack[4]), stack[5] & 1, (stack[6] & 1, stack[7] & 1)
-    width = _width(z, grad_y, weight)
-    _width(z, grad_sum, weight)
-    require(grad_y.dtype == z.dtype)
+    width = _width(z)
+    require(grad_y.dtype == z.dtype and same_shape(grad_y, z))
+    require(_absent_or_like(grad_sum, z) and _absent_or_row(weight, width))
     dtypes, sum_dtypes = backward_dtypes(z.dtype, grad_sum.dtype, weight.dtype, wants[0], wants[1])
     kernel, (_, number, parameter) = _find(BACKWARD, dtypes), sum_dtypes
 

@@ -10,7 +10,12 @@ from .. import portable
 from ..operators import library
 from . import launch
 
-for _name in "norm", "add_norm", "backward":
+ROLES = {
+    "norm": ("x", "s", "weight", "bias"),
+    "add_norm": ("x", "s", "weight", "bias"),
+    "backward": ("z", "grad_y", "grad_sum", "weight"),
+}
+for _name in ROLES:
     library.impl(_name, getattr(launch, _name), "CUDA")
 # The threads of a wider token share memory. `auto` waits until that code has passed the tests on a GPU.
 AUTOMATIC_WIDTH = {"norm": launch.HELD_FORWARD, "add_norm": launch.HELD_FORWARD, "backward": launch.HELD_BACKWARD}
@@ -38,19 +43,21 @@ def prepare(name: str, arguments: tuple[Any, ...], insist: bool) -> str | None:
 
 def _check(name: str, arguments: tuple[Any, ...]) -> None:
     """Run the same kernel on three tokens, one far from zero, and compare with tensor operations on the CPU."""
-    generator, width = torch.Generator().manual_seed(0), arguments[0].shape[-1]
-    parameters = (3,) if name == "backward" else (2, 3)
+    tensors, (_, *flags) = arguments[:4], arguments[4:]
+    generator, width = torch.Generator().manual_seed(0), tensors[0].shape[-1]
     samples: list[Any] = []
-    for place, like in enumerate(arguments[:4]):
-        sample = torch.randn((width,) if place in parameters else (3, width), generator=generator, dtype=torch.float32)
-        if place == 0:
-            sample[0] += 100
+    for like, role in zip(tensors, ROLES[name], strict=True):
+        shape = (width,) if role in ("weight", "bias") else (3, width)
+        sample = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
         samples.append(None if like is None else sample.to(like.dtype))
-    options = 1e-2, *arguments[5:]  # The eps is large enough to show.
-    moved = [None if sample is None else sample.to(arguments[0].device) for sample in samples]
-    results = getattr(launch, name)(*moved, *options), getattr(portable, name)(*samples, *options)
-    for found, expected in [results] if name == "norm" else zip(*results, strict=True):
-        if expected is not None and not _agrees(found.cpu(), expected):
+    samples[0][0] += 100
+    eps = 1e-2  # Large enough to show.
+    moved = [None if sample is None else sample.to(tensors[0].device) for sample in samples]
+    found, expected = getattr(launch, name)(*moved, eps, *flags), getattr(portable, name)(*samples, eps, *flags)
+    if name == "norm":
+        found, expected = [found], [expected]
+    for value, truth in zip(found, expected, strict=True):
+        if truth is not None and not _agrees(value.cpu(), truth):
             raise ArithmeticError(f"the {name} kernel gave a wrong result at width {width}")
 
 
