@@ -4,6 +4,7 @@ import ast
 import gc
 import re
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import blocks
 from blocks.kernels import devices, private
+from blocks.kernels.autograd import AddNorm
 
 OPS = torch.ops.addnorm
 BACKENDS = pytest.mark.parametrize("backend_name", ["auto", "fused", "reference"])
@@ -168,6 +170,13 @@ def test_a_renamed_private_name_of_pytorch(owner, name, monkeypatch):
         renamed.delattr(owner, name)
         y = blocks.post_norm_residual(*tensors)
     assert_close(with_gradients(y, tensors), with_gradients(oracle(*tensors), tensors))
+
+
+def test_the_backward_pass_is_called_directly():
+    node = blocks.post_norm_residual(*inputs(4, 8)).grad_fn
+    assert node.apply.__func__ is AddNorm.backward
+    with pytest.warns(match="PyTorch has changed"):
+        private.call_backward_directly(SimpleNamespace(backward=AddNorm.backward))
 
 
 FALLS_BACK = """

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from ..checks import check_memory, check_tensors, has_memory
 from . import devices, operators, portable
 from .obstacles import PLAIN, obstacle
-from .private import is_intercepted
+from .private import call_backward_directly, is_intercepted
 
 
 class AddNorm(torch.autograd.Function):
@@ -55,6 +55,7 @@ class AddNorm(torch.autograd.Function):
 
 # `Function.apply` spends microseconds preparing for torch.func, which has been ruled out.
 record: Callable[..., Any] = super(torch.autograd.Function, AddNorm).apply
+call_backward_directly(AddNorm)
 
 
 def _choose(backend: str, z: Tensor, grad_y: Tensor, grad_sum: Tensor | None, weight: Any, *options: Any) -> Any:

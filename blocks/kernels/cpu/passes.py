@@ -21,10 +21,11 @@ from .vectors import deal, fma, fold, full, join, lowest_bit, sqrt, where
 
 Kernel = Callable[[int, int, Any], None]
 GROUP = 8  # The most tokens that are measured together.
-CACHED = 1024  # The most numbers in a group of several tokens, so that it stays in the first-level cache.
+CACHED = 4096  # The most numbers in a group of several tokens, so that it stays in a near cache.
 RUN = 16  # Longer sums drift, so each run of this many vectors is added to a compensated total.
 ATTEMPTS = 5  # One to find an overflow, three to find the float nearest the mean, one to measure from there.
-NEARBY, AHEAD = 1 << 17, 2048  # A thread with more than NEARBY numbers to work on prefetches AHEAD of them.
+# A thread with more than NEARBY numbers prefetches the next group, one input in each pass, so memory is never idle.
+NEARBY = 1 << 19
 
 
 class Forward(NamedTuple):
@@ -155,20 +156,19 @@ def measuring(terms: Any, count: int) -> Any:
 
 
 @inline
-def moments(at: Any, scale: float, shift: float, z: Any, x: Any, s: Any) -> Any:
+def moments(at: Any, scale: float, shift: float, z: Any, x: Any, s: Any, ahead: bool) -> Any:
+    if ahead:
+        prefetch(x, at, CACHED)
     value = rows.stored(z, at, x[at] + s[at]) if present(s) else z[at]  # Storing rounds the sum as `x + s` does.
     deviation = inside(at, fma(value, scale, -shift))
     return join(deviation, deviation * deviation)
 
 
 @inline
-def write_output(at: Any, statistics: Any, inputs: Any, parameters: Any, y: Any, ahead: int) -> None:
-    (scale, shift, rstd, intercept), (z, x, s), (weight, bias) = statistics, inputs, parameters
-    if ahead:  # Keeps memory busy with later tokens while this one is computed.
-        prefetch(x, at, ahead)
-        prefetch(s, at, ahead)
-        prefetch(z, at, ahead)
-        prefetch(y, at, ahead)
+def write_output(at: Any, statistics: Any, inputs: Any, parameters: Any, y: Any) -> None:
+    (scale, shift, rstd, intercept), (z, _, s, ahead), (weight, bias) = statistics, inputs, parameters
+    if ahead:
+        prefetch(s, at, CACHED)
     unit = fma(fma(z[at], scale, -shift), rstd, -intercept)
     if present(weight):
         y[at] = fma(unit, weight[at], bias[at]) if present(bias) else unit * weight[at]
@@ -177,21 +177,20 @@ def write_output(at: Any, statistics: Any, inputs: Any, parameters: Any, y: Any,
 
 
 @inline
-def gradient_moments(at: Any, scale: float, shift: float, z: Any, grad_y: Any, weight: Any) -> Any:
+def gradient_moments(at: Any, scale: float, shift: float, z: Any, grad_y: Any, weight: Any, ahead: bool) -> Any:
+    if ahead:
+        prefetch(z, at, CACHED)
     deviation = inside(at, fma(z[at], scale, -shift))
     grad_unit = grad_y[at] * weight[at] if present(weight) else grad_y[at]
     return join(join(deviation, deviation * deviation), join(grad_unit, grad_unit * deviation))
 
 
 @inline
-def write_gradients(at: Any, statistics: Any, along: Any, inputs: Any, grad_sum: Any, outputs: Any, ahead: int) -> None:
+def write_gradients(at: Any, statistics: Any, along: Any, inputs: Any, grad_sum: Any, outputs: Any) -> None:
     (scale, shift, rstd, intercept), (along_ones, along_unit) = statistics, along
-    (z, grad_y, weight), (grad_z, weight_sums, bias_sums) = inputs, outputs
+    (z, grad_y, weight, ahead), (grad_z, weight_sums, bias_sums) = inputs, outputs
     if ahead:
-        prefetch(z, at, ahead)
-        prefetch(grad_y, at, ahead)
-        prefetch(grad_sum, at, ahead)
-        prefetch(grad_z, at, ahead)
+        prefetch(grad_y, at, CACHED)
     unit, grad = fma(fma(z[at], scale, -shift), rstd, -intercept), grad_y[at]
     grad_unit = grad * weight[at] if present(weight) else grad
     value = fma(unit, -along_unit, grad_unit - along_ones) * rstd * scale
@@ -220,22 +219,18 @@ def forward(token: str, residual: str, weight: str, bias: str) -> Kernel:
     def kernel(begin: int, end: int, arguments: Any) -> None:
         args = arguments[0]
         z, y, width = tokens_at(token, args.z, 0), tokens_at(token, args.y, 0), args.width
-        inputs = z, tokens_at(token, args.x, 0), tokens_at(residual, args.s, 0)
+        ahead = (end - begin) * width > NEARBY
+        inputs = z, tokens_at(token, args.x, 0), tokens_at(residual, args.s, 0), ahead
         parameters = features_at(weight, args.weight, 0), features_at(bias, args.bias, 0)
         group = group_size(width)
-        ahead = AHEAD if (end - begin) * width > NEARBY else 0
         for first in range(begin, end, group):
             tokens = min(group, end - first)
             scale, shift, offset, rstd, _ = measure_tokens(first, tokens, args, inputs)
-            scales, shifts, rstds, intercepts = (
-                spill(z, scale),
-                spill(z, shift),
-                spill(z, rstd),
-                spill(z, offset * rstd),
-            )
+            scales, shifts = spill(z, scale), spill(z, shift)
+            rstds, intercepts = spill(z, rstd), spill(z, offset * rstd)
             for index in range(tokens):
                 statistics = scales[index], shifts[index], rstds[index], intercepts[index]
-                write_token(z, (first + index) * width, width, (statistics, inputs, parameters, y, ahead))
+                write_token(z, (first + index) * width, width, (statistics, inputs, parameters, y))
 
     return kernel
 
@@ -246,9 +241,9 @@ def backward(token: str, weight: str, grad_sum: str, weight_sums: str, bias_sums
     def kernel(begin: int, end: int, arguments: Any) -> None:
         args = arguments[0]
         z, carried, width = tokens_at(token, args.z, 0), tokens_at(grad_sum, args.grad_sum, 0), args.width
-        inputs = z, tokens_at(token, args.grad_y, 0), features_at(weight, args.weight, 0)
+        ahead = (end - begin) * args.block_size * width > NEARBY
+        inputs = z, tokens_at(token, args.grad_y, 0), features_at(weight, args.weight, 0), ahead
         group = group_size(width)
-        ahead = AHEAD if (end - begin) * args.block_size * width > NEARBY else 0
         for block in range(begin, end):
             outputs = (
                 tokens_at(token, args.grad_z, 0),
@@ -268,7 +263,7 @@ def backward(token: str, weight: str, grad_sum: str, weight_sums: str, bias_sums
                 for index in range(tokens):
                     statistics = scales[index], shifts[index], rstds[index], intercepts[index]
                     along = along_ones[index], along_unit[index]
-                    step = statistics, along, inputs, carried, outputs, ahead
+                    step = statistics, along, inputs, carried, outputs
                     write_token_gradients(z, (first + index) * width, width, step)
 
     return kernel

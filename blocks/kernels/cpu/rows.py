@@ -63,6 +63,11 @@ def _lanes_inside(builder: ir.IRBuilder, index: ir.Value, columns: list[int]) ->
     return builder.icmp_signed("<", words(columns), shuffle(builder, count, [0] * len(columns)))
 
 
+def _if_half(builder: ir.IRBuilder, at: Index, index: ir.Value) -> Any:
+    """Most tails are half a vector, and need no mask. Before AVX-512, masks are slow, and for half types very slow."""
+    return builder.if_else(builder.icmp_signed("==", builder.extract_value(index, 2), I64(at.lanes // 2)))
+
+
 def _decode(builder: ir.IRBuilder, row: Row, at: Index, value: ir.Value) -> ir.Value:
     if at.paired and row.stored == "bfloat16":
         return widen_pairs(builder, value)
@@ -100,17 +105,30 @@ def _read(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.
     pointer = _pointer(builder, row, at, args)
     if not at.partial:
         return _decode(builder, row, at, builder.load(pointer, align=1))
-    kind, mask = pointer.type.pointee, _lanes_inside(builder, args[1], list(range(at.lanes)))
-    return _decode(builder, row, at, call(builder, "llvm.masked.load.{}.p0", kind, pointer, I32(1), mask, kind(None)))
+    kind, lanes = pointer.type.pointee, list(range(at.lanes))
+    half, result = ir.VectorType(kind.element, at.lanes // 2), stack_space(builder, kind(None))
+    with _if_half(builder, at, args[1]) as (plain, masked):
+        with plain:
+            value = builder.load(builder.bitcast(pointer, half.as_pointer()), align=1)
+            builder.store(shuffle(builder, value, lanes, half(None)), result)
+        with masked:
+            mask = _lanes_inside(builder, args[1], lanes)
+            builder.store(call(builder, "llvm.masked.load.{}.p0", kind, pointer, I32(1), mask, kind(None)), result)
+    return _decode(builder, row, at, builder.load(result))
 
 
 def _write(builder: ir.IRBuilder, row: Row, at: Index, args: Any) -> ir.Value:
     pointer, value = _pointer(builder, row, at, args), _encode(builder, row, at, args[2])
-    if at.partial:
-        mask = _lanes_inside(builder, args[1], list(range(at.lanes)))
-        call(builder, "llvm.masked.store.{}.p0", ir.VoidType(), value, pointer, I32(1), mask)
-    else:
+    if not at.partial:
         builder.store(value, pointer, align=1)
+        return value
+    with _if_half(builder, at, args[1]) as (plain, masked):
+        with plain:
+            half = shuffle(builder, value, list(range(at.lanes // 2)))
+            builder.store(half, builder.bitcast(pointer, half.type.as_pointer()), align=1)
+        with masked:
+            mask = _lanes_inside(builder, args[1], list(range(at.lanes)))
+            call(builder, "llvm.masked.store.{}.p0", ir.VoidType(), value, pointer, I32(1), mask)
     return value
 
 
