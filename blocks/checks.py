@@ -100,6 +100,19 @@ def check_eps(eps: float) -> float:
     return float(eps)
 
 
+def check_finite(name: str, value: Any) -> None:
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, got {value!r}.")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, got {value!r}.")
+
+
+def check_flag(name: str, value: object) -> None:
+    """Text or a module would count as True, whatever it says."""
+    if isinstance(value, str) or callable(value):
+        raise TypeError(f"{name} must be True or False, got {value!r}.")
+
+
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}.")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from . import reference
 from .checks import DTYPES
-from .norms import LayerNorm, RMSNorm
+from .norms import LayerNorm, RMSNorm, ZeroCenteredNorm
 
 log = logging.getLogger("blocks")
 Model = TypeVar("Model", bound=nn.Module)
@@ -62,8 +62,10 @@ def convert(model: Model) -> Model:
 
 
 def _looks_like_a_norm(module: nn.Module) -> bool:
+    if isinstance(module, (LayerNorm, RMSNorm, ZeroCenteredNorm)):
+        return False
     if isinstance(module, (nn.LayerNorm, nn.RMSNorm)):
-        return not isinstance(module, (LayerNorm, RMSNorm))
+        return True
     if type(module).__module__.startswith("torch.nn.") or next(module.children(), None) is not None:
         return False
     return "norm" in type(module).__name__.lower() or any(hasattr(module, name) for name in EPS_NAMES)

@@ -1,13 +1,14 @@
-"""Norm modules. They subclass PyTorch's for parameter handling only, because weight-decay and initialisation code
-finds norms with `isinstance`; every forward pass is ours."""
+"""Norm modules. Those with a namesake in PyTorch subclass it for parameter handling only, because weight-decay and
+initialisation code finds norms with `isinstance`; every forward pass is ours."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .checks import BACKENDS, check_choice, check_count, check_eps, check_memory, not_a_tensor
+from .checks import BACKENDS, check_choice, check_count, check_eps, check_finite, check_memory, not_a_tensor
 from .interop import whole_features
 from .kernels.choice import normalize
 
@@ -115,18 +116,63 @@ class PostRMSResidual(RMSNorm):
         return self._normalize(x, sublayer_output, None, center=False)
 
 
+class ZeroCenteredNorm(nn.Module):
+    """(1 + weight) * x / sqrt(mean(x^2) + eps), as in Gemma. Given a sublayer's output too, it normalizes the sum.
+
+    Neither its type nor its name says RMSNorm, or initialisers would fill the weight with ones and double the gain.
+    """
+
+    def __init__(
+        self, dim: int, eps: float, device: Any = None, dtype: torch.dtype | None = None, *, backend: str = "auto"
+    ) -> None:
+        super().__init__()
+        self.eps, self.backend = eps, backend
+        self.weight = nn.Parameter(torch.empty(dim, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)}, eps={self.eps}"
+
+    def forward(self, x: Tensor, sublayer_output: Tensor | None = None) -> Tensor:
+        return normalize(x, sublayer_output, _one_plus(self.weight), None, self.eps, False, self.backend)[0]
+
+
+@torch.fx.wrap
+def _one_plus(weight: Tensor) -> Tensor:
+    check_memory(weight=weight)
+    return 1 + weight.to(torch.promote_types(weight.dtype, torch.float32))  # A half type would lose a small weight.
+
+
+@dataclass(frozen=True, kw_only=True)
+class DyT:
+    """The choice `norm="dyt"`, with the value at which its learned `alpha` starts."""
+
+    alpha: float = 0.5
+
+    def __post_init__(self) -> None:
+        check_finite("alpha", self.alpha)
+
+
 class DynamicTanh(nn.Module):
     """weight * tanh(alpha * x) + bias, a stand-in for a norm that takes no statistics (arXiv 2503.10622)."""
 
-    def __init__(self, dim: int, bias: bool = True, device: Any = None, dtype: torch.dtype | None = None) -> None:
+    start = DyT.alpha  # For pickles from before it existed.
+
+    def __init__(
+        self, dim: int, bias: bool = True, device: Any = None, dtype: torch.dtype | None = None, start: float = start
+    ) -> None:
         super().__init__()
+        self.start = start
         self.alpha = nn.Parameter(torch.empty(1, device=device, dtype=dtype))
         self.weight = nn.Parameter(torch.empty(dim, device=device, dtype=dtype))
         self.bias = nn.Parameter(torch.empty(dim, device=device, dtype=dtype)) if bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        nn.init.constant_(self.alpha, 0.5)
+        nn.init.constant_(self.alpha, self.start)
         nn.init.ones_(self.weight)
         if self.bias is not None:
             nn.init.zeros_(self.bias)

@@ -1,12 +1,12 @@
 """Where the norm goes. Every ordering is a case of
 
-y = norm_out(residual_scale * x + gate * norm_branch(F(input_scale * norm_in(x))))
+y = norm_out(residual_scale * x + branch_scale * gate * layer_scale * norm_branch(F(input_scale * norm_in(x))))
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .checks import check_choice, check_count
+from .checks import check_choice, check_count, check_finite, check_flag
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,20 +23,41 @@ class Ordering:
     init_scale: float = 1.0
     """Multiplies the initial value, output and feed-forward weights, but not the query and key."""
     gate: float | None = None
-    """The starting value of a learned scalar, which the two sublayers of a block share."""
+    """The starting value of a learned scalar. Sublayers of a block that ask for the same value share it."""
+    branch_scale: float = 1.0
+    layer_scale: float | None = None
+    """The starting value of a learned vector (LayerScale, arXiv 2103.17239)."""
+    parallel: bool = False
+    """Whether F is the sum of all the block's sublayers, which then make one residual step."""
+
+    def __post_init__(self) -> None:
+        for name in "norm_in", "norm_branch", "norm_out", "final_norm", "parallel":
+            check_flag(name, getattr(self, name))
+        for name in "residual_scale", "input_scale", "init_scale", "branch_scale":
+            check_finite(name, getattr(self, name))
+        for name in "gate", "layer_scale":
+            if getattr(self, name) is not None:
+                check_finite(name, getattr(self, name))
 
 
 class Position:
-    """Where a block sits. Reading `layer` (from 0) or `depth` raises if the caller did not give it."""
+    """Where a sublayer sits: in block `layer` of `depth`, at place `sublayer` of `sublayers`. Both count from 0.
 
-    def __init__(self, layer: int | None = None, depth: int | None = None) -> None:
+    Reading what the caller did not give raises.
+    """
+
+    _sublayer: int | None = None  # For pickles from before these existed.
+    sublayers = 2
+
+    def __init__(
+        self, layer: int | None = None, depth: int | None = None, sublayer: int | None = None, sublayers: int = 2
+    ) -> None:
+        check_count("sublayers", sublayers)
         if depth is not None:
             check_count("depth", depth)
-        if layer is not None:
-            check_count("layer", layer, least=0)
-            if depth is not None and layer >= depth:
-                raise ValueError(f"layer counts from 0 and must be below depth={depth}, got {layer}.")
-        self._layer, self._depth = layer, depth
+        _check_place("layer", layer, "depth", depth)
+        _check_place("sublayer", sublayer, "sublayers", sublayers)
+        self._layer, self._depth, self._sublayer, self.sublayers = layer, depth, sublayer, sublayers
 
     @property
     def layer(self) -> int:
@@ -49,6 +70,19 @@ class Position:
         if self._depth is None:
             raise ValueError("This ordering depends on the number of blocks. Pass depth=.")
         return self._depth
+
+    @property
+    def sublayer(self) -> int:
+        if self._sublayer is None:
+            raise ValueError("This ordering depends on the place in the block. Pass sublayer=, counted from 0.")
+        return self._sublayer
+
+
+def _check_place(name: str, place: int | None, count_name: str, count: int | None) -> None:
+    if place is not None:
+        check_count(name, place, least=0)
+        if count is not None and place >= count:
+            raise ValueError(f"{name} counts from 0 and must be below {count_name}={count}, got {place}.")
 
 
 OrderingLike = str | Ordering | Callable[[Position], Ordering]
@@ -79,15 +113,15 @@ ORDERINGS: dict[str, Ordering | Callable[[Position], Ordering]] = {
     "mix": mix,
     "scaled_pre": scaled_pre,
     "rezero": Ordering(gate=0.0),  # x + b * F(x), arXiv 2003.04887
+    "parallel": Ordering(norm_in=True, parallel=True, final_norm=True),  # x + (F1 + F2)(Norm(x)), arXiv 2204.02311
 }
 
 
-def resolve(ordering: OrderingLike, layer: int | None, depth: int | None) -> Ordering:
+def resolve(ordering: OrderingLike, position: Position) -> Ordering:
     """The terms that a name, or a user's own object, stands for at this place."""
     if isinstance(ordering, str):
         check_choice("ordering", ordering, ORDERINGS)
         ordering = ORDERINGS[ordering]
-    position = Position(layer, depth)
     terms = ordering(position) if callable(ordering) else ordering
     if not isinstance(terms, Ordering):
         raise TypeError(f"ordering must be a name, an Ordering or a function that returns one, got {terms!r}.")

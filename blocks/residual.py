@@ -1,6 +1,5 @@
 """The residual step around a sublayer, and the norm that ends a stack of them."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -9,22 +8,25 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from .checks import BACKENDS, check_choice, check_count, check_eps, check_tensors, not_a_tensor
-from .norms import DynamicTanh, LayerNorm, PostNormResidual, PostRMSResidual, RMSNorm
-from .orderings import OrderingLike, resolve
+from .checks import BACKENDS, DTYPES, check_choice, check_count, check_eps, check_tensors, not_a_tensor
+from .norms import DynamicTanh, DyT, LayerNorm, PostNormResidual, PostRMSResidual, RMSNorm, ZeroCenteredNorm
+from .orderings import OrderingLike, Position, resolve
 
-NORMS = ("layer", "rms", "dyt")
-NormLike = str | Callable[..., nn.Module]
+NORMS = ("layer", "rms", "rms1p", "dyt")
+NormLike = str | DyT | Callable[..., nn.Module]
 
 
 class SublayerWrapper(nn.Module):
     """A residual connection and its norms around any sublayer F, for tokens [..., dim].
 
-        y = norm_out(residual_scale * x + gate * dropout(norm_branch(F(input_scale * norm_in(x)))))
+        branch = drop_path(dropout(norm_branch(F(input_scale * norm_in(x)))))
+        y = norm_out(residual_scale * x + branch_scale * gate * layer_scale * branch)
 
     `ordering` says which terms exist: a name, an `Ordering`, or a function from `Position` to one.
-    `norm` is "layer", "rms", "dyt", or a callable that builds a module from `(dim, eps=eps)`.
-    `layer` (from 0) and `depth` count blocks. `residual_scale` and `init_scale` replace the ordering's own.
+    `norm` is a name, a `DyT`, or a callable that builds a module from `(dim, eps=eps)`.
+    `layer` (from 0) and `depth` count blocks, and `sublayer` and `sublayers` the steps in one.
+    `residual_scale` and `init_scale` replace the ordering's own. `drop_path` drops a whole sample's branch.
+    With `stream_dtype`, x and y have that dtype, and F's input has the dtype of the wrapper's parameters.
     """
 
     def __init__(
@@ -35,32 +37,54 @@ class SublayerWrapper(nn.Module):
         *,
         eps: float = 1e-5,
         dropout: float = 0.0,
+        drop_path: float = 0.0,
         layer: int | None = None,
         depth: int | None = None,
+        sublayer: int | None = None,
+        sublayers: int = 2,
         residual_scale: float | None = None,
         init_scale: float | None = None,
         bias: bool = True,
         backend: str = "auto",
         device: Any = None,
         dtype: torch.dtype | None = None,
+        stream_dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         given = {"residual_scale": residual_scale, "init_scale": init_scale}
         scales: dict[str, Any] = {name: scale for name, scale in given.items() if scale is not None}
-        if not all(map(math.isfinite, scales.values())):
-            raise ValueError(f"Scales must be finite, got {scales}. Leave one out to use the ordering's own.")
-        self.ordering = terms = replace(resolve(ordering, layer, depth), **scales)
+        self.ordering = terms = replace(resolve(ordering, Position(layer, depth, sublayer, sublayers)), **scales)
+        if terms.parallel and sublayers != 1:
+            raise ValueError(
+                "A parallel block is one residual step. Wrap the sum of its sublayers once, and pass sublayers=1."
+            )
+        if not 0 <= drop_path <= 1:
+            raise ValueError(f"drop_path must be a probability, got {drop_path!r}.")
+        if stream_dtype is not None and stream_dtype not in DTYPES:
+            raise TypeError(f"stream_dtype must be a floating-point dtype such as torch.float32, got {stream_dtype!r}.")
+        self.stream_dtype = stream_dtype
         build = norm_builder(dim, norm, eps, bias, backend, device, dtype)
         self.norm_in = build() if terms.norm_in else None
         self.norm_branch = build() if terms.norm_branch else None
         self.norm_out = build(adds=True) if terms.norm_out else None
         self.dropout = nn.Dropout(dropout) if dropout else None
+        self.drop_path = nn.Dropout(drop_path) if drop_path else None
         self.gate = None if terms.gate is None else nn.Parameter(torch.empty(1, device=device, dtype=dtype))
+        self.layer_scale = None
+        if terms.layer_scale is not None:
+            self.layer_scale = nn.Parameter(torch.empty(dim, device=device, dtype=dtype))
         self.reset_parameters()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name in "drop_path", "layer_scale", "stream_dtype":  # For pickles from before these existed.
+            if not hasattr(self, name):
+                setattr(self, name, None)
+
     def reset_parameters(self) -> None:
-        if self.gate is not None and self.ordering.gate is not None:
-            nn.init.constant_(self.gate, self.ordering.gate)
+        for parameter, start in (self.gate, self.ordering.gate), (self.layer_scale, self.ordering.layer_scale):
+            if parameter is not None and start is not None:
+                nn.init.constant_(parameter, start)
 
     @torch.no_grad()
     def scale_init_(self, *weights: Tensor) -> None:
@@ -74,21 +98,18 @@ class SublayerWrapper(nn.Module):
         If the callable returns a tuple, the residual applies to its first item and the rest pass through.
         """
         terms, norm_in, norm_out = self.ordering, self.norm_in, self.norm_out
-        inner = x
+        inner = x = x if self.stream_dtype is None else x.to(self.stream_dtype)
         if callable(sublayer):
             inner = x if norm_in is None else norm_in(x)
             inner = inner if terms.input_scale == 1 else inner * terms.input_scale
+            inner = inner if self.stream_dtype is None else _in_dtype_of(next(self.parameters(), gate), inner)
         if callable(sublayer) and not isinstance(sublayer, Proxy):
             result = sublayer(inner)
         else:
             result = _result_of(sublayer, inner, input_is_x=norm_in is None and terms.input_scale == 1)
-        fuses = isinstance(norm_out, (PostNormResidual, PostRMSResidual))
+        fuses = isinstance(norm_out, (PostNormResidual, PostRMSResidual, ZeroCenteredNorm))
         branch = _branch_of(result, x, check_shape=not fuses)
-        if self.norm_branch is not None:
-            branch = self.norm_branch(branch)
-        if self.dropout is not None:
-            branch = self.dropout(branch)
-        branch = _gated(branch, gate, self.gate)
+        branch = self._weighted(branch, x, gate)
         if terms.residual_scale != 1:
             x = terms.residual_scale * x
         if norm_out is None:
@@ -99,8 +120,24 @@ class SublayerWrapper(nn.Module):
             y = norm_out(x + branch)
         return _in_place_of_branch(result, y)
 
+    def _weighted(self, branch: Tensor, x: Tensor, gate: Tensor | None) -> Tensor:
+        """What the sublayer's output adds to the stream."""
+        if self.stream_dtype is not None:
+            branch = branch.to(self.stream_dtype)
+        if self.norm_branch is not None:
+            branch = self.norm_branch(branch)
+        if self.dropout is not None:
+            branch = self.dropout(branch)
+        if self.drop_path is not None:
+            branch = branch * self.drop_path(_one_for_each_sample(branch))
+        if self.layer_scale is not None:  # Under autocast, the branch's own dtype could lose a small product.
+            branch = self.layer_scale.to(x.dtype) * branch
+        if self.ordering.branch_scale != 1:
+            branch = self.ordering.branch_scale * branch
+        return _gated(branch, gate, self.gate)
 
-# These four depend on what a value turns out to be, so `symbolic_trace` records them as calls.
+
+# These depend on what a value turns out to be, so `symbolic_trace` records them as calls.
 @torch.fx.wrap
 def _result_of(sublayer: Any, inner: Tensor, input_is_x: bool) -> Any:
     if callable(sublayer):
@@ -124,6 +161,17 @@ def _branch_of(result: Any, x: Tensor, check_shape: bool) -> Tensor:
 
 
 @torch.fx.wrap
+def _in_dtype_of(parameter: Tensor | None, inner: Tensor) -> Tensor:
+    return inner if parameter is None else inner.to(parameter.dtype)
+
+
+@torch.fx.wrap
+def _one_for_each_sample(branch: Tensor) -> Tensor:
+    samples = branch.size(0) if branch.dim() > 1 else 1
+    return torch.ones(samples, *[1] * (branch.dim() - 1), dtype=branch.dtype, device=branch.device)
+
+
+@torch.fx.wrap
 def _gated(branch: Tensor, given: Tensor | None, own: Tensor | None) -> Tensor:
     gate = own if given is None else given
     return branch if gate is None else gate.to(branch.dtype) * branch
@@ -141,14 +189,16 @@ def final_norm(
     *,
     eps: float = 1e-5,
     depth: int = 1,
+    sublayers: int = 2,
     bias: bool = True,
     backend: str = "auto",
     device: Any = None,
     dtype: torch.dtype | None = None,
 ) -> nn.Module:
-    """The norm that ends a stack of this ordering, or an identity. The ordering of the last block decides."""
+    """The norm that ends a stack of this ordering, or an identity. The ordering of the last sublayer decides."""
     build = norm_builder(dim, norm, eps, bias, backend, device, dtype)
-    return build() if resolve(ordering, depth - 1, depth).final_norm else nn.Identity()
+    last = Position(depth - 1, depth, sublayers - 1, sublayers)
+    return build() if resolve(ordering, last).final_norm else nn.Identity()
 
 
 def norm_builder(
@@ -160,7 +210,7 @@ def norm_builder(
     check_choice("backend", backend, BACKENDS)
     if isinstance(norm, nn.Module):
         raise TypeError(f"norm must build a new module for each place, got an instance of {type(norm).__name__}.")
-    if not callable(norm):
+    if not (callable(norm) or isinstance(norm, DyT)):
         check_choice("norm", norm, NORMS)
 
     def build(adds: bool = False) -> nn.Module:
@@ -170,6 +220,8 @@ def norm_builder(
             return (PostNormResidual if adds else LayerNorm)(dim, eps, True, bias, device, dtype, backend=backend)
         if norm == "rms":
             return (PostRMSResidual if adds else RMSNorm)(dim, eps, True, device, dtype, backend=backend)
-        return DynamicTanh(dim, bias, device, dtype)
+        if norm == "rms1p":
+            return ZeroCenteredNorm(dim, float(eps), device, dtype, backend=backend)
+        return DynamicTanh(dim, bias, device, dtype, (norm if isinstance(norm, DyT) else DyT()).alpha)
 
     return build

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .checks import check_choice, check_count, not_a_tensor
-from .orderings import OrderingLike
+from .orderings import OrderingLike, Position, resolve
 from .residual import NormLike, SublayerWrapper, final_norm, norm_builder
 from .sublayers import ACTIVATIONS, INITS, FeedForward, SelfAttention
 
@@ -17,7 +17,7 @@ class TransformerBlock(nn.Module):
 
     `ff_dim` defaults to 4 * dim. `init` is "xavier" or "normal" (deviation 0.02), before the ordering's scale.
     `qk_norm` normalizes each head's queries and keys, and `positions="rotary"` then turns them by their place.
-    The other options are `SublayerWrapper`'s.
+    The other options are `SublayerWrapper`'s. In a parallel block `attention_residual` wraps the sum of both.
     """
 
     def __init__(
@@ -36,6 +36,7 @@ class TransformerBlock(nn.Module):
         rotary_base: float = 10000.0,
         eps: float = 1e-5,
         dropout: float = 0.0,
+        drop_path: float = 0.0,
         layer: int | None = None,
         depth: int | None = None,
         residual_scale: float | None = None,
@@ -44,6 +45,7 @@ class TransformerBlock(nn.Module):
         backend: str = "auto",
         device: Any = None,
         dtype: torch.dtype | None = None,
+        stream_dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         check_count("dim", dim)
@@ -58,20 +60,25 @@ class TransformerBlock(nn.Module):
             _check_rotary(positions, rotary_base, dim // heads)
         self.dim = dim
         shared: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
-        wrapping: dict[str, Any] = dict(shared, eps=eps, dropout=dropout, layer=layer, depth=depth, backend=backend)
-        wrapping.update(residual_scale=residual_scale, init_scale=init_scale)
-        self.attention_residual = SublayerWrapper(dim, ordering, norm, **wrapping)
-        self.feed_forward_residual = SublayerWrapper(dim, ordering, norm, **wrapping)
+        wrapping: dict[str, Any] = dict(shared, eps=eps, backend=backend, stream_dtype=stream_dtype)
+        wrapping.update(dropout=dropout, drop_path=drop_path, residual_scale=residual_scale, init_scale=init_scale)
+        terms = resolve(ordering, Position(layer, depth, sublayer=0))
+        first = last = SublayerWrapper(dim, terms, norm, sublayers=1 if terms.parallel else 2, **wrapping)
+        if not terms.parallel:
+            last = SublayerWrapper(dim, ordering, norm, layer=layer, depth=depth, sublayer=1, **wrapping)
+        self.attention_residual, self.feed_forward_residual = first, None if terms.parallel else last
 
-        scale = self.attention_residual.ordering.init_scale
         head_norm = norm_builder(dim // heads, norm, eps, bias, backend, device, dtype) if qk_norm else None
         base = float(rotary_base) if positions == "rotary" else None
-        self.attention = SelfAttention(dim, heads, causal, head_norm, scale, base, init=init, **shared)
-        self.feed_forward = FeedForward(dim, ff_dim, activation, scale, init=init, **shared)
+        self.attention = SelfAttention(
+            dim, heads, causal, head_norm, first.ordering.init_scale, base, init=init, **shared
+        )
+        self.feed_forward = FeedForward(dim, ff_dim, activation, last.ordering.init_scale, init=init, **shared)
 
-        # The gate spans both sublayers, so the block owns it and it has one state-dict key.
-        self.gate = self.attention_residual.gate
-        self.attention_residual.gate = self.feed_forward_residual.gate = None
+        self.gate = None
+        if first.ordering.gate == last.ordering.gate:  # The block owns a shared gate, so that it has one key.
+            self.gate = first.gate
+            first.gate = last.gate = None
 
     def reset_parameters(self) -> None:
         if self.gate is not None and (start := self.attention_residual.ordering.gate) is not None:
@@ -80,12 +87,23 @@ class TransformerBlock(nn.Module):
     def forward(self, x: Tensor, padding_mask: Tensor | None = None) -> Tensor:
         """`padding_mask` is [batch, tokens], True at padding."""
         _check_input(x, padding_mask, self.dim)
-        x = self.attention_residual(x, lambda inner: self.attention(inner, padding_mask), gate=self.gate)
+
+        def attend(inner: Tensor) -> Tensor:
+            return self.attention(inner, padding_mask)
+
+        if self.feed_forward_residual is None:
+            return self.attention_residual(x, lambda inner: attend(inner) + self.feed_forward(inner), gate=self.gate)
+        x = self.attention_residual(x, attend, gate=self.gate)
         return self.feed_forward_residual(x, self.feed_forward, gate=self.gate)
 
 
 class TransformerStack(nn.Module):
-    """`depth` blocks and the ordering's final norm. It takes `TransformerBlock`'s options, except `layer`."""
+    """`depth` blocks and the ordering's final norm. It takes `TransformerBlock`'s options, except `layer`.
+
+    With `stream_dtype`, the result has the dtype of the input again.
+    """
+
+    restores_dtype = False  # For pickles from before it existed.
 
     def __init__(
         self,
@@ -106,11 +124,14 @@ class TransformerStack(nn.Module):
         )
         norm_options = {name: options[name] for name in options.keys() & {"eps", "bias", "backend", "device", "dtype"}}
         self.final_norm = final_norm(dim, ordering, norm, depth=depth, **norm_options)
+        self.restores_dtype = options.get("stream_dtype") is not None
 
     def forward(self, x: Tensor, padding_mask: Tensor | None = None) -> Tensor:
+        stream = x
         for block in self.blocks:
-            x = block(x, padding_mask=padding_mask)
-        return self.final_norm(x)
+            stream = block(stream, padding_mask=padding_mask)
+        y = self.final_norm(stream)
+        return y.to(x.dtype) if self.restores_dtype else y
 
 
 def _check_rotary(positions: str, base: float, head_dim: int) -> None:

@@ -36,6 +36,14 @@ experiment:
           ordering: post,pre
           norm: layer,rms
 
+ordering:
+  parallel:
+    name: parallel
+
+norm:
+  rms1p:
+    name: rms1p
+
 architecture:
   transformer:  # Our own model, for a sweep beside a user's.
     name: transformer

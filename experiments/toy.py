@@ -13,7 +13,7 @@ from blocks import Ordering, SublayerWrapper
 
 from .command import user_code
 from .command.identity import claim
-from .command.settings import ToySettings
+from .command.settings import Choice, ToySettings
 from .display import literal, png, print_table
 from .store import files
 
@@ -28,22 +28,27 @@ def sublayer(x: Tensor) -> Tensor:
     return 0.5 * torch.sin(x.roll(1, -1)) + 0.25 * x.flip(-1)
 
 
-def oracle(x: Token, terms: Ordering, norm_name: str, eps: float) -> Token:
+def branch_factor(terms: Ordering) -> float:
+    """What multiplies the branch before any training."""
+    return math.prod(factor for factor in (terms.branch_scale, terms.gate, terms.layer_scale) if factor is not None)
+
+
+def oracle(x: Token, terms: Ordering, choice: Choice, eps: float) -> Token:
     """The same step in plain Python, one number at a time."""
 
     def norm(token: Token, present: bool) -> Token:
         if not present:
             return token
-        if norm_name == "dyt":
-            return [math.tanh(0.5 * value) for value in token]
-        mean = math.fsum(token) / len(token) if norm_name == "layer" else 0.0
+        if choice.name == "dyt":
+            return [math.tanh(choice.arguments["alpha"] * value) for value in token]
+        mean = math.fsum(token) / len(token) if choice.name == "layer" else 0.0
         variance = math.fsum((value - mean) ** 2 for value in token) / len(token)
         return [(value - mean) / math.sqrt(variance + eps) for value in token]
 
     inner = [terms.input_scale * value for value in norm(x, terms.norm_in)]
     branch = norm([0.5 * math.sin(inner[j - 1]) + 0.25 * inner[-1 - j] for j in range(len(x))], terms.norm_branch)
-    gate = 1.0 if terms.gate is None else terms.gate
-    return norm([terms.residual_scale * a + gate * b for a, b in zip(x, branch, strict=True)], terms.norm_out)
+    factor = branch_factor(terms)
+    return norm([terms.residual_scale * a + factor * b for a, b in zip(x, branch, strict=True)], terms.norm_out)
 
 
 @torch.no_grad()
@@ -53,7 +58,8 @@ def run(settings: ToySettings, folder: Path) -> None:
     x = (torch.tensor(OFFSETS)[:, None] + torch.tensor(SCALES)[:, None] * torch.randn(len(OFFSETS), FEATURES)).double()
 
     def wrap(ordering: Any, norm: Any) -> SublayerWrapper:
-        return SublayerWrapper(FEATURES, ordering, norm, eps=eps, layer=0, depth=1, dtype=torch.float64)
+        alone: dict[str, Any] = {"layer": 0, "depth": 1, "sublayer": 0, "sublayers": 1}
+        return SublayerWrapper(FEATURES, ordering, norm, eps=eps, dtype=torch.float64, **alone)
 
     def step(wrapper: SublayerWrapper, x: Tensor) -> Tensor:
         precomputed = wrapper.norm_in is None and wrapper.ordering.input_scale == 1
@@ -82,8 +88,8 @@ def run(settings: ToySettings, folder: Path) -> None:
         "output_variance": y.var(-1, correction=0).tolist(),
         "predicted_variance": None,
     }
-    if not settings.norm.model_extra:
-        exact = [oracle(token, wrapper.ordering, settings.norm.name, eps) for token in x.tolist()]
+    if settings.norm.is_ours:
+        exact = [oracle(token, wrapper.ordering, settings.norm, eps) for token in x.tolist()]
         result["max_oracle_error"] = (y - torch.tensor(exact, dtype=torch.float64)).abs().max().item()
         if wrapper.ordering.norm_out and settings.norm.name != "dyt":
             variance = summed.var(-1, correction=0)
@@ -109,7 +115,7 @@ def _traced(wrapper: SublayerWrapper, x: Tensor, step: Callable[..., Tensor]) ->
     if wrapper.norm_branch is not None:
         branch = stages["norm(sublayer)"] = wrapper.norm_branch(branch)
     if wrapper.norm_out is not None:
-        stages["sum"] = terms.residual_scale * x + (1 if terms.gate is None else terms.gate) * branch
+        stages["sum"] = terms.residual_scale * x + branch_factor(terms) * branch
     return stages, step(wrapper, x)
 
 

@@ -14,6 +14,7 @@ DIM, DEPTH = 12, 8
 NORMS = {
     "layer": lambda m, x: F.layer_norm(x, (DIM,), m.weight, m.bias, 1e-5),
     "rms": lambda m, x: F.rms_norm(x, (DIM,), m.weight, 1e-5),
+    "rms1p": lambda m, x: (1 + m.weight) * F.rms_norm(x, (DIM,), eps=1e-5),
     "dyt": lambda m, x: m.weight * torch.tanh(m.alpha * x) + m.bias,
 }
 # w is the wrapper, for its parameters; n the norm; f the sublayer; k the block's number, from 1.
@@ -154,7 +155,7 @@ def test_scales_can_be_overridden():
     "call, message",
     [
         (lambda: SublayerWrapper(4, "prenorm"), "post, pre.*got 'prenorm'"),
-        (lambda: SublayerWrapper(4, "rezero", "batch"), "layer, rms, dyt"),
+        (lambda: SublayerWrapper(4, "rezero", "batch"), "layer, rms, rms1p, dyt"),
         (lambda: SublayerWrapper(4, norm=nn.LayerNorm(4)), "got an instance"),
         (lambda: SublayerWrapper(4, lambda at: "pre"), "returns one"),
         (lambda: SublayerWrapper(4, "deepnorm"), "Pass depth="),

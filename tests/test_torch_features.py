@@ -137,7 +137,7 @@ def test_make_fx_of_a_backward_pass(forward):
     assert_close(traced(upstream), expected)
 
 
-@pytest.mark.parametrize("ordering", ORDERINGS)
+@pytest.mark.parametrize("ordering", [*ORDERINGS, "parallel"])
 def test_symbolic_trace_of_the_block_and_the_stack(ordering):
     options = {"causal": True, "qk_norm": True, "positions": "rotary", "activation": "swiglu"}
     stack = randomize(blocks.TransformerStack(16, 2, 4, ordering, **options))
@@ -286,7 +286,7 @@ def test_a_tensor_subclass_keeps_its_class():
     assert type(blocks.LayerNorm(4)(torch.randn(2, 4).as_subclass(Tagged))) is Tagged
 
 
-@pytest.mark.parametrize("ordering", ORDERINGS)
+@pytest.mark.parametrize("ordering", [*ORDERINGS, "parallel"])
 def test_autocast(ordering):
     ours, theirs = (
         blocks.TransformerStack(16, 2, 2, ordering, norm, qk_norm=True, activation="gelu")
@@ -382,7 +382,7 @@ def test_a_strided_input_may_change_in_place():
     assert_close(*(with_gradients(run(norm, x, weight, bias), [x, weight]) for norm in norms))
 
 
-@pytest.mark.parametrize("ordering", ORDERINGS)
+@pytest.mark.parametrize("ordering", [*ORDERINGS, "parallel"])
 def test_copies_and_the_meta_device(ordering):
     def build(device):
         return blocks.TransformerStack(16, 2, 4, ordering, "dyt" if ordering == "mix" else "layer", device=device)

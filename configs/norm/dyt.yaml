@@ -1,1 +1,2 @@
 name: dyt
+alpha: 0.5

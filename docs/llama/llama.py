@@ -44,8 +44,8 @@ class Block(nn.Module):
     def __init__(self, dim: int, heads: int, context: int, **placement: Any) -> None:
         super().__init__()
         self.attention, self.feed_forward = Attention(dim, heads, context), FeedForward(dim)
-        self.around_attention = blocks.SublayerWrapper(dim, bias=False, **placement)
-        self.around_feed_forward = blocks.SublayerWrapper(dim, bias=False, **placement)
+        self.around_attention = blocks.SublayerWrapper(dim, sublayer=0, bias=False, **placement)
+        self.around_feed_forward = blocks.SublayerWrapper(dim, sublayer=1, bias=False, **placement)
         self.around_attention.scale_init_(self.attention.value.weight, self.attention.output.weight)
         self.around_feed_forward.scale_init_(*self.feed_forward.parameters())
 

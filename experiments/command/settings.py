@@ -1,11 +1,13 @@
 """The type and range of every config key. Defaults are in the YAML files."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
+from blocks import DyT
 from blocks.orderings import ORDERINGS
 from blocks.residual import NORMS
 
@@ -17,13 +19,27 @@ from ..training.options import Data, Model, Optim, Trainer
 USER_GROUPS = ("ordering", "norm", "architecture")
 """The groups in which a user's own code can stand."""
 ARCHITECTURE_KEYWORDS = ("vocabulary_size", "context", "dim", "depth", "ordering", "norm")
+WITH_OPTIONS = {"dyt": DyT}
 
 
 class Choice(Section):
-    """One of ours by name, or a user's object with `_target_` and its arguments."""
+    """One of ours by name with its options, or a user's object with `_target_` and its arguments."""
 
     model_config = ConfigDict(extra="allow")
     name: str
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+    @property
+    def is_ours(self) -> bool:
+        return "_target_" not in self.arguments
+
+    def as_ours(self) -> Any:
+        """What `blocks` takes for it: the name alone, unless an option differs from its default."""
+        kind = WITH_OPTIONS.get(self.name)
+        return self.name if kind is None or kind(**self.arguments) == kind() else kind(**self.arguments)
 
 
 class Report(Section):
@@ -124,9 +140,8 @@ def read_settings(config: DictConfig) -> Settings:
         ]
         raise UserError("; ".join(problems) + ".") from None
     for group, known in ("ordering", ORDERINGS), ("norm", NORMS):
-        choice = getattr(settings, group)
-        if choice.name not in known and not choice.model_extra:
-            raise UserError(f"{group}={choice.name} is none of {', '.join(known)}, and has no _target_.")
+        if (choice := getattr(settings, group)).is_ours:
+            _check_ours(group, choice, known)
     if isinstance(settings, TrainSettings):
         if settings.report.runs:
             raise UserError("report.runs belongs to experiment=report.")
@@ -137,13 +152,24 @@ def read_settings(config: DictConfig) -> Settings:
     return settings
 
 
+def _check_ours(group: str, choice: Choice, known: Collection[str]) -> None:
+    options = names.OPTIONS_AS_BEFORE.get((group, choice.name), {})
+    if unknown := [key for key in choice.arguments if key not in options]:
+        raise UserError(f"{choice.name} has {', '.join(unknown)} but no _target_ to pass them to.")
+    if choice.name not in known:
+        raise UserError(f"{group}={choice.name} is none of {', '.join(known)}, and has no _target_.")
+    try:
+        choice.as_ours()
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{group}.{error}") from None
+
+
 def _check_architecture(settings: TrainSettings, architecture: Choice) -> None:
-    arguments = architecture.model_extra or {}
     if isinstance(settings, PapersSettings):
         raise UserError("experiment=papers measures our own model, and takes no architecture=.")
-    if "_target_" not in arguments:
+    if architecture.is_ours:
         raise UserError(f"architecture={architecture.name} has no _target_.")
-    if taken := [keyword for keyword in ARCHITECTURE_KEYWORDS if keyword in arguments]:
+    if taken := [keyword for keyword in ARCHITECTURE_KEYWORDS if keyword in architecture.arguments]:
         raise UserError(f"architecture={architecture.name} sets {taken[0]}, which the experiment passes. Take it out.")
 
 

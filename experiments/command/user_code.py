@@ -18,9 +18,10 @@ from .settings import Choice
 
 
 def build(choice: Choice, **options: Any) -> Any:
-    """The user's object, or the name of one of ours."""
-    arguments = choice.model_extra or {}
-    return hydra.utils.instantiate(arguments, _convert_="all", **options) if arguments else choice.name
+    """The user's object, or one of ours."""
+    if choice.is_ours:
+        return choice.as_ours()
+    return hydra.utils.instantiate(choice.arguments, _convert_="all", **options)
 
 
 def load(target: str) -> Any:
@@ -43,11 +44,9 @@ def describe(error: Exception) -> str:
 
 def fingerprint(choice: Choice) -> str | None:
     """A hash of the files that the choice's targets name, and of the user's files that those import."""
-    if not (arguments := choice.model_extra):
+    if choice.is_ours:
         return None
-    if "_target_" not in arguments:
-        raise UserError(f"{choice.name} has {', '.join(arguments)} but no _target_ to pass them to.")
-    return hashlib.sha256(b"".join(map(_source, _targets(arguments)))).hexdigest()[:12]
+    return hashlib.sha256(b"".join(map(_source, _targets(choice.arguments)))).hexdigest()[:12]
 
 
 def _targets(node: Any) -> Iterator[str]:

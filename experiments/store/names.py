@@ -23,6 +23,8 @@ AS_BEFORE: dict[str, Any] = {
     "report.margin": None,
     "report.runs": None,
 }
+# The same for the options of our own orderings and norms, by group and name.
+OPTIONS_AS_BEFORE: dict[tuple[str, str], dict[str, Any]] = {("norm", "dyt"): {"alpha": 0.5}}
 # These cannot change a run's numbers. The data counts by its content.
 UNNAMED = [
     "out",
@@ -39,7 +41,7 @@ NAME = re.compile(r"[\w-]*-[0-9a-f]{16}")
 
 def run_name(settings: dict[str, Any]) -> str:
     named = relevant(settings)
-    for key, as_before in AS_BEFORE.items():
+    for key, as_before in _added_keys(named).items():
         section, name = _locate(named, key)
         if name in section and section[name] == as_before:
             del section[name]
@@ -54,7 +56,7 @@ def tuning_name(settings: dict[str, Any]) -> str:
 
 def filled(settings: dict[str, Any]) -> dict[str, Any]:
     settings = _copy(settings)
-    for key, as_before in AS_BEFORE.items():
+    for key, as_before in _added_keys(settings).items():
         section, name = _locate(settings, key)
         section.setdefault(name, as_before)
     return settings
@@ -77,6 +79,15 @@ def flattened(settings: dict[str, Any]) -> dict[str, Any]:
         elif value is not None:
             flat[key] = value
     return {key: json.dumps(value) if isinstance(value, (list, dict)) else value for key, value in flat.items()}
+
+
+def _added_keys(settings: dict[str, Any]) -> dict[str, Any]:
+    added = dict(AS_BEFORE)
+    for (group, name), options in OPTIONS_AS_BEFORE.items():
+        choice = settings.get(group)
+        if isinstance(choice, dict) and choice.get("name") == name and "_target_" not in choice:
+            added |= {f"{group}.{option}": value for option, value in options.items()}
+    return added
 
 
 def _copy(settings: dict[str, Any]) -> dict[str, Any]:

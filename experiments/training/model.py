@@ -43,7 +43,7 @@ class LanguageModel(nn.Module):
                 module.reset_parameters()
         terms = [wrapper.ordering for wrapper in self.stack.modules() if isinstance(wrapper, SublayerWrapper)]
         # An ordering that already scales with depth is not scaled twice.
-        if model.init == "gpt2" and all(own.init_scale == own.input_scale == 1 for own in terms):
+        if model.init == "gpt2" and all(own.init_scale == own.input_scale == own.branch_scale == 1 for own in terms):
             for block in self.stack.blocks:
                 for sublayer in "attention", "feed_forward":
                     block.get_parameter(f"{sublayer}.output.weight").detach().div_((2 * model.depth) ** 0.5)
