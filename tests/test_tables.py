@@ -44,6 +44,14 @@ def test_each_variant_is_taken_at_its_best_rate(addnorm):
     assert "pooled: note." in output
 
 
+def test_names_that_split_a_variant(tmp_path):
+    clean = TABLE.to_csv(index=False)
+    assert read(tmp_path, clean.replace("ü", "u\u0308", 1)).runs.variant.nunique() == 3
+    assert read(tmp_path, clean).notes == []
+    (note,) = read(tmp_path, clean.replace("pre", "PRE", 1) + "Total,18,24.8\n").notes
+    assert "have one run" in note and "PRE, Total" in note
+
+
 def test_the_table_is_never_replaced_by_its_report(addnorm, tmp_path):
     TABLE.to_csv("my runs (1).csv", index=False)
     addnorm(*REPORT).succeeded()

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ SEPARATORS = ",;\t"
 
 def read(path: Path, name: str, baseline: str | None) -> Study:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise UserError(f"{name} is not UTF-8 text. Save it as CSV UTF-8.") from None
     except OSError as error:
@@ -49,6 +50,8 @@ def read(path: Path, name: str, baseline: str | None) -> Study:
     notes = []
     if ignored := [column for column in header if column and column not in NEEDED + OPTIONAL]:
         notes.append(f"These columns are ignored, so runs that differ in them are pooled: {some(ignored)}.")
+    if lone := list(runs.variant.drop_duplicates(keep=False)):
+        notes.append(f"These variants have one run. Is it a misspelt name or a row of totals? {some(lone)}.")
     if count := runs.val_loss.isna().sum():
         notes.append(f"{count} of {len(runs)} runs have no finite loss. Each scores 1 above the table's worst.")
     return Study(runs, variants[choose_baseline(baseline, list(variants))], notes=notes, elsewhere=True)
