@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from blocks.experiments.report import pilot, statistics
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 # Post-LN with four blocks: the mean loss and its spread over seeds, by rate. It collapses above the last.
@@ -35,6 +35,7 @@ def tune(loss_at, start=(0.01,), most_seeds=2):
     return trials
 
 
+@example(-2.0, [1e-4, 1e-1], 0.0, 0)
 @given(
     st.floats(-5.5, 0),
     st.sampled_from([[0.01], [1e-5], [0.7], [1e-3, 3e-3, 1e-2], [1e-4, 1e-1]]),

@@ -1,5 +1,6 @@
 """The search for a variant's learning rate. Each step is a function of the results so far, so a cut search resumes."""
 
+import itertools
 import math
 import statistics
 from typing import NamedTuple
@@ -53,6 +54,8 @@ def _widen(trials: Trials) -> list[float]:
         rates.append(lowest / step)
     if (lost or best == highest) and highest < HIGHEST_RATE:
         rates.append(highest * step)
+    if lost:  # The valley may also lie between two rates that the user gave.
+        rates += [_between(low, high) for low, high in itertools.pairwise(sorted(trials)) if high > step * low]
     return rates
 
 
@@ -60,11 +63,13 @@ def _refine(trials: Trials) -> list[float]:
     best, rates = best_rate(trials), []
     for neighbour in _neighbours(trials, best):
         low, high = sorted([best, neighbour])
-        if high == 4 * low:
-            rates.append(2 * low)
-        elif high > 2 * low:
-            rates.append(float(f"{math.sqrt(low * high):.2g}"))
+        if high > 2 * low:
+            rates.append(_between(low, high))
     return rates
+
+
+def _between(low: float, high: float) -> float:
+    return 2 * low if high == 4 * low else float(f"{math.sqrt(low * high):.2g}")
 
 
 def _contenders(trials: Trials, most_seeds: int) -> list[float]:
