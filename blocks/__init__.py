@@ -1,19 +1,27 @@
 """The Transformer's Add & Norm: exact, fused norms, and the orderings that place them."""
 
 from .conversion import convert
+from .design import Design, Site
 from .functional import add_norm, layer_norm, layer_norm_forward, post_norm_residual, rms_norm
 from .norms import DyT, LayerNorm, PostNormResidual, RMSNorm
 from .orderings import Ordering, Position
 from .residual import SublayerWrapper, final_norm
+from .streams import AttentionResiduals, GatedStreams, HyperConnections, ManifoldHyperConnections
 from .transformer import TransformerBlock, TransformerStack
 
 __all__ = [
+    "AttentionResiduals",
+    "Design",
     "DyT",
+    "GatedStreams",
+    "HyperConnections",
     "LayerNorm",
+    "ManifoldHyperConnections",
     "Ordering",
     "Position",
     "PostNormResidual",
     "RMSNorm",
+    "Site",
     "SublayerWrapper",
     "TransformerBlock",
     "TransformerStack",

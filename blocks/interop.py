@@ -29,6 +29,15 @@ def whole_features(tensor: Any, axes: int = 1) -> Any:
     return tensor.redistribute(placements=places)
 
 
+def spread_like(parameter: Any, values: Tensor) -> Tensor:
+    """The values, sharded as the parameter is if that is a DTensor."""
+    if not hasattr(parameter, "placements"):
+        return values
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(values, parameter.device_mesh, parameter.placements, src_data_rank=None)
+
+
 def onnx_norm(z: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool) -> Tensor:
     """The operations that export as LayerNormalization and, where the opset has it, RMSNormalization."""
     dtype = z.dtype

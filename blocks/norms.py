@@ -1,7 +1,7 @@
 """Norm modules. Those with a namesake in PyTorch subclass it for parameter handling only, because weight-decay and
 initialisation code finds norms with `isinstance`; every forward pass is ours."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -180,6 +180,36 @@ class DynamicTanh(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y = self.weight * torch.tanh(self.alpha * x)
         return (y if self.bias is None else y + self.bias).to(x.dtype)
+
+
+NORMS = ("layer", "rms", "rms1p", "dyt")
+NormLike = str | DyT | Callable[..., nn.Module]
+
+
+def norm_builder(
+    dim: int, norm: NormLike, eps: float, bias: bool, backend: str, device: Any, dtype: torch.dtype | None
+) -> Callable[..., nn.Module]:
+    """Checks the options at once, so that a mistake shows even in an ordering that builds no norm."""
+    check_count("dim", dim)
+    check_eps(eps)
+    check_choice("backend", backend, BACKENDS)
+    if isinstance(norm, nn.Module):
+        raise TypeError(f"norm must build a new module for each place, got an instance of {type(norm).__name__}.")
+    if not (callable(norm) or isinstance(norm, DyT)):
+        check_choice("norm", norm, NORMS)
+
+    def build(adds: bool = False) -> nn.Module:
+        if callable(norm):
+            return norm(dim, eps=eps).to(device=device, dtype=dtype)
+        if norm == "layer":
+            return (PostNormResidual if adds else LayerNorm)(dim, eps, True, bias, device, dtype, backend=backend)
+        if norm == "rms":
+            return (PostRMSResidual if adds else RMSNorm)(dim, eps, True, device, dtype, backend=backend)
+        if norm == "rms1p":
+            return ZeroCenteredNorm(dim, float(eps), device, dtype, backend=backend)
+        return DynamicTanh(dim, bias, device, dtype, (norm if isinstance(norm, DyT) else DyT()).alpha)
+
+    return build
 
 
 def _as_shape(normalized_shape: int | Sequence[int]) -> list[int]:

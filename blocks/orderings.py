@@ -1,4 +1,4 @@
-"""Where the norm goes. Every ordering is a case of
+"""Where the norm goes. Every ordering of one stream is a case of
 
 y = norm_out(residual_scale * x + branch_scale * gate * layer_scale * norm_branch(F(input_scale * norm_in(x))))
 """
@@ -6,7 +6,7 @@ y = norm_out(residual_scale * x + branch_scale * gate * layer_scale * norm_branc
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .checks import check_choice, check_count, check_finite, check_flag
+from .checks import check_count, check_finite, check_flag
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,9 +85,6 @@ def _check_place(name: str, place: int | None, count_name: str, count: int | Non
             raise ValueError(f"{name} counts from 0 and must be below {count_name}={count}, got {place}.")
 
 
-OrderingLike = str | Ordering | Callable[[Position], Ordering]
-
-
 def deepnorm(at: Position) -> Ordering:
     """Norm(a * x + F(x)), with smaller initial weights (arXiv 2203.00555)."""
     return Ordering(norm_out=True, residual_scale=(2 * at.depth) ** 0.25, init_scale=(8 * at.depth) ** -0.25)
@@ -115,14 +112,3 @@ ORDERINGS: dict[str, Ordering | Callable[[Position], Ordering]] = {
     "rezero": Ordering(gate=0.0),  # x + b * F(x), arXiv 2003.04887
     "parallel": Ordering(norm_in=True, parallel=True, final_norm=True),  # x + (F1 + F2)(Norm(x)), arXiv 2204.02311
 }
-
-
-def resolve(ordering: OrderingLike, position: Position) -> Ordering:
-    """The terms that a name, or a user's own object, stands for at this place."""
-    if isinstance(ordering, str):
-        check_choice("ordering", ordering, ORDERINGS)
-        ordering = ORDERINGS[ordering]
-    terms = ordering(position) if callable(ordering) else ordering
-    if not isinstance(terms, Ordering):
-        raise TypeError(f"ordering must be a name, an Ordering or a function that returns one, got {terms!r}.")
-    return terms

@@ -1,5 +1,6 @@
 """The residual step around a sublayer, and the norm that ends a stack of them."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -8,12 +9,30 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from .checks import BACKENDS, DTYPES, check_choice, check_count, check_eps, check_tensors, not_a_tensor
-from .norms import DynamicTanh, DyT, LayerNorm, PostNormResidual, PostRMSResidual, RMSNorm, ZeroCenteredNorm
-from .orderings import OrderingLike, Position, resolve
+from .checks import DTYPES, check_choice, check_tensors, not_a_tensor
+from .design import Design, OrderingLike, Site
+from .norms import NormLike, PostNormResidual, PostRMSResidual, ZeroCenteredNorm, norm_builder
+from .orderings import ORDERINGS, Ordering
+from .streams import DESIGNS
 
-NORMS = ("layer", "rms", "rms1p", "dyt")
-NormLike = str | DyT | Callable[..., nn.Module]
+NAMED = ORDERINGS | DESIGNS
+
+
+def resolve(ordering: OrderingLike, at: Site) -> Ordering | Design:
+    """The terms, or the new design, that a name or a user's own object stands for at this place."""
+    if isinstance(ordering, nn.Module):
+        raise TypeError(
+            f"ordering must build a new design for each place, got an instance of {type(ordering).__name__}."
+        )
+    if isinstance(ordering, str):
+        check_choice("ordering", ordering, NAMED)
+        ordering = NAMED[ordering]
+    step = ordering(at) if callable(ordering) else ordering
+    if not isinstance(step, (Ordering, Design)):
+        raise TypeError(
+            f"ordering must be a name, an Ordering, or a function that returns one or a Design, got {step!r}."
+        )
+    return step
 
 
 class SublayerWrapper(nn.Module):
@@ -23,6 +42,7 @@ class SublayerWrapper(nn.Module):
         y = norm_out(residual_scale * x + branch_scale * gate * layer_scale * branch)
 
     `ordering` says which terms exist: a name, an `Ordering`, or a function from `Position` to one.
+    It may also build a `Design`, which then reads x from a state and writes the branch back to it.
     `norm` is a name, a `DyT`, or a callable that builds a module from `(dim, eps=eps)`.
     `layer` (from 0) and `depth` count blocks, and `sublayer` and `sublayers` the steps in one.
     `residual_scale` and `init_scale` replace the ordering's own. `drop_path` drops a whole sample's branch.
@@ -53,7 +73,13 @@ class SublayerWrapper(nn.Module):
         super().__init__()
         given = {"residual_scale": residual_scale, "init_scale": init_scale}
         scales: dict[str, Any] = {name: scale for name, scale in given.items() if scale is not None}
-        self.ordering = terms = replace(resolve(ordering, Position(layer, depth, sublayer, sublayers)), **scales)
+        build = norm_builder(dim, norm, eps, bias, backend, device, dtype)
+        at = Site(dim, build, eps, backend, layer=layer, depth=depth, sublayer=sublayer, sublayers=sublayers)
+        step = resolve(ordering, at)
+        self.design = step.to(device=device, dtype=dtype) if isinstance(step, Design) else None
+        self.ordering = terms = replace(step.terms if isinstance(step, Design) else step, **scales)
+        if self.design is not None and (terms.norm_out or terms.parallel or terms.residual_scale != 1):
+            raise ValueError("A design writes to its own state, so it takes no residual_scale, norm_out or parallel.")
         if terms.parallel and sublayers != 1:
             raise ValueError(
                 "A parallel block is one residual step. Wrap the sum of its sublayers once, and pass sublayers=1."
@@ -63,7 +89,6 @@ class SublayerWrapper(nn.Module):
         if stream_dtype is not None and stream_dtype not in DTYPES:
             raise TypeError(f"stream_dtype must be a floating-point dtype such as torch.float32, got {stream_dtype!r}.")
         self.stream_dtype = stream_dtype
-        build = norm_builder(dim, norm, eps, bias, backend, device, dtype)
         self.norm_in = build() if terms.norm_in else None
         self.norm_branch = build() if terms.norm_branch else None
         self.norm_out = build(adds=True) if terms.norm_out else None
@@ -77,7 +102,7 @@ class SublayerWrapper(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        for name in "drop_path", "layer_scale", "stream_dtype":  # For pickles from before these existed.
+        for name in "design", "drop_path", "layer_scale", "stream_dtype":  # For pickles from before these existed.
             if not hasattr(self, name):
                 setattr(self, name, None)
 
@@ -97,8 +122,11 @@ class SublayerWrapper(nn.Module):
 
         If the callable returns a tuple, the residual applies to its first item and the rest pass through.
         """
-        terms, norm_in, norm_out = self.ordering, self.norm_in, self.norm_out
-        inner = x = x if self.stream_dtype is None else x.to(self.stream_dtype)
+        terms, design, norm_in, norm_out = self.ordering, self.design, self.norm_in, self.norm_out
+        x = x if self.stream_dtype is None else x.to(self.stream_dtype)
+        if design is not None:
+            x, kept = design.read(_checked_state(x))
+        inner = x
         if callable(sublayer):
             inner = x if norm_in is None else norm_in(x)
             inner = inner if terms.input_scale == 1 else inner * terms.input_scale
@@ -106,13 +134,17 @@ class SublayerWrapper(nn.Module):
         if callable(sublayer) and not isinstance(sublayer, Proxy):
             result = sublayer(inner)
         else:
-            result = _result_of(sublayer, inner, input_is_x=norm_in is None and terms.input_scale == 1)
+            result = _result_of(
+                sublayer, inner, input_is_x=design is None and norm_in is None and terms.input_scale == 1
+            )
         fuses = isinstance(norm_out, (PostNormResidual, PostRMSResidual, ZeroCenteredNorm))
         branch = _branch_of(result, x, check_shape=not fuses)
         branch = self._weighted(branch, x, gate)
         if terms.residual_scale != 1:
             x = terms.residual_scale * x
-        if norm_out is None:
+        if design is not None:
+            y = design.write(kept, branch)
+        elif norm_out is None:
             y = x + branch
         elif fuses:
             y = norm_out(x, branch)
@@ -144,10 +176,17 @@ def _result_of(sublayer: Any, inner: Tensor, input_is_x: bool) -> Any:
         return sublayer(inner)
     if not input_is_x:
         raise ValueError(
-            "This ordering normalizes or scales the sublayer's input, so it cannot use a precomputed output. "
+            "This ordering normalizes, scales or mixes the sublayer's input, so it cannot use a precomputed output. "
             "Pass the sublayer itself: wrapper(x, sublayer)."
         )
     return sublayer
+
+
+@torch.fx.wrap
+def _checked_state(state: Tensor) -> Tensor:
+    if not isinstance(state, Tensor):
+        raise TypeError(f"A design's input and state must be one torch.Tensor, got {type(state).__name__}.")
+    return state
 
 
 @torch.fx.wrap
@@ -188,40 +227,24 @@ def final_norm(
     norm: NormLike = "layer",
     *,
     eps: float = 1e-5,
-    depth: int = 1,
+    depth: int | None = None,
     sublayers: int = 2,
     bias: bool = True,
     backend: str = "auto",
     device: Any = None,
     dtype: torch.dtype | None = None,
 ) -> nn.Module:
-    """The norm that ends a stack of this ordering, or an identity. The ordering of the last sublayer decides."""
+    """The module that ends a stack: a norm or an identity, after a design's own `end`. The last sublayer decides.
+
+    Without `depth`, an `Ordering` is that of a single block, and a design raises.
+    """
     build = norm_builder(dim, norm, eps, bias, backend, device, dtype)
-    last = Position(depth - 1, depth, sublayers - 1, sublayers)
-    return build() if resolve(ordering, last).final_norm else nn.Identity()
-
-
-def norm_builder(
-    dim: int, norm: NormLike, eps: float, bias: bool, backend: str, device: Any, dtype: torch.dtype | None
-) -> Callable[..., nn.Module]:
-    """Checks the options at once, so that a mistake shows even in an ordering that builds no norm."""
-    check_count("dim", dim)
-    check_eps(eps)
-    check_choice("backend", backend, BACKENDS)
-    if isinstance(norm, nn.Module):
-        raise TypeError(f"norm must build a new module for each place, got an instance of {type(norm).__name__}.")
-    if not (callable(norm) or isinstance(norm, DyT)):
-        check_choice("norm", norm, NORMS)
-
-    def build(adds: bool = False) -> nn.Module:
-        if callable(norm):
-            return norm(dim, eps=eps).to(device=device, dtype=dtype)
-        if norm == "layer":
-            return (PostNormResidual if adds else LayerNorm)(dim, eps, True, bias, device, dtype, backend=backend)
-        if norm == "rms":
-            return (PostRMSResidual if adds else RMSNorm)(dim, eps, True, device, dtype, backend=backend)
-        if norm == "rms1p":
-            return ZeroCenteredNorm(dim, float(eps), device, dtype, backend=backend)
-        return DynamicTanh(dim, bias, device, dtype, (norm if isinstance(norm, DyT) else DyT()).alpha)
-
-    return build
+    blocks = 1 if depth is None else depth
+    at = Site(dim, build, eps, backend, layer=blocks - 1, depth=blocks, sublayer=sublayers - 1, sublayers=sublayers)
+    step = resolve(ordering, at)
+    if isinstance(step, Ordering):
+        return build() if step.final_norm else nn.Identity()
+    if depth is None:
+        raise ValueError("final_norm must know where a design's stack ends. Pass depth=, the number of blocks.")
+    end = step.end(at).to(device=device, dtype=dtype)
+    return nn.Sequential(OrderedDict(design=end, norm=build() if step.terms.final_norm else nn.Identity()))

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from .checks import check_choice, check_count, not_a_tensor
-from .orderings import OrderingLike, Position, resolve
-from .residual import NormLike, SublayerWrapper, final_norm, norm_builder
+from .design import OrderingLike, Site
+from .norms import NormLike, norm_builder
+from .orderings import Ordering
+from .residual import SublayerWrapper, final_norm, resolve
 from .sublayers import ACTIVATIONS, INITS, FeedForward, SelfAttention
 
 
@@ -62,11 +64,13 @@ class TransformerBlock(nn.Module):
         shared: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
         wrapping: dict[str, Any] = dict(shared, eps=eps, backend=backend, stream_dtype=stream_dtype)
         wrapping.update(dropout=dropout, drop_path=drop_path, residual_scale=residual_scale, init_scale=init_scale)
-        terms = resolve(ordering, Position(layer, depth, sublayer=0))
-        first = last = SublayerWrapper(dim, terms, norm, sublayers=1 if terms.parallel else 2, **wrapping)
-        if not terms.parallel:
+        build = norm_builder(dim, norm, eps, bias, backend, device, dtype)
+        step = resolve(ordering, Site(dim, build, eps, backend, layer=layer, depth=depth, sublayer=0))
+        parallel = isinstance(step, Ordering) and step.parallel
+        first = last = SublayerWrapper(dim, lambda _: step, norm, sublayers=1 if parallel else 2, **wrapping)
+        if not parallel:
             last = SublayerWrapper(dim, ordering, norm, layer=layer, depth=depth, sublayer=1, **wrapping)
-        self.attention_residual, self.feed_forward_residual = first, None if terms.parallel else last
+        self.attention_residual, self.feed_forward_residual = first, None if parallel else last
 
         head_norm = norm_builder(dim // heads, norm, eps, bias, backend, device, dtype) if qk_norm else None
         base = float(rotary_base) if positions == "rotary" else None
@@ -86,9 +90,10 @@ class TransformerBlock(nn.Module):
 
     def forward(self, x: Tensor, padding_mask: Tensor | None = None) -> Tensor:
         """`padding_mask` is [batch, tokens], True at padding."""
-        _check_input(x, padding_mask, self.dim)
+        _check_input(x, self.dim)
 
         def attend(inner: Tensor) -> Tensor:
+            _check_mask(padding_mask, inner)  # Against the tokens, because x may be a design's state.
             return self.attention(inner, padding_mask)
 
         if self.feed_forward_residual is None:
@@ -143,14 +148,18 @@ def _check_rotary(positions: str, base: float, head_dim: int) -> None:
 
 
 @torch.fx.wrap
-def _check_input(x: Tensor, padding_mask: Tensor | None, dim: int) -> None:
+def _check_input(x: Tensor, dim: int) -> None:
     if torch.jit.is_tracing():  # Sizes are tensors there, and comparing them warns.
         return
     if not isinstance(x, Tensor):
         raise not_a_tensor("x", x)
     if x.dim() < 2 or x.shape[-1] != dim:
         raise ValueError(f"x must be [batch, tokens, {dim}], got {tuple(x.shape)}.")
-    if padding_mask is None:
+
+
+@torch.fx.wrap
+def _check_mask(padding_mask: Tensor | None, x: Tensor) -> None:
+    if padding_mask is None or torch.jit.is_tracing():
         return
     if not isinstance(padding_mask, Tensor):
         raise not_a_tensor("padding_mask", padding_mask)

@@ -39,6 +39,18 @@ experiment:
 ordering:
   parallel:
     name: parallel
+  hc:
+    name: hc
+    streams: 4
+  mhc:
+    name: mhc
+    streams: 4
+  attnres:
+    name: attnres
+    group: 1
+  gated:
+    name: gated
+    streams: 4
 
 norm:
   rms1p:

@@ -20,7 +20,7 @@ if hasattr(os, "register_at_fork"):  # A child must not inherit half a compilati
 @torch.no_grad()
 def run(name: str, backend: str, *arguments: Any) -> Any:
     """The results of the operator of that name, on checked arguments. For "fused", a kernel gives them or it raises."""
-    reason = _prepare(name, arguments, insist=backend == "fused")
+    reason = prepare(name, arguments, insist=backend == "fused")
     if reason is None:
         tensors = [None if tensor is None else tensor.resolve_neg() for tensor in arguments[:4]]
         results = getattr(operators, name)(*tensors, *arguments[4:])
@@ -36,7 +36,7 @@ def refusal(reason: str | None) -> ValueError:
     return ValueError(f'backend="fused" cannot run because {reason}. Use backend="auto".')
 
 
-def _prepare(name: str, arguments: tuple[Any, ...], insist: bool) -> str | None:
+def prepare(name: str, arguments: tuple[Any, ...], insist: bool) -> str | None:
     """Make the kernel for this call ready, or say why there is none."""
     device = arguments[0].device.type
     if device not in PACKAGES:

@@ -8,8 +8,9 @@ from omegaconf import DictConfig, OmegaConf
 from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
 from blocks import DyT
-from blocks.orderings import ORDERINGS
-from blocks.residual import NORMS
+from blocks.norms import NORMS
+from blocks.residual import NAMED
+from blocks.streams import DESIGNS
 
 from ..errors import UserError
 from ..schema import Section
@@ -19,7 +20,7 @@ from ..training.options import Data, Model, Optim, Trainer
 USER_GROUPS = ("ordering", "norm", "architecture")
 """The groups in which a user's own code can stand."""
 ARCHITECTURE_KEYWORDS = ("vocabulary_size", "context", "dim", "depth", "ordering", "norm")
-WITH_OPTIONS = {"dyt": DyT}
+WITH_OPTIONS = {"dyt": DyT} | {name: type(design) for name, design in DESIGNS.items()}
 
 
 class Choice(Section):
@@ -139,7 +140,7 @@ def read_settings(config: DictConfig) -> Settings:
             for problem in error.errors()
         ]
         raise UserError("; ".join(problems) + ".") from None
-    for group, known in ("ordering", ORDERINGS), ("norm", NORMS):
+    for group, known in ("ordering", NAMED), ("norm", NORMS):
         if (choice := getattr(settings, group)).is_ours:
             _check_ours(group, choice, known)
     if isinstance(settings, TrainSettings):

@@ -24,7 +24,13 @@ AS_BEFORE: dict[str, Any] = {
     "report.runs": None,
 }
 # The same for the options of our own orderings and norms, by group and name.
-OPTIONS_AS_BEFORE: dict[tuple[str, str], dict[str, Any]] = {("norm", "dyt"): {"alpha": 0.5}}
+OPTIONS_AS_BEFORE: dict[tuple[str, str], dict[str, Any]] = {
+    ("norm", "dyt"): {"alpha": 0.5},
+    ("ordering", "hc"): {"streams": 4},
+    ("ordering", "mhc"): {"streams": 4},
+    ("ordering", "attnres"): {"group": 1},
+    ("ordering", "gated"): {"streams": 4},
+}
 # These cannot change a run's numbers. The data counts by its content.
 UNNAMED = [
     "out",

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from blocks import SublayerWrapper, TransformerStack
-from blocks.orderings import OrderingLike
-from blocks.residual import NormLike
+from blocks.design import OrderingLike
+from blocks.norms import NormLike
 from blocks.sublayers import Projection
 
 from .options import Data, Model, Trainer

@@ -2,15 +2,13 @@
 
 import ctypes
 import functools
-import typing
 from typing import Any
 
 import llvmlite.binding
-import numba
 
 from ..operators import registered_on_cpu
-from . import interface, operators, passes
-from .compiler import compiled
+from . import interface, operators, passes, step_launch
+from .compiler import compiled, kernel_address
 from .interface import DTYPES, WORD, WORDS
 
 _table = (ctypes.c_int64 * operators.SLOTS)()
@@ -25,6 +23,9 @@ _KERNELS: dict[int, Any] = {
 
 def prepare(name: str, arguments: tuple[Any, ...], insist: bool) -> None:
     """Register the operator, and compile the kernels that this call of it needs."""
+    if name in step_launch.KERNELS:
+        step_launch.prepare(name, arguments[0].dtype)
+        return
     codes = tuple(DTYPES.index(None if tensor is None else tensor.dtype) for tensor in arguments[:4])
     if name != "backward":
         _register(operators.forward, "norm", "add_norm")
@@ -43,9 +44,7 @@ def _compile(kind: int, codes: tuple[int, ...]) -> None:
     build, record = _KERNELS[kind]
     token = str(DTYPES[codes[0]]).removeprefix("torch.")
     names = [str(DTYPES[code]).removeprefix("torch.") if code else f"no_{token}" for code in codes]
-    arguments = numba.typeof(record(*(field() for field in typing.get_type_hints(record).values())))
-    address = compiled(build(*names), "_".join([build.__name__, *names]), WORD, WORD, numba.types.CPointer(arguments))
-    _table[operators.slot(kind, codes)] = address
+    _table[operators.slot(kind, codes)] = kernel_address(build, record, *names)
 
 
 @functools.cache

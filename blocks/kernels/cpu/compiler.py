@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import sys
+import typing
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,14 @@ def compiled(function: Callable[..., None], name: str, *argument_types: Any) -> 
         result = build()(function)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(result))
     return result.address
+
+
+@functools.cache
+def kernel_address(build: Callable[..., Any], record: Any, *dtypes: str) -> int:
+    """The kernel for these dtypes, as `torch_parallel_for` calls it: with a range, and a pointer to its record."""
+    arguments = numba.typeof(record(*(field() for field in typing.get_type_hints(record).values())))
+    name = "_".join([build.__name__, *dtypes])
+    return compiled(build(*dtypes), name, numba.int64, numba.int64, numba.types.CPointer(arguments))
 
 
 def _through_cache(function: Callable[..., None], build: Callable[..., Any]) -> Any:

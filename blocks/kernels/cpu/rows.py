@@ -99,6 +99,11 @@ lower_builtin(operator.getitem, Row, types.Integer)(
 )
 
 
+@lower_builtin(operator.setitem, Row, types.Integer, types.Float)
+def _assign_number(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+    builder.store(args[2], builder.gep(args[0], [args[1]]))
+
+
 @lower_builtin(operator.getitem, Row, Index)
 def _read(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
     row, at = signature.args
@@ -196,6 +201,12 @@ def _row_maker(shared: bool) -> Any:
 
 # Each takes (dtype, address, offset), and starts `offset` numbers after the address.
 tokens_at, features_at = _row_maker(shared=False), _row_maker(shared=True)
+
+
+@intrinsic
+def after(_: Any, row: Row, count: Any) -> Any:
+    """The same row, from `count` numbers further on."""
+    return row(row, types.int64), lambda context, builder, _, args: builder.gep(args[0], [args[1]])
 
 
 @intrinsic

@@ -88,6 +88,11 @@ def sqrt(_: Any, vector: Vector) -> Any:
 
 
 @intrinsic
+def exp(_: Any, vector: Vector) -> Any:
+    return vector(vector), lambda context, builder, _, args: call(builder, "llvm.exp.{}", vector.llvm, *args)
+
+
+@intrinsic
 def where(_: Any, bits: Any, chosen: Any, otherwise: Vector) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         mask = builder.bitcast(builder.trunc(args[0], ir.IntType(otherwise.lanes)), ir.VectorType(I1, otherwise.lanes))
@@ -114,15 +119,26 @@ def fold(_: Any, vector: Vector, parts: Any, lanes: Any) -> Any:
     """Add the halves of each of the `parts` joined vectors, until `lanes` are left in all."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        value = args[0]
-        while value.type.count > lanes.literal_value:
-            half = value.type.count // parts.literal_value // 2
-            lower = [lane for lane in range(value.type.count) if lane // half % 2 == 0]
-            upper = [lane + half for lane in lower]
-            value = builder.fadd(shuffle(builder, value, lower), shuffle(builder, value, upper))
-        return value
+        return _fold(builder, args[0], parts.literal_value, lanes.literal_value)
 
     return Vector(vector.number, lanes.literal_value)(vector, parts, lanes), emit
+
+
+@intrinsic
+def total(_: Any, vector: Vector) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return builder.extract_element(_fold(builder, args[0], 1, 1), I32(0))
+
+    return vector.number(vector), emit
+
+
+def _fold(builder: ir.IRBuilder, value: ir.Value, parts: int, lanes: int) -> ir.Value:
+    while value.type.count > lanes:
+        half = value.type.count // parts // 2
+        lower = [lane for lane in range(value.type.count) if lane // half % 2 == 0]
+        upper = [lane + half for lane in lower]
+        value = builder.fadd(shuffle(builder, value, lower), shuffle(builder, value, upper))
+    return value
 
 
 @intrinsic(prefer_literal=True)

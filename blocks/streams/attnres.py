@@ -1,0 +1,98 @@
+"""Attention Residuals (arXiv 2603.15031), as in Kimi K3. The sources are x and the sum of each `group` of outputs.
+
+    f = F(Norm(sum_i softmax_i(q . rms(source_i)) source_i))
+    output = FinalNorm(one more such read)
+
+The state is [rows, ..., dim]: x, and then for each sublayer the sum of its group so far. Rows are only ever added, so
+all states can share their memory. The sources are the last row and those that complete a group.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from ..checks import check_count
+from ..design import Design, Site
+from ..kernels import steps
+from . import shared
+from .growing import append
+
+for _name in "attend", "append":
+    torch.fx.wrap(_name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionResiduals:
+    """The choice `ordering="attnres"`, with the number of sublayers whose outputs make one source."""
+
+    group: int = 1
+
+    def __post_init__(self) -> None:
+        check_count("group", self.group)
+
+    def __call__(self, at: Site) -> Design:
+        return SourceStep(at, self.group, rows=at.index + 1)
+
+
+def is_source(rows: Tensor, group: int) -> Tensor:
+    row = torch.arange(rows.shape[0], device=rows.device)
+    return (row % group == 0) | (row == rows.shape[0] - 1)
+
+
+@steps.fused(steps.Attend)
+def attend(rows: Tensor, query: Tensor, group: int, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The read. It passes on the rows and the last of them, so that the kernel can add to their gradients."""
+    length = torch.linalg.vector_norm(rows, dim=-1, dtype=query.dtype)
+    scores = (rows * query).sum(-1) * (length.square() / rows.shape[-1] + eps).rsqrt()
+    scores = scores.movedim(0, -1).masked_fill(~is_source(rows, group), -math.inf)
+    weights = scores.softmax(-1).movedim(-1, 0)
+    return (weights[..., None] * rows).sum(0).to(rows.dtype), rows, rows[-1]
+
+
+class SourceStep(Design):
+    def __init__(self, at: Site, group: int, rows: int) -> None:
+        super().__init__(at)
+        self.group, self.rows, self.eps, self.backend = group, rows, at.eps, at.backend
+        self.final_rows = at.depth * at.sublayers + 1
+        self.query = nn.Parameter(torch.empty(at.dim)) if rows > 1 else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.query is not None:
+            nn.init.zeros_(self.query)
+
+    def extra_repr(self) -> str:
+        return f"group={self.group}"
+
+    def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        if self.query is None:
+            return state, (state[None], state)
+        if not is_dynamo_compiling():  # A number of this block's own would have each block compiled apart.
+            state = shared.check_state(state, 0, self.rows)
+        x, rows, last = attend(state, shared.wide(self.query), self.group, self.eps, backend=self.backend)
+        return x, (rows, last)
+
+    def write(self, kept: tuple[Tensor, Tensor], branch: Tensor) -> Tensor:
+        rows, last = kept
+        row = branch if self.group == 1 else _sum_so_far(rows, last, branch, self.group)
+        return append(rows, row.to(rows.dtype), self.final_rows)
+
+    def end(self, at: Site) -> nn.Module:
+        return SourceHead(at, self.group, self.final_rows)
+
+    def summary(self, state: Tensor) -> Tensor:
+        return state[is_source(state, self.group)].mean(0)
+
+
+class SourceHead(SourceStep):
+    def forward(self, state: Tensor) -> Tensor:
+        return self.read(state)[0]
+
+
+@torch.fx.wrap
+def _sum_so_far(rows: Tensor, last: Tensor, branch: Tensor, group: int) -> Tensor:
+    outputs = rows.shape[0] - 1
+    return branch if outputs % group == 0 else last + branch

@@ -1,0 +1,72 @@
+"""The Gated Residual of Qwen4. H is a token's n streams. They are never mixed, and there is no other norm.
+
+U_i = (1 + w_i) * rms(H_i)        G = sigmoid(W_up silu(W_down flatten(U) / n)), through rank dim / 8
+H'_i = H_i + 2 sigmoid(W_inject flatten(U) / n)_i F(mean_i G_i * U_i)
+output = one more such mean
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..checks import check_count
+from ..design import Design, Site
+from ..orderings import Ordering
+from . import shared
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedStreams:
+    """The choice `ordering="gated"`, with its number of streams."""
+
+    streams: int = 4
+
+    def __post_init__(self) -> None:
+        check_count("streams", self.streams)
+
+    def __call__(self, at: Site) -> Design:
+        return GatedStep(at, self.streams, at.index)
+
+
+class GatedStep(shared.Streams):
+    terms = Ordering()
+
+    def __init__(self, at: Site, n: int, index: int, injects: bool = True) -> None:
+        super().__init__(at, n)
+        self.index, rank = index, max(at.dim // 8, 1)
+        self.gain = nn.Parameter(torch.empty(n * at.dim))
+        self.down = nn.Parameter(torch.empty(rank, n * at.dim))
+        self.up = nn.Parameter(torch.empty(n * at.dim, rank))
+        self.inject = nn.Parameter(torch.empty(n, n * at.dim)) if injects else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.gain)
+        # Drawn aside from the global generator, so that one seed gives every ordering the same sublayers.
+        aside = torch.Generator().set_state(torch.get_rng_state())
+        aside.manual_seed(int(torch.randint(2**31, (), generator=aside, device="cpu")) + self.index)
+        for matrix in self.down, self.up, self.inject:
+            if matrix is not None and not matrix.is_meta:
+                shared.fill(matrix, 0.02 * torch.randn(matrix.shape, generator=aside, device="cpu"))
+
+    def gated_mean(self, streams: Tensor) -> tuple[Tensor, Tensor]:
+        """The sublayer's input, and flatten(U)."""
+        units = shared.rms(streams, self.eps, self.backend).flatten(-2)
+        units = (units * (1 + self.gain.to(units.dtype))).to(self.gain.dtype)
+        gates = F.linear(F.silu(F.linear(units, self.down) / self.count), self.up).sigmoid()
+        return (gates * units).unflatten(-1, (self.count, -1)).sum(-2) / self.count, units
+
+    def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        streams = self.streams_of(state)
+        x, units = self.gated_mean(streams)
+        return x, (streams, 2 * (shared.project(units, self.inject) / self.count).sigmoid())
+
+    def end(self, at: Site) -> nn.Module:
+        return GatedHead(at, self.count, at.index + 1, injects=False)
+
+
+class GatedHead(GatedStep):
+    def forward(self, state: Tensor) -> Tensor:
+        return self.gated_mean(shared.check_state(state, -2, self.count))[0]

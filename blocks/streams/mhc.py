@@ -1,0 +1,94 @@
+"""Manifold-constrained hyper-connections (arXiv 2512.24880), as in DeepSeek V4. H is a token's n streams.
+
+[z_pre, z_post, z_mix] = s * (W rms(flatten(H))) + b, with one s for each part
+pre = sigmoid(z_pre) + e        post = 2 sigmoid(z_post)        mix = sinkhorn(z_mix)
+H'_j = sum_i mix_ij H_i + post_j F(Norm(sum_i pre_i H_i))
+output = FinalNorm(sum_i pre_i H_i), with one more such `pre`
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ..checks import check_count
+from ..design import Design, Site
+from ..kernels import steps
+from . import shared
+
+E, ROUNDS = 1e-6, 20
+torch.fx.wrap("sinkhorn")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ManifoldHyperConnections:
+    """The choice `ordering="mhc"`, with its number of streams."""
+
+    streams: int = 4
+
+    def __post_init__(self) -> None:
+        check_count("streams", self.streams)
+
+    def __call__(self, at: Site) -> Design:
+        return ManifoldStep(at, self.streams)
+
+
+@steps.fused(steps.Sinkhorn)
+def sinkhorn(logits: Tensor, rounds: int, eps: float) -> Tensor:
+    """A positive matrix whose columns sum to 1, and whose rows nearly do."""
+    mix = logits.softmax(-1) + eps
+    mix = mix / (mix.sum(-2, keepdim=True) + eps)
+    for _ in range(rounds - 1):
+        mix = mix / (mix.sum(-1, keepdim=True) + eps)
+        mix = mix / (mix.sum(-2, keepdim=True) + eps)
+    return mix
+
+
+class ManifoldStep(shared.Streams):
+    def __init__(self, at: Site, n: int) -> None:
+        super().__init__(at, n)
+        self.parts = [n, n, n * n]
+        self.weight = nn.Parameter(torch.empty(sum(self.parts), n * at.dim))
+        self.bias = nn.Parameter(torch.empty(sum(self.parts)))
+        self.scale = nn.Parameter(torch.empty(3))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+        nn.init.constant_(self.scale, 0.01)
+        diagonal = 6 * torch.eye(self.count) - 3  # With equal biases the streams would never separate.
+        shared.fill(self.bias, torch.cat([diagonal[self.own_stream], torch.zeros(self.count), diagonal.flatten()]))
+
+    def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        n, streams = self.count, self.streams_of(state)
+        z = shared.project(shared.rms(streams.flatten(-2), self.eps, self.backend), self.weight)
+        pre_scale, post_scale, mix_scale = self.scale.split(1)
+        scale = torch.cat([pre_scale.expand(n), post_scale.expand(n), mix_scale.expand(n * n)])
+        z_pre, z_post, z_mix = torch.addcmul(self.bias, scale, z).split(self.parts, -1)
+        mix = sinkhorn(z_mix.unflatten(-1, (n, n)), ROUNDS, E, backend=self.backend)
+        x, mixed = shared.mix(streams, z_pre.sigmoid() + E, mix, backend=self.backend)
+        return x, (mixed, 2 * z_post.sigmoid())
+
+    def end(self, at: Site) -> nn.Module:
+        return ManifoldHead(at, self.count)
+
+
+class ManifoldHead(nn.Module):
+    def __init__(self, at: Site, n: int) -> None:
+        super().__init__()
+        self.count, self.eps, self.backend = n, at.eps, at.backend
+        self.weight = nn.Parameter(torch.empty(n, n * at.dim))
+        self.bias = nn.Parameter(torch.empty(n))
+        self.scale = nn.Parameter(torch.empty(1))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+        nn.init.zeros_(self.bias)
+        nn.init.constant_(self.scale, 0.01)
+
+    def forward(self, state: Tensor) -> Tensor:
+        streams = shared.check_state(state, -2, self.count)
+        z = shared.project(shared.rms(streams.flatten(-2), self.eps, self.backend), self.weight)
+        pre = torch.addcmul(self.bias, self.scale, z).sigmoid() + E
+        return (pre[..., None] * streams).sum(-2).to(streams.dtype)

@@ -1,0 +1,86 @@
+"""What the designs share. Streams are [..., n, dim], and their coefficients are float32 or wider, under autocast too."""
+
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..checks import not_a_tensor
+from ..design import Design, Site
+from ..functional import rms_norm
+from ..interop import spread_like
+from ..kernels import steps
+
+for _name in "mix", "add_branch", "check_state", "project", "rms", "wide":
+    torch.fx.wrap(_name)
+
+
+class Streams(Design):
+    """A design whose state starts as n copies of x."""
+
+    def __init__(self, at: Site, count: int) -> None:
+        super().__init__(at)
+        self.count, self.eps, self.backend = count, at.eps, at.backend
+        self.is_first, self.own_stream = at.index == 0, at.index % count
+
+    def extra_repr(self) -> str:
+        return f"streams={self.count}"
+
+    def streams_of(self, state: Tensor) -> Tensor:
+        if self.is_first:
+            return torch.stack([state] * self.count, -2)
+        return check_state(state, -2, self.count)
+
+    def write(self, kept: tuple[Tensor, Tensor], branch: Tensor) -> Tensor:
+        streams, post = kept
+        return add_branch(streams, post, branch.to(streams.dtype), backend=self.backend)
+
+    def summary(self, state: Tensor) -> Tensor:
+        return state.mean(-2)
+
+
+@steps.fused(steps.Mix)
+def mix(streams: Tensor, pre: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """sum_i pre_i H_i, and for each j, sum_i matrix_ij H_i."""
+    read = (pre[..., None] * streams).sum(-2)
+    mixed = (matrix[..., None] * streams[..., None, :]).sum(-3)
+    return read.to(streams.dtype), mixed.to(streams.dtype)
+
+
+@steps.fused(steps.Write)
+def add_branch(streams: Tensor, post: Tensor, branch: Tensor) -> Tensor:
+    """H_j + post_j f."""
+    return (streams + post[..., None] * branch[..., None, :]).to(streams.dtype)
+
+
+def wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def rms(x: Tensor, eps: float, backend: str) -> Tensor:
+    return rms_norm(wide(x), None, eps, backend=backend)
+
+
+def project(x: Tensor, weight: Tensor) -> Tensor:
+    device = x.device.type
+    under_autocast = device != "meta" and torch.is_autocast_enabled(device)
+    with torch.autocast(device, enabled=False) if under_autocast else nullcontext():
+        return F.linear(wide(x), wide(weight))
+
+
+def check_state(state: Tensor, axis: int, count: int) -> Tensor:
+    if not isinstance(state, Tensor):
+        raise not_a_tensor("The state", state)
+    if not torch.jit.is_tracing() and (state.dim() < 2 or state.shape[axis] != count):
+        raise ValueError(
+            f"Expected the previous wrapper's state, with {count} entries on axis {axis}, got {tuple(state.shape)}. "
+            "Only layer=0, sublayer=0 takes the input. Check that layer, depth, sublayer and sublayers count every step."
+        )
+    return state
+
+
+@torch.no_grad()
+def fill(parameter: Tensor, values: Tensor) -> None:
+    """Sets a parameter, or this rank's shard of it."""
+    parameter.copy_(spread_like(parameter, values))
