@@ -4,13 +4,15 @@ A tensor's name gives its shape and dtype. That checks the inputs and allocates 
 """
 
 import functools
+import importlib
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from ..checks import DTYPES, check_memory
+from ..checks import DTYPES
 from .operators import library
+
+Form = tuple[tuple[int, ...], torch.dtype]
 
 
 class Signature(NamedTuple):
@@ -19,15 +21,17 @@ class Signature(NamedTuple):
     options: tuple[str, ...] = ()
 
 
+_READ = Signature(("streams", "z", "bias", "scale"), ("read", "mixed", "post"))
+_READ_BACKWARD = Signature(
+    (*_READ.inputs, "grad_read", "grad_mixed", "grad_post"), ("grad_streams", "grad_z", "grad_bias", "grad_scale")
+)
 SIGNATURES = {
-    "mix": Signature(("streams", "pre", "matrix"), ("read", "mixed")),
-    "mix_backward": Signature(
-        ("streams", "pre", "matrix", "grad_read", "grad_mixed"), ("grad_streams", "grad_pre", "grad_matrix")
-    ),
+    "hc_read": _READ,
+    "hc_read_backward": _READ_BACKWARD,
+    "mhc_read": _READ._replace(options=("eps", "floor", "rounds")),
+    "mhc_read_backward": _READ_BACKWARD._replace(options=("eps", "floor", "rounds")),
     "write": Signature(("mixed", "post", "branch"), ("streams",)),
     "write_backward": Signature(("grad_streams", "post", "branch"), ("grad_post", "grad_branch")),
-    "sinkhorn": Signature(("logits",), ("matrix",), ("rounds", "eps")),
-    "sinkhorn_backward": Signature(("logits", "grad_matrix"), ("grad_logits",), ("rounds", "eps")),
     "attend": Signature(("rows", "query"), ("read",), ("group", "eps")),
     "attend_backward": Signature(
         ("rows", "query", "grad_read", "grad_carried"), ("grad_rows", "grad_query"), ("group", "eps")
@@ -40,71 +44,62 @@ class Sizes(NamedTuple):
     entries: int
     """How many streams or rows a token has."""
     width: int
+    scales: int
     dtype: torch.dtype
 
-    def of(self, name: str) -> tuple[tuple[int, ...], torch.dtype]:
-        tokens, n, width, dtype = self
-        wide = torch.float64 if dtype == torch.float64 else torch.float32
-        match name.removeprefix("grad_"):
-            case "streams" | "mixed":
-                return (*tokens, n, width), dtype
-            case "rows" | "carried":
-                return (n, *tokens, width), dtype
-            case "read" | "branch":
-                return (*tokens, width), dtype
-            case "pre" | "post":
-                return (*tokens, n), wide
-            case "matrix" | "logits":
-                return (*tokens, n, n), wide
-        return (width,), wide
+    @property
+    def number(self) -> torch.dtype:
+        return torch.float64 if self.dtype == torch.float64 else torch.float32
+
+    def of(self, name: str) -> Form:
+        tokens, n, width = self.tokens, self.entries, self.width
+        streams, rows, token = (*tokens, n, width), (n, *tokens, width), (*tokens, width)
+        stored = {"streams": streams, "mixed": streams, "rows": rows, "carried": rows, "read": token, "branch": token}
+        numbers = {"z": (*tokens, n * (n + 2)), "post": (*tokens, n)}
+        numbers |= {"bias": (n * (n + 2),), "scale": (self.scales,), "query": (width,)}
+        name = name.removeprefix("grad_")
+        return (stored[name], self.dtype) if name in stored else (numbers[name], self.number)
 
 
-def checked_sizes(name: str, arguments: tuple[Any, ...]) -> Sizes:
-    names, first = SIGNATURES[name].inputs, arguments[0]
-    if first.dim() < 2 or first.dtype not in DTYPES:
-        raise TypeError(f"{names[0]} must be floating-point, with two axes or more, got {first.dtype} {first.shape}.")
-    *leading, width = first.shape
+def checked_sizes(name: str, forms: tuple[Form, ...], options: tuple[Any, ...]) -> Sizes:
+    names, (shape, dtype) = SIGNATURES[name].inputs, forms[0]
+    if len(shape) < 2 or dtype not in DTYPES:
+        raise TypeError(f"The state must be floating-point, with two axes or more, got {dtype} and {tuple(shape)}.")
+    *leading, width = shape
     entries = leading.pop(0 if names[0] == "rows" else -1)
-    sizes = Sizes(tuple(leading), entries, width, first.dtype)
-    if entries < 1 or width < 1 or any(option <= 0 for option in arguments[len(names) :]):
-        raise ValueError(
-            f"{name} needs positive sizes and options, got {tuple(first.shape)} {arguments[len(names) :]}."
-        )
-    for own, tensor in zip(names, arguments, strict=False):
-        if (tensor.shape, tensor.dtype) != (expected := sizes.of(own)):
-            raise ValueError(f"{own} must have the shape and dtype {expected}, got {tensor.shape} {tensor.dtype}.")
+    if entries < 1 or width < 1 or any(option <= 0 for option in options):
+        raise ValueError(f"{name} needs positive sizes and options, got {tuple(shape)} and {options}.")
+    sizes = Sizes(tuple(leading), entries, width, 3 if name.startswith("mhc") else 2, dtype)
+    for own, (shape, dtype) in zip(names, forms, strict=True):
+        if (found := (tuple(shape), dtype)) != sizes.of(own):
+            raise ValueError(f"For a state of {tuple(forms[0][0])}, {own} must be {sizes.of(own)}, got {found}.")
     return sizes
 
 
-def _allocate(name: str, sizes: Sizes, like: Tensor) -> list[Tensor]:
-    return [like.new_empty(shape, dtype=dtype) for shape, dtype in map(sizes.of, SIGNATURES[name].results)]
-
-
-def _fake(name: str, *arguments: Any) -> Any:
-    results = _allocate(name, checked_sizes(name, arguments), arguments[0])
-    return tuple(results) if len(results) > 1 else results[0]
-
-
-def _on_cpu(name: str, *arguments: Any) -> Any:
-    from .cpu import step_launch
-
-    signature, sizes = SIGNATURES[name], checked_sizes(name, arguments)
-    inputs = dict(zip(signature.inputs, arguments, strict=False))
-    check_memory(**inputs)
-    results = _allocate(name, sizes, arguments[0])
-    tensors = {own: tensor.contiguous() for own, tensor in inputs.items()}
-    tensors.update(zip(signature.results, results, strict=True))
-    step_launch.run(name, sizes, tensors, dict(zip(signature.options, arguments[len(inputs) :], strict=True)))
-    return tuple(results) if len(results) > 1 else results[0]
+@functools.cache
+def _launcher() -> Any:
+    return importlib.import_module(".cpu.step_launch", __package__)  # It loads Numba.
 
 
 def _define(name: str, signature: Signature) -> Any:
-    arguments = [f"Tensor {own}" for own in signature.inputs]
-    arguments += [f"{'float' if own == 'eps' else 'int'} {own}" for own in signature.options]
-    library.define(f"{name}({', '.join(arguments)}) -> ({', '.join(['Tensor'] * len(signature.results))})")
+    inputs, results = len(signature.inputs), len(signature.results)
+
+    def on_cpu(*arguments: Any) -> Any:
+        found = _launcher().run(name, arguments[:inputs], arguments[inputs:])
+        return tuple(found[:results]) if results > 1 else found[0]
+
+    def fake(*arguments: Any) -> Any:
+        forms = tuple((tensor.shape, tensor.dtype) for tensor in arguments[:inputs])
+        sizes = checked_sizes(name, forms, arguments[inputs:])
+        found = [arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in map(sizes.of, signature.results)]
+        return tuple(found) if results > 1 else found[0]
+
+    typed = [f"Tensor {own}" for own in signature.inputs]
+    typed += [f"{'int' if own in ('rounds', 'group') else 'float'} {own}" for own in signature.options]
+    library.define(f"{name}({', '.join(typed)}) -> ({', '.join(['Tensor'] * results)})")
     library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    library.impl(name, functools.partial(_on_cpu, name), "CPU")
-    torch.library.register_fake(f"addnorm::{name}", functools.partial(_fake, name), lib=library)
+    library.impl(name, on_cpu, "CPU")
+    torch.library.register_fake(f"addnorm::{name}", fake, lib=library)
     return getattr(torch.ops.addnorm, name).op
 
 

@@ -1,6 +1,6 @@
 """Puts a CPU kernel in the place of a design's tensor operations, which stay its definition and its fallback.
 
-Each step keeps only its inputs for the backward pass, and measures them again there.
+A step keeps only its inputs for the backward pass, and measures them again there.
 """
 
 import functools
@@ -14,18 +14,24 @@ from torch.compiler import is_dynamo_compiling
 from ..checks import check_memory, has_memory
 from . import devices
 from .obstacles import obstacle
-from .step_operators import OPERATORS
+from .step_operators import OPERATORS, SIGNATURES
+
+Tensors = tuple[Tensor, ...]
+_ready: set[tuple[str, torch.dtype]] = set()
 
 
-def fused(step: type["Step"]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """The decorated definition gains the keyword `backend`. Its tensors come first, and then its options."""
+def fused(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Decorates the definition of the operator of that name. It gains the keyword `backend`."""
+    count = len(SIGNATURES[name].inputs)
+    # `Function.apply` spends microseconds preparing for torch.func, which is ruled out first.
+    record = super(torch.autograd.Function, {"write": Write, "attend": Attend}.get(name, Step)).apply  # type: ignore[misc]
 
     def decorate(definition: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(definition)
         def choose(*arguments: Any, backend: str) -> Any:
-            tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-            if backend != "reference" and _has_kernel(step.operator, tensors):
-                return step.apply(definition, arguments[len(tensors) :], *tensors)
+            tensors = arguments[:count]
+            if backend != "reference" and _has_kernel(name, tensors):
+                return record((name, definition, arguments[count:]), *tensors)
             _check_memory(tensors)
             return definition(*arguments)
 
@@ -34,89 +40,79 @@ def fused(step: type["Step"]) -> Callable[[Callable[..., Any]], Callable[..., An
     return decorate
 
 
-def _has_kernel(name: str, tensors: list[Tensor]) -> bool:
-    return (
-        obstacle(*tensors) is None
-        and all(tensor.is_cpu and has_memory(tensor) for tensor in tensors)
-        and devices.prepare(name, tuple(tensors), insist=False) is None
-    )
+def _has_kernel(name: str, tensors: Tensors) -> bool:
+    if obstacle(*tensors) or not all([tensor.is_cpu for tensor in tensors]):
+        return False
+    kernel = name, tensors[0].dtype
+    if kernel not in _ready and kernel[1].is_floating_point and devices.prepare(name, tensors, insist=False) is None:
+        _ready.add(kernel)
+    return kernel in _ready
 
 
-def _check_memory(tensors: list[Tensor]) -> None:
+def _check_memory(tensors: Tensors) -> None:
     for tensor in tensors:
         check_memory(tensor=tensor)
 
 
-class Step(torch.autograd.Function):
-    operator: str
-
-    @classmethod
-    def forward(cls, ctx: Any, definition: Callable[..., Any], options: tuple[Any, ...], *tensors: Tensor) -> Any:
-        ctx.definition, ctx.options = definition, options
-        ctx.save_for_backward(*tensors)
-        return OPERATORS[cls.operator](*tensors, *options)
-
-    @classmethod
-    def backward(cls, ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        gradients = cls.by_kernel(ctx, *saved, *upstream) or _by_definition(ctx, saved, upstream)
-        return None, None, *gradients
-
-    @classmethod
-    def by_kernel(cls, ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...] | None:
-        """None for second derivatives, batched gradients and the like."""
-        name = f"{cls.operator}_backward"
-        if is_dynamo_compiling() or is_grad_enabled() or not _has_kernel(name, list(tensors)):
-            return None
-        gradients = OPERATORS[name](*tensors, *ctx.options)
-        return gradients if isinstance(gradients, tuple) else (gradients,)
+def _by_kernel(ctx: Any, tensors: Tensors) -> Tensors | None:
+    """The inputs' gradients. None for second derivatives, batched gradients and the like."""
+    name, _, options = ctx.call
+    name += "_backward"
+    if is_dynamo_compiling() or is_grad_enabled() or not (_has_kernel(name, tensors) and all(map(has_memory, tensors))):
+        return None
+    return OPERATORS[name](*tensors, *options)
 
 
-@torch.compiler.disable
-def _by_definition(ctx: Any, inputs: tuple[Tensor, ...], upstream: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    _check_memory([*inputs, *upstream])
-    outputs, pull_back = torch.func.vjp(lambda *tensors: ctx.definition(*tensors, *ctx.options), *inputs)[:2]
+def _by_definition(ctx: Any, inputs: Tensors, upstream: Tensors) -> Tensors:
+    _check_memory(inputs + upstream)
+    _, definition, options = ctx.call
+    outputs, pull_back = torch.func.vjp(lambda *tensors: definition(*tensors, *options), *inputs)[:2]
     return pull_back(upstream if isinstance(outputs, tuple) else upstream[0])
 
 
-class Mix(Step):
-    operator = "mix"
+def _run(ctx: Any, call: Any, tensors: Tensors, kept: Tensors) -> Any:
+    name, _, options = ctx.call = call
+    ctx.save_for_backward(*kept)
+    return OPERATORS[name](*tensors, *options)
 
 
-class Sinkhorn(Step):
-    operator = "sinkhorn"
+class Step(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Any, *tensors: Tensor) -> Tensors:
+        return _run(ctx, call, tensors, kept=tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors
+        return None, *(_by_kernel(ctx, inputs + upstream) or _by_definition(ctx, inputs, upstream))
 
 
-class Write(Step):
+class Write(torch.autograd.Function):
     """The streams' gradient passes through, so they need not be kept."""
 
-    operator = "write"
+    @staticmethod
+    def forward(ctx: Any, call: Any, streams: Tensor, post: Tensor, branch: Tensor) -> Tensor:
+        return _run(ctx, call, (streams, post, branch), kept=(post, branch))
 
-    @classmethod
-    def forward(cls, ctx: Any, definition: Callable[..., Any], options: tuple[Any, ...], *tensors: Tensor) -> Any:
-        written = super().forward(ctx, definition, options, *tensors)
-        ctx.save_for_backward(*tensors[1:])
-        return written
-
-    @classmethod
-    def backward(cls, ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = upstream + ctx.saved_tensors  # Any streams will do for the other two gradients.
-        gradients = cls.by_kernel(ctx, *inputs) or _by_definition(ctx, inputs, upstream)[1:]
-        return None, None, *upstream, *gradients
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = grad, *ctx.saved_tensors  # For the other two gradients, any streams will do.
+        return None, grad, *(_by_kernel(ctx, inputs) or _by_definition(ctx, inputs, (grad,))[1:])
 
 
-class Attend(Step):
-    """Its input is an output too, so that the kernel adds the later sublayers' gradient as it writes its own."""
+class Attend(torch.autograd.Function):
+    """The rows are an output too, so that the kernel adds the later sublayers' gradient as it writes its own."""
 
-    operator = "attend"
+    @staticmethod
+    def forward(ctx: Any, call: Any, rows: Tensor, query: Tensor) -> Tensors:
+        return _run(ctx, call, (rows, query), kept=(rows, query)), rows, rows[-1]
 
-    @classmethod
-    def forward(cls, ctx: Any, definition: Callable[..., Any], options: tuple[Any, ...], *tensors: Tensor) -> Any:
-        return super().forward(ctx, definition, options, *tensors), tensors[0], tensors[0][-1]
-
-    @classmethod
-    def by_kernel(cls, ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...] | None:
-        gradients = super().by_kernel(ctx, *tensors[:-1])
-        if gradients:
-            gradients[0][-1] += tensors[-1]
-        return gradients
+    @staticmethod
+    def backward(ctx: Any, grad_read: Tensor, carried: Tensor, grad_last: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors
+        gradients = _by_kernel(ctx, (*inputs, grad_read, carried))
+        if gradients is None:
+            return None, *_by_definition(ctx, inputs, (grad_read, carried, grad_last))
+        if ctx.call[2][0] > 1:
+            gradients[0][-1].add_(grad_last)
+        return None, *gradients

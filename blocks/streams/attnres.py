@@ -42,11 +42,10 @@ def is_source(rows: Tensor, group: int) -> Tensor:
     return (row % group == 0) | (row == rows.shape[0] - 1)
 
 
-@steps.fused(steps.Attend)
+@steps.fused("attend")
 def attend(rows: Tensor, query: Tensor, group: int, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """The read. It passes on the rows and the last of them, so that the kernel can add to their gradients."""
-    length = torch.linalg.vector_norm(rows, dim=-1, dtype=query.dtype)
-    scores = (rows * query).sum(-1) * (length.square() / rows.shape[-1] + eps).rsqrt()
+    scores = (rows * query).sum(-1) * shared.inverse_rms(rows, eps)
     scores = scores.movedim(0, -1).masked_fill(~is_source(rows, group), -math.inf)
     weights = scores.softmax(-1).movedim(-1, 0)
     return (weights[..., None] * rows).sum(0).to(rows.dtype), rows, rows[-1]

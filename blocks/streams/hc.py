@@ -12,7 +12,10 @@ from torch import Tensor, nn
 
 from ..checks import check_count
 from ..design import Design, Site
+from ..kernels import steps
 from . import shared
+
+torch.fx.wrap("hyper_read")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +31,18 @@ class HyperConnections:
         return HyperStep(at, self.streams)
 
 
+@steps.fused("hc_read")
+def hyper_read(streams: Tensor, z: Tensor, bias: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The sublayer's input, the mixed streams and post. z holds each [U_i W_a, U_i w_b]."""
+    n = streams.shape[-2]
+    dynamic, static = z.tanh().unflatten(-1, (n, n + 2)), bias.view(n, n + 2)
+    pre_and_mix = static[:, :-1] + scale[0] * dynamic[..., :-1]
+    post = static[:, -1] + scale[1] * dynamic[..., -1]
+    return *shared.read_and_mix(streams, pre_and_mix[..., 0], pre_and_mix[..., 1:]), post
+
+
 class HyperStep(shared.Streams):
-    """The rows of `weight` are W_a's columns and then w_b. `bias` holds each [A_i, B_i], flat to escape weight decay."""
+    """The rows of `weight` are W_a's columns and then w_b. `bias` is each [A_i, B_i], flat to escape weight decay."""
 
     def __init__(self, at: Site, n: int) -> None:
         super().__init__(at, n)
@@ -47,13 +60,10 @@ class HyperStep(shared.Streams):
         shared.fill(self.bias, torch.cat([pre, identity, post], -1).flatten())
 
     def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        n, streams = self.count, self.streams_of(state)
-        dynamic = shared.project(self.norm(streams), self.weight).tanh()
-        scale_a, scale_b = self.scale.split(1)
-        scale = torch.cat([scale_a.expand(n + 1), scale_b])
-        pre, mix, post = torch.addcmul(self.bias.view(n, n + 2), scale, dynamic).split([1, n, 1], -1)
-        x, mixed = shared.mix(streams, pre.squeeze(-1), mix, backend=self.backend)
-        return x, (mixed, post.squeeze(-1))
+        streams, bias, scale = self.streams_of(state), shared.wide(self.bias), shared.wide(self.scale)
+        z = shared.project(self.norm(streams), self.weight).flatten(-2)
+        x, mixed, post = hyper_read(streams, z, bias, scale, backend=self.backend)
+        return x, (mixed, post)
 
     def end(self, at: Site) -> nn.Module:
         return SumOfStreams(self.count)

@@ -17,7 +17,7 @@ from ..kernels import steps
 from . import shared
 
 E, ROUNDS = 1e-6, 20
-torch.fx.wrap("sinkhorn")
+torch.fx.wrap("manifold_read")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,23 +33,35 @@ class ManifoldHyperConnections:
         return ManifoldStep(at, self.streams)
 
 
-@steps.fused(steps.Sinkhorn)
-def sinkhorn(logits: Tensor, rounds: int, eps: float) -> Tensor:
+def sinkhorn(logits: Tensor, e: float, rounds: int) -> Tensor:
     """A positive matrix whose columns sum to 1, and whose rows nearly do."""
-    mix = logits.softmax(-1) + eps
-    mix = mix / (mix.sum(-2, keepdim=True) + eps)
+    mix = logits.softmax(-1) + e
+    mix = mix / (mix.sum(-2, keepdim=True) + e)
     for _ in range(rounds - 1):
-        mix = mix / (mix.sum(-1, keepdim=True) + eps)
-        mix = mix / (mix.sum(-2, keepdim=True) + eps)
+        mix = mix / (mix.sum(-1, keepdim=True) + e)
+        mix = mix / (mix.sum(-2, keepdim=True) + e)
     return mix
+
+
+@steps.fused("mhc_read")
+def manifold_read(
+    streams: Tensor, z: Tensor, bias: Tensor, scale: Tensor, eps: float, e: float, rounds: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The sublayer's input, the mixed streams and post. z is W flatten(H), which is divided by the rms here."""
+    n = streams.shape[-2]
+    z = z * shared.inverse_rms(streams.flatten(-2), eps)[..., None]
+    (z_pre, z_post, z_mix), (b_pre, b_post, b_mix) = z.split([n, n, n * n], -1), bias.split([n, n, n * n])
+    pre = (scale[0] * z_pre + b_pre).sigmoid() + e
+    post = 2 * (scale[1] * z_post + b_post).sigmoid()
+    mix = sinkhorn((scale[2] * z_mix + b_mix).unflatten(-1, (n, n)), e, rounds)
+    return *shared.read_and_mix(streams, pre, mix), post
 
 
 class ManifoldStep(shared.Streams):
     def __init__(self, at: Site, n: int) -> None:
         super().__init__(at, n)
-        self.parts = [n, n, n * n]
-        self.weight = nn.Parameter(torch.empty(sum(self.parts), n * at.dim))
-        self.bias = nn.Parameter(torch.empty(sum(self.parts)))
+        self.weight = nn.Parameter(torch.empty(n * (n + 2), n * at.dim))
+        self.bias = nn.Parameter(torch.empty(n * (n + 2)))
         self.scale = nn.Parameter(torch.empty(3))
         self.reset_parameters()
 
@@ -60,14 +72,10 @@ class ManifoldStep(shared.Streams):
         shared.fill(self.bias, torch.cat([diagonal[self.own_stream], torch.zeros(self.count), diagonal.flatten()]))
 
     def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        n, streams = self.count, self.streams_of(state)
-        z = shared.project(shared.rms(streams.flatten(-2), self.eps, self.backend), self.weight)
-        pre_scale, post_scale, mix_scale = self.scale.split(1)
-        scale = torch.cat([pre_scale.expand(n), post_scale.expand(n), mix_scale.expand(n * n)])
-        z_pre, z_post, z_mix = torch.addcmul(self.bias, scale, z).split(self.parts, -1)
-        mix = sinkhorn(z_mix.unflatten(-1, (n, n)), ROUNDS, E, backend=self.backend)
-        x, mixed = shared.mix(streams, z_pre.sigmoid() + E, mix, backend=self.backend)
-        return x, (mixed, 2 * z_post.sigmoid())
+        streams, bias, scale = self.streams_of(state), shared.wide(self.bias), shared.wide(self.scale)
+        z = shared.project(streams.flatten(-2), self.weight)
+        x, mixed, post = manifold_read(streams, z, bias, scale, self.eps, E, ROUNDS, backend=self.backend)
+        return x, (mixed, post)
 
     def end(self, at: Site) -> nn.Module:
         return ManifoldHead(at, self.count)

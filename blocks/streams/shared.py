@@ -1,4 +1,4 @@
-"""What the designs share. Streams are [..., n, dim], and their coefficients are float32 or wider, under autocast too."""
+"""What the designs share. Streams are [..., n, dim]. Coefficients are float32 or wider, under autocast too."""
 
 from contextlib import nullcontext
 
@@ -12,7 +12,7 @@ from ..functional import rms_norm
 from ..interop import spread_like
 from ..kernels import steps
 
-for _name in "mix", "add_branch", "check_state", "project", "rms", "wide":
+for _name in "add_branch", "check_state", "project", "rms", "wide":
     torch.fx.wrap(_name)
 
 
@@ -40,26 +40,31 @@ class Streams(Design):
         return state.mean(-2)
 
 
-@steps.fused(steps.Mix)
-def mix(streams: Tensor, pre: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """sum_i pre_i H_i, and for each j, sum_i matrix_ij H_i."""
+def read_and_mix(streams: Tensor, pre: Tensor, mix: Tensor) -> tuple[Tensor, Tensor]:
+    """sum_i pre_i H_i, and for each j, sum_i mix_ij H_i."""
     read = (pre[..., None] * streams).sum(-2)
-    mixed = (matrix[..., None] * streams[..., None, :]).sum(-3)
+    mixed = (mix[..., None] * streams[..., None, :]).sum(-3)
     return read.to(streams.dtype), mixed.to(streams.dtype)
 
 
-@steps.fused(steps.Write)
+@steps.fused("write")
 def add_branch(streams: Tensor, post: Tensor, branch: Tensor) -> Tensor:
     """H_j + post_j f."""
     return (streams + post[..., None] * branch[..., None, :]).to(streams.dtype)
 
 
 def wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
 
 def rms(x: Tensor, eps: float, backend: str) -> Tensor:
     return rms_norm(wide(x), None, eps, backend=backend)
+
+
+def inverse_rms(x: Tensor, eps: float) -> Tensor:
+    """One number for each vector. Autograd keeps no copy of x for it, in any dtype."""
+    length = torch.linalg.vector_norm(x, dim=-1, dtype=torch.promote_types(x.dtype, torch.float32))
+    return (length.square() / x.shape[-1] + eps).rsqrt()
 
 
 def project(x: Tensor, weight: Tensor) -> Tensor:
@@ -75,7 +80,7 @@ def check_state(state: Tensor, axis: int, count: int) -> Tensor:
     if not torch.jit.is_tracing() and (state.dim() < 2 or state.shape[axis] != count):
         raise ValueError(
             f"Expected the previous wrapper's state, with {count} entries on axis {axis}, got {tuple(state.shape)}. "
-            "Only layer=0, sublayer=0 takes the input. Check that layer, depth, sublayer and sublayers count every step."
+            "Only layer=0, sublayer=0 takes the input. Do layer, depth, sublayer and sublayers count every step?"
         )
     return state
 

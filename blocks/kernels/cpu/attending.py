@@ -4,43 +4,89 @@ A block of tokens takes two passes over the rows: one that measures, and one tha
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import rows
-from .llvm import inline
+from .llvm import inline, opaque
 from .passes import Kernel, clear, each_column, padded
-from .rows import after, features_at, in_lane_order, tokens_at
-from .tokens import BLOCK, dot, lanes, softmax, through_softmax
-from .vectors import fma, sqrt
+from .rows import after, features_at, in_lane_order, lanes_of, prefetch, present, span, tokens_at
+from .tokens import BLOCK, lanes, softmax, through_softmax
+from .vectors import fma, fold, sqrt
+
+SQUARE = BLOCK * BLOCK
 
 
-def scratch_size(entries: int, padded_width: int) -> int:
-    """Each row's weights, scores, rstds and gradients, and then each token's sum."""
-    return BLOCK * (4 * entries + padded_width)
+class Scratch(NamedTuple):
+    weights: Any
+    scores: Any
+    rstds: Any
+    grad: Any
+    """These four have an entry for each row."""
+    partial: Any
+    """Three dot products of each token, before their lanes are added."""
+    sums: Any
+
+
+def scratch_size(entries: int, width: int) -> int:
+    return BLOCK * (4 * entries + 3 * BLOCK + padded(width))
+
+
+@inline
+def carved(space: Any, entries: int) -> Scratch:
+    size = entries * BLOCK
+    rest = after(space, 4 * size)
+    return Scratch(
+        space, after(space, size), after(space, 2 * size), after(space, 3 * size), rest, after(rest, 3 * SQUARE)
+    )
 
 
 @inline
 def is_source(row: int, args: Any) -> bool:
-    return row % args.group == 0 or row == args.entries - 1
+    return args.group == 1 or row % args.group == 0 or row == args.entries - 1
 
 
 @inline
-def weigh(args: Any, block: Any, tokens: int, query: Any, scratch: Any) -> Any:
-    """The softmax's weights, its scores and the sources' 1 / rms. A row that is no source gets the weight 0."""
-    count, width, zero = args.entries, args.width, rows.zeros(scratch, BLOCK)
-    weights, scores, rstds = scratch, after(scratch, count * BLOCK), after(scratch, 2 * count * BLOCK)
-    for row in range(count):
+def add_products(at: Any, sums: Any, source: Any, query: Any, grad_read: Any, wanted: Any) -> Any:
+    prefetch(wanted, at, 0)
+    value = source[at]
+    along_grad = fma(value, grad_read[at], sums[2]) if present(grad_read) else sums[2]
+    return fma(value, query[at], sums[0]), fma(value, value, sums[1]), along_grad
+
+
+@inline
+def measure(partial: Any, width: int, source: Any, query: Any, grad_read: Any, wanted: Any) -> None:
+    zero, column = rows.zero_sums(source, 1), 0
+    sums = zero, zero, zero
+    while column + lanes_of(source) <= width:
+        sums = add_products(rows.whole(source, 0, column), sums, source, query, grad_read, wanted)
+        column = opaque(column + lanes_of(source))
+    if column < width:
+        sums = add_products(rows.partial(source, 0, column, width - column), sums, source, query, grad_read, wanted)
+    partial[lanes(0)], partial[lanes(BLOCK)] = fold(sums[0], 1, BLOCK), fold(sums[1], 1, BLOCK)
+    if present(grad_read):
+        partial[lanes(2 * BLOCK)] = fold(sums[2], 1, BLOCK)
+
+
+@inline
+def weigh(args: Any, scratch: Scratch, tokens: int, block: Any, query: Any, grad_read: Any, wanted: Any) -> None:
+    """Fills in the scratch, and prefetches the rows of `wanted`. A row that is no source gets the weight 0."""
+    (weights, scores, rstds, grad, partial, _), width = scratch, args.width
+    zero = rows.zeros(weights, BLOCK)
+    for row in range(args.entries):
         at = lanes(row)
-        weights[at], scores[at], rstds[at] = zero - math.inf, zero, zero
+        weights[at], scores[at], rstds[at], grad[at] = zero - math.inf, zero, zero, zero
         if is_source(row, args):
-            for lane in range(tokens):
-                source = after(block, (row * args.tokens + lane) * width)
-                scores[row * BLOCK + lane] = dot(source, query, width)
-                rstds[row * BLOCK + lane] = dot(source, source, width)
-            rstds[at] = (zero + 1.0) / sqrt(rstds[at] * (1 / width) + args.eps)
-            weights[at] = scores[at] = scores[at] * rstds[at]
-    softmax(weights, count)
-    return weights, scores, rstds
+            for lane in range(BLOCK):
+                own = min(lane, tokens - 1) * width  # Spare lanes repeat the last token.
+                start = row * args.tokens * width + own
+                upstream, ahead = after(grad_read, own), after(wanted, start)
+                measure(after(partial, lane * BLOCK), width, after(block, start), query, upstream, ahead)
+            squares = fold(partial[span(SQUARE, SQUARE)], BLOCK, BLOCK)
+            rstds[at] = (zero + 1.0) / sqrt(squares * (1 / width) + args.eps)
+            weights[at] = scores[at] = fold(partial[span(0, SQUARE)], BLOCK, BLOCK) * rstds[at]
+            if present(grad_read):
+                grad[at] = fold(partial[span(2 * SQUARE, SQUARE)], BLOCK, BLOCK)
+    softmax(weights, args.entries)
 
 
 @inline
@@ -49,39 +95,42 @@ def add_source(at: Any, sums: Any, source: Any, weight: float) -> None:
 
 
 @inline
-def round_sums(at: Any, read: Any, sums: Any) -> None:
-    read[at] = sums[in_lane_order(at)]
+def store_sums(at: Any, result: Any, sums: Any) -> None:
+    result[at] = sums[in_lane_order(at)]
 
 
 @inline
-def write_gradient(at: Any, grad: Any, inputs: Any, factors: Any, query_sums: Any) -> None:
+def write_gradient(at: Any, grad: Any, inputs: Any, factors: Any, sums: Any, ahead: int) -> None:
     (carried, grad_read, query, source), (weight, along_query, along_source) = inputs, factors
+    prefetch(source, at, ahead)
     value = source[at]
-    grad[at] = fma(value, -along_source, fma(query[at], along_query, fma(grad_read[at], weight, carried[at])))
-    query_sums[in_lane_order(at)] = fma(value, along_query, query_sums[in_lane_order(at)])
+    grad[at] = fma(value, along_source, fma(query[at], along_query, fma(grad_read[at], weight, carried[at])))
+    sums[in_lane_order(at)] = fma(value, along_query, sums[in_lane_order(at)])
 
 
-add_token, round_token, write_token = each_column(add_source), each_column(round_sums), each_column(write_gradient)
+add_token, store_token, write_token = each_column(add_source), each_column(store_sums), each_column(write_gradient)
 
 
 def attend(token: str, number: str) -> Kernel:
+    absent = f"no_{token}"
+
     def kernel(begin: int, end: int, arguments: Any) -> None:
         args = arguments[0]
-        width, query = args.width, features_at(number, args.query, 0)
-        scratch = tokens_at(number, args.scratch, begin * args.scratch_size)
-        sums = after(scratch, 4 * args.entries * BLOCK)
+        width, query, no_gradient = args.width, features_at(number, args.query, 0), tokens_at(absent, 0, 0)
+        scratch = carved(tokens_at(number, args.scratch, begin * args.scratch_size), args.entries)
         for first in range(begin * BLOCK, end * BLOCK, BLOCK):
             tokens, block = min(BLOCK, args.tokens - first), tokens_at(token, args.rows, first * width)
-            weights, _, _ = weigh(args, block, tokens, query, scratch)
-            clear(sums, tokens * padded(width))
+            weigh(args, scratch, tokens, block, query, no_gradient, after(block, BLOCK * width))
+            clear(scratch.sums, tokens * padded(width))
             for row in range(args.entries):
                 if is_source(row, args):
                     for lane in range(tokens):
-                        source, weight = after(block, (row * args.tokens + lane) * width), weights[row * BLOCK + lane]
-                        add_token(block, 0, width, (after(sums, lane * padded(width)), source, weight))
+                        source = after(block, (row * args.tokens + lane) * width)
+                        sums = after(scratch.sums, lane * padded(width))
+                        add_token(block, 0, width, (sums, source, scratch.weights[row * BLOCK + lane]))
             for lane in range(tokens):
                 read = tokens_at(token, args.read, (first + lane) * width)
-                round_token(block, 0, width, (read, after(sums, lane * padded(width))))
+                store_token(block, 0, width, (read, after(scratch.sums, lane * padded(width))))
 
     return kernel
 
@@ -89,32 +138,27 @@ def attend(token: str, number: str) -> Kernel:
 def attend_backward(token: str, number: str) -> Kernel:
     def kernel(begin: int, end: int, arguments: Any) -> None:
         args = arguments[0]
-        count, width, query = args.entries, args.width, features_at(number, args.query, 0)
-        scratch = tokens_at(number, args.scratch, begin * args.scratch_size)
-        grad_scores, sources = after(scratch, 3 * count * BLOCK), tokens_at(token, args.rows, 0)
-        carried, grad_rows = tokens_at(token, args.grad_carried, 0), tokens_at(token, args.grad_rows, 0)
-        for block in range(begin, end):
-            first = block * BLOCK
-            tokens, grad_read = min(BLOCK, args.tokens - first), tokens_at(token, args.grad_read, first * width)
-            weights, scores, rstds = weigh(args, after(sources, first * width), tokens, query, scratch)
-            for row in range(count):
-                grad_scores[lanes(row)] = rows.zeros(scratch, BLOCK)
-                if is_source(row, args):
-                    for lane in range(tokens):
-                        source = after(sources, (row * args.tokens + first + lane) * width)
-                        grad_scores[row * BLOCK + lane] = dot(source, after(grad_read, lane * width), width)
-            through_softmax(weights, grad_scores, count)
-
-            query_sums = features_at(number, args.query_sums, block * padded(width))
-            clear(query_sums, width)
-            for row in range(count):
+        width, query = args.width, features_at(number, args.query, 0)
+        scratch = carved(tokens_at(number, args.scratch, begin * args.scratch_size), args.entries)
+        weights, scores, rstds, grad, _, sums = scratch
+        for index in range(begin, end):
+            first, tokens = index * BLOCK * width, min(BLOCK, args.tokens - index * BLOCK)
+            block, grad_rows = tokens_at(token, args.rows, first), tokens_at(token, args.grad_rows, first)
+            carried, grad_read = tokens_at(token, args.grad_carried, first), tokens_at(token, args.grad_read, first)
+            weigh(args, scratch, tokens, block, query, grad_read, carried)
+            through_softmax(weights, grad, args.entries)
+            clear(sums, width)
+            for row in range(args.entries):
                 at = lanes(row)
-                along_query = grad_scores[at] = grad_scores[at] * rstds[at]
-                scores[at] = along_query * scores[at] * rstds[at] * (1 / width)  # Along the source, through its rms.
+                along_query = grad[at] = grad[at] * rstds[at]
+                scores[at] = along_query * scores[at] * rstds[at] * (-1 / width)  # Along the source, through its rms.
                 for lane in range(tokens):
-                    start, own = (row * args.tokens + first + lane) * width, row * BLOCK + lane
-                    inputs = after(carried, start), after(grad_read, lane * width), query, after(sources, start)
-                    factors = weights[own], grad_scores[own], scores[own]
-                    write_token(sources, 0, width, (after(grad_rows, start), inputs, factors, query_sums))
+                    start, own = (row * args.tokens + lane) * width, row * BLOCK + lane
+                    inputs = after(carried, start), after(grad_read, lane * width), query, after(block, start)
+                    factors = weights[own], grad[own], scores[own]
+                    write_token(block, 0, width, (after(grad_rows, start), inputs, factors, sums, BLOCK * width))
+            query_sums = tokens_at(number, args.query_sums, index * padded(width))
+            clear(query_sums, width)
+            store_token(block, 0, width, (query_sums, sums))
 
     return kernel

@@ -55,7 +55,8 @@ _copy = _external("aoti_torch_copy_", WORD, WORD, INT)
 _delete = _external("aoti_torch_delete_tensor_object", WORD)
 # PyTorch's own threads. Numba's would break forked DataLoader workers.
 _parallel_for = _external("torch_parallel_for", WORD, WORD, WORD, WORD, WORD)
-_madvise = _external("madvise", WORD, WORD, INT, source=ctypes.CDLL(None)) if MADV_HUGEPAGE else inline(lambda *_: 0)
+_system: Any = ctypes.CDLL(None) if MADV_HUGEPAGE else None
+_madvise = _external("madvise", WORD, WORD, INT, source=_system) if MADV_HUGEPAGE else inline(lambda *_: 0)
 
 
 class Input(NamedTuple):
@@ -176,6 +177,12 @@ def create(handles: Any, place: int, dtype: int, dim: int, sizes: Any) -> int:
     if size >= HUGE and data[0]:  # Faulting in a large output 4 KB at a time takes longer than computing it.
         _madvise(data[0] + -data[0] % PAGE, size - PAGE, MADV_HUGEPAGE)
     return data[0]
+
+
+def advise_huge_pages(address: int, size: int) -> None:
+    """What `create` does, for a tensor that Python allocated."""
+    if MADV_HUGEPAGE:
+        _system.madvise(ctypes.c_void_p(address + -address % PAGE), ctypes.c_size_t(size - PAGE), MADV_HUGEPAGE)
 
 
 @inline

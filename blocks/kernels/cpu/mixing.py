@@ -1,62 +1,151 @@
-"""The kernels that read and mix a token's streams, and that write a branch to them."""
+"""The kernels that read and mix a token's streams, for `hc` and `mhc`, and that write a branch to them."""
 
 from typing import Any
 
+from . import coefficients, rows
 from .llvm import inline
-from .passes import Kernel, each_column
-from .rows import after, tokens_at
-from .tokens import BLOCK, dot
+from .passes import Kernel, clear, each_column, padded
+from .rows import after, prefetch, spill, tokens_at
+from .tokens import BLOCK, dot, lanes
 from .vectors import fma
 
-
-@inline
-def weighted_sum(at: Any, result: Any, first: Any, first_weight: float, others: Any) -> None:
-    streams, width, weights, stride, count = others
-    value = first[at] * first_weight
-    for index in range(count):
-        value = fma(after(streams, index * width)[at], weights[index * stride], value)
-    result[at] = value
-
-
-sweep = each_column(weighted_sum)
+DESIGNS = {
+    "hc": (coefficients.hc_layout, coefficients.hc_forward, coefficients.hc_backward),
+    "mhc": (coefficients.mhc_layout, coefficients.mhc_forward, coefficients.mhc_backward),
+}
 
 
 @inline
-def combine(result: Any, streams: Any, width: int, weights: Any, stride: int, n: int) -> None:
-    """result = sum_i weights[i * stride] streams_i."""
-    others = after(streams, width), width, after(weights, stride), stride, n - 1
-    sweep(result, 0, width, (result, streams, weights[0], others))
+def weighted(at: Any, streams: Any, width: int, weights: Any, stride: int, n: int) -> Any:
+    """sum_i weights[i * stride] streams_i."""
+    value = streams[at] * weights[0]
+    for i in range(1, n):
+        value = fma(after(streams, i * width)[at], weights[i * stride], value)
+    return value
 
 
-def mix(token: str, number: str) -> Kernel:
+@inline
+def mix_column(at: Any, streams: Any, sizes: Any, values: Any, layout: Any, read: Any, mixed: Any) -> None:
+    n, width = sizes
+    read[at] = weighted(at, streams, width, values, layout.step * BLOCK, n)
+    for j in range(n):
+        prefetch(after(streams, j * width), at, BLOCK * n * width)
+        column = after(values, (layout.mix + j) * BLOCK)
+        after(mixed, j * width)[at] = weighted(at, streams, width, column, layout.row * BLOCK, n)
+
+
+@inline
+def unmix_column(at: Any, inputs: Any, sizes: Any, values: Any, layout: Any, along: float, grad: Any) -> None:
+    (streams, grad_read, grad_mixed), (n, width) = inputs, sizes
+    for i in range(n):
+        prefetch(after(streams, i * width), at, BLOCK * n * width)
+        prefetch(after(grad_mixed, i * width), at, BLOCK * n * width)
+        value = weighted(at, grad_mixed, width, after(values, (layout.mix + i * layout.row) * BLOCK), BLOCK, n)
+        value = fma(grad_read[at], values[i * layout.step * BLOCK], value)
+        after(grad, i * width)[at] = fma(after(streams, i * width)[at], along, value)
+
+
+@inline
+def write_column(at: Any, written: Any, stream: Any, branch: Any, post: float) -> None:
+    written[at] = fma(branch[at], post, stream[at])
+
+
+@inline
+def gather_column(at: Any, grad_branch: Any, grad: Any, width: int, post: Any, n: int) -> None:
+    grad_branch[at] = weighted(at, grad, width, post, 1, n)
+
+
+mix_token, unmix_token = each_column(mix_column), each_column(unmix_column)
+write_stream, gather_token = each_column(write_column), each_column(gather_column)
+
+
+@inline
+def loaded(scratch: Any, z: Any, tokens: int, entries: int) -> Any:
+    """A block in the scratch row, with its tokens' z. Spare lanes repeat the last token."""
+    for lane in range(BLOCK):
+        own = after(z, min(lane, tokens - 1) * entries)
+        for entry in range(entries):
+            scratch[entry * BLOCK + lane] = own[entry]
+    size = entries * BLOCK
+    return coefficients.Block(scratch, after(scratch, size), after(scratch, 2 * size), after(scratch, 3 * size))
+
+
+def read(token: str, number: str, design: str) -> Kernel:
+    layout_for, forward, _ = DESIGNS[design]
+
     def kernel(begin: int, end: int, arguments: Any) -> None:
         args = arguments[0]
-        n, width = args.entries, args.width
-        for place in range(begin * BLOCK, min(end * BLOCK, args.tokens)):
-            streams, pre = tokens_at(token, args.streams, place * n * width), tokens_at(number, args.pre, place * n)
-            combine(tokens_at(token, args.read, place * width), streams, width, pre, 1, n)
-            for j in range(n):
-                column = tokens_at(number, args.matrix, place * n * n + j)
-                combine(tokens_at(token, args.mixed, (place * n + j) * width), streams, width, column, n, n)
+        n, width, entries = args.entries, args.width, args.entries * (args.entries + 2)
+        layout, scratch = layout_for(n), tokens_at(number, args.scratch, begin * args.scratch_size)
+        bias, scale, post = (
+            tokens_at(number, args.bias, 0),
+            tokens_at(number, args.scale, 0),
+            tokens_at(number, args.post, 0),
+        )
+        for first in range(begin * BLOCK, end * BLOCK, BLOCK):
+            tokens, streams = min(BLOCK, args.tokens - first), tokens_at(token, args.streams, first * n * width)
+            block = loaded(scratch, tokens_at(number, args.z, first * entries), tokens, entries)
+            forward(args, block, streams, tokens, bias, scale)
+            for lane in range(tokens):
+                place, values, own = first + lane, after(block.values, lane), after(streams, lane * n * width)
+                x, mixed = tokens_at(token, args.read, place * width), tokens_at(token, args.mixed, place * n * width)
+                mix_token(own, 0, width, (own, (n, width), values, layout, x, mixed))
+                for i in range(n):
+                    post[place * n + i] = values[(layout.post + i * layout.step) * BLOCK]
 
     return kernel
 
 
-def mix_backward(token: str, number: str) -> Kernel:
+@inline
+def measure_gradients(grad: Any, inputs: Any, grad_post: Any, layout: Any, n: int, width: int) -> None:
+    """One token's gradients of pre, post and mix."""
+    streams, grad_read, grad_mixed = inputs
+    for i in range(n):
+        stream = after(streams, i * width)
+        grad[i * layout.step * BLOCK] = dot(stream, grad_read, width)
+        grad[(layout.post + i * layout.step) * BLOCK] = grad_post[i]
+        for j in range(n):
+            grad[(layout.mix + i * layout.row + j) * BLOCK] = dot(stream, after(grad_mixed, j * width), width)
+
+
+@inline
+def token_of(inputs: Any, place: int, n: int, width: int) -> Any:
+    streams, grad_read, grad_mixed = inputs
+    return after(streams, place * n * width), after(grad_read, place * width), after(grad_mixed, place * n * width)
+
+
+def read_backward(token: str, number: str, design: str) -> Kernel:
+    layout_for, forward, backward = DESIGNS[design]
+
     def kernel(begin: int, end: int, arguments: Any) -> None:
         args = arguments[0]
-        n, width = args.entries, args.width
-        pre, grad_pre = tokens_at(number, args.pre, 0), tokens_at(number, args.grad_pre, 0)
-        matrix, grad_matrix = tokens_at(number, args.matrix, 0), tokens_at(number, args.grad_matrix, 0)
-        for place in range(begin * BLOCK, min(end * BLOCK, args.tokens)):
-            grad_read = tokens_at(token, args.grad_read, place * width)
-            grad_mixed = tokens_at(token, args.grad_mixed, place * n * width)
-            for i in range(place * n, place * n + n):
-                stream, grad = tokens_at(token, args.streams, i * width), tokens_at(token, args.grad_streams, i * width)
-                sweep(grad, 0, width, (grad, grad_read, pre[i], (grad_mixed, width, after(matrix, i * n), 1, n)))
-                grad_pre[i] = dot(stream, grad_read, width)
-                for j in range(n):
-                    grad_matrix[i * n + j] = dot(stream, after(grad_mixed, j * width), width)
+        n, width, entries = args.entries, args.width, args.entries * (args.entries + 2)
+        layout, scratch = layout_for(n), tokens_at(number, args.scratch, begin * args.scratch_size)
+        bias, scale = tokens_at(number, args.bias, 0), tokens_at(number, args.scale, 0)
+        streams, grad_z = tokens_at(token, args.streams, 0), tokens_at(number, args.grad_z, 0)
+        inputs = streams, tokens_at(token, args.grad_read, 0), tokens_at(token, args.grad_mixed, 0)
+        for index in range(begin, end):
+            first = index * BLOCK
+            tokens = min(BLOCK, args.tokens - first)
+            block = loaded(scratch, tokens_at(number, args.z, first * entries), tokens, entries)
+            forward(args, block, after(streams, first * n * width), tokens, bias, scale)
+            for entry in range(entries):  # Spare lanes must add nothing to the sums.
+                block.grad[lanes(entry)] = rows.zeros(scratch, BLOCK)
+            for lane in range(tokens):
+                own, grad_post = token_of(inputs, first + lane, n, width), tokens_at(number, args.grad_post, 0)
+                measure_gradients(after(block.grad, lane), own, after(grad_post, (first + lane) * n), layout, n, width)
+
+            bias_sums = tokens_at(number, args.bias_sums, index * padded(entries))
+            scale_sums = tokens_at(number, args.scale_sums, index * padded(1))
+            clear(bias_sums, entries)
+            clear(scale_sums, 1)
+            along = spill(scratch, backward(args, block, scale, bias_sums, scale_sums))
+            for lane in range(tokens):
+                place, values = first + lane, after(block.values, lane)
+                own, grad = token_of(inputs, place, n, width), tokens_at(token, args.grad_streams, place * n * width)
+                unmix_token(grad, 0, width, (own, (n, width), values, layout, along[lane], grad))
+                for entry in range(entries):
+                    grad_z[place * entries + entry] = block.grad[entry * BLOCK + lane]
 
     return kernel
 
@@ -64,12 +153,12 @@ def mix_backward(token: str, number: str) -> Kernel:
 def write(token: str, number: str) -> Kernel:
     def kernel(begin: int, end: int, arguments: Any) -> None:
         args = arguments[0]
-        n, width = args.entries, args.width
+        n, width, post = args.entries, args.width, tokens_at(number, args.post, 0)
         for place in range(begin * BLOCK, min(end * BLOCK, args.tokens)):
             branch = tokens_at(token, args.branch, place * width)
             for j in range(place * n, place * n + n):
-                mixed, result = tokens_at(token, args.mixed, j * width), tokens_at(token, args.streams, j * width)
-                sweep(result, 0, width, (result, mixed, 1.0, (branch, 0, tokens_at(number, args.post, j), 0, 1)))
+                stream, written = tokens_at(token, args.mixed, j * width), tokens_at(token, args.streams, j * width)
+                write_stream(branch, 0, width, (written, stream, branch, post[j]))
 
     return kernel
 
@@ -81,7 +170,7 @@ def write_backward(token: str, number: str) -> Kernel:
         for place in range(begin * BLOCK, min(end * BLOCK, args.tokens)):
             grad = tokens_at(token, args.grad_streams, place * n * width)
             post, grad_post = tokens_at(number, args.post, place * n), tokens_at(number, args.grad_post, place * n)
-            combine(tokens_at(token, args.grad_branch, place * width), grad, width, post, 1, n)
+            gather_token(grad, 0, width, (tokens_at(token, args.grad_branch, place * width), grad, width, post, n))
             for j in range(n):
                 grad_post[j] = dot(after(grad, j * width), tokens_at(token, args.branch, place * width), width)
 

@@ -1,75 +1,120 @@
-"""Compiles the designs' kernels, and runs them on PyTorch's threads over blocks of tokens."""
+"""Compiles the designs' kernels, and runs them on PyTorch's threads over blocks of tokens.
+
+On a small model each line of Python costs as much as a kernel, so all that follows from the shapes is planned once.
+"""
 
 import ctypes
 import functools
 import math
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..step_operators import Sizes
-from . import attending, mixing, passes, sinkhorn
+from ...checks import check_memory
+from ..step_operators import SIGNATURES, Form, checked_sizes
+from . import attending, coefficients, mixing, passes
 from .compiler import kernel_address
-from .interface import library
+from .interface import HUGE, advise_huge_pages, library
 from .rows import MOST_LANES
 from .tokens import BLOCK, Arguments
 
 GRAIN = 16384  # Fewer numbers than this are not worth waking a thread for.
-KERNELS = {
-    "mix": mixing.mix,
-    "mix_backward": mixing.mix_backward,
-    "write": mixing.write,
-    "write_backward": mixing.write_backward,
-    "sinkhorn": sinkhorn.sinkhorn,
-    "sinkhorn_backward": sinkhorn.sinkhorn_backward,
-    "attend": attending.attend,
-    "attend_backward": attending.attend_backward,
+KERNELS: dict[str, tuple[Any, ...]] = {
+    "hc_read": (mixing.read, "hc"),
+    "hc_read_backward": (mixing.read_backward, "hc"),
+    "mhc_read": (mixing.read, "mhc"),
+    "mhc_read_backward": (mixing.read_backward, "mhc"),
+    "write": (mixing.write,),
+    "write_backward": (mixing.write_backward,),
+    "attend": (attending.attend,),
+    "attend_backward": (attending.attend_backward,),
 }
+# A parameter's gradient is summed for each block of tokens, and the blocks in one order on any number of threads.
+SUMS = {"grad_query": "query_sums", "grad_bias": "bias_sums", "grad_scale": "scale_sums"}
+RECORD = struct.Struct("".join("d" if kind is float else "q" for kind in Arguments.__annotations__.values()))
+ADD_UP = struct.Struct(f"{len(passes.AddUp._fields)}q")
 _parallel_for = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 4, ctypes.c_char_p)(
     ("torch_parallel_for", library)
 )
 
 
+class Plan(NamedTuple):
+    kernels: tuple[int, int]
+    blocks: int
+    grain: int
+    record: Arguments
+    """All but the addresses, which go to `slots`: first the inputs', and then those of the `allocated` tensors."""
+    slots: list[int]
+    allocated: list[Form]
+    sums: list[tuple[int, int, int]]
+    """For each parameter: its size, and the slots of its sums and of its gradient."""
+
+
 @functools.cache
-def prepare(name: str, dtype: torch.dtype) -> tuple[int, int | None]:
-    """The kernel, and the one that adds up its blocks' sums if it has any."""
+def prepare(name: str, dtype: torch.dtype) -> tuple[int, int]:
+    """The kernel, and the one that adds up its blocks' sums."""
     token, number = str(dtype).removeprefix("torch."), "float64" if dtype == torch.float64 else "float32"
-    adding = kernel_address(passes.add_up, passes.AddUp, token, number, number) if name == "attend_backward" else None
-    return kernel_address(KERNELS[name], Arguments, token, number), adding
+    build, *design = KERNELS[name]
+    adding = kernel_address(passes.add_up, passes.AddUp, number, number, number)
+    return kernel_address(build, Arguments, token, number, *design), adding
 
 
-def run(name: str, sizes: Sizes, tensors: dict[str, Tensor], options: dict[str, Any]) -> None:
-    """The tensors are checked and contiguous, and include the results."""
-    (kernel, adding), tokens = prepare(name, sizes.dtype), math.prod(sizes.tokens)
-    blocks, padded = -(-tokens // BLOCK), passes.padded(sizes.width)
-    numbers, scratch = BLOCK * sizes.entries * sizes.width, 0
-    if "logits" in tensors:
-        numbers = scratch = sinkhorn.scratch_size(sizes.entries, options["rounds"])
-    elif "rows" in tensors:
-        scratch = attending.scratch_size(sizes.entries, padded)
-    # A thread works in the scratch of its first block, so most of it is never touched.
-    number = sizes.of("query")[1]
-    if scratch:
-        tensors["scratch"] = torch.empty(blocks, scratch, dtype=number, device="cpu")
-    if adding:
-        tensors["query_sums"] = torch.empty(blocks, padded, dtype=number, device="cpu")
-    addresses = {own: tensor.data_ptr() for own, tensor in tensors.items()}
-    arguments = Arguments(
-        tokens=tokens, entries=sizes.entries, width=sizes.width, scratch_size=scratch, **options, **addresses
+@functools.lru_cache(maxsize=4096)
+def _plan(name: str, forms: tuple[Form, ...], options: tuple[Any, ...]) -> Plan:
+    signature, sizes = SIGNATURES[name], checked_sizes(name, forms, options)
+    given, tokens = dict(zip(signature.options, options, strict=True)), math.prod(sizes.tokens)
+    blocks, scratch = -(-tokens // BLOCK), 0
+    if "z" in signature.inputs:
+        scratch = coefficients.scratch_size(sizes.entries, given.get("rounds", 0))
+    elif "rows" in signature.inputs:
+        scratch = attending.scratch_size(sizes.entries, sizes.width)
+    allocated = {own: sizes.of(own) for own in signature.results}
+    if scratch:  # A thread works in the scratch of its first block, so most of it is never touched.
+        allocated["scratch"] = (blocks, scratch), sizes.number
+    slot, sums = Arguments._fields.index, []
+    for gradient in SUMS.keys() & signature.results:
+        (size,), _ = allocated[gradient]
+        allocated[SUMS[gradient]] = (blocks, passes.padded(size)), sizes.number
+        sums.append((size, slot(SUMS[gradient]), slot(gradient)))
+    return Plan(
+        kernels=prepare(name, sizes.dtype),
+        blocks=blocks,
+        grain=GRAIN // (BLOCK * sizes.entries * sizes.width),
+        record=Arguments(tokens=tokens, entries=sizes.entries, width=sizes.width, scratch_size=scratch, **given),
+        slots=[slot(own) for own in (*signature.inputs, *allocated)],
+        allocated=list(allocated.values()),
+        sums=sums,
     )
-    _launch(kernel, blocks, GRAIN // numbers, arguments)
-    if adding:
-        sums = passes.AddUp(sizes.width, blocks, addresses["query_sums"], addresses["grad_query"])
-        _launch(adding, padded // MOST_LANES, GRAIN // (max(blocks, 1) * MOST_LANES), sums)
 
 
-def _launch(kernel: int, count: int, grain: int, arguments: Any) -> None:
-    if _parallel_for(0, count, max(grain, 1), kernel, _layout(type(arguments)).pack(*arguments)):
+def run(name: str, inputs: tuple[Tensor, ...], options: tuple[Any, ...]) -> list[Tensor]:
+    """The operator's results, followed by its scratch."""
+    plan = _plan(name, tuple([(tensor.shape, tensor.dtype) for tensor in inputs]), options)
+    allocated = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in plan.allocated]
+    for tensor in allocated:
+        if tensor.nbytes >= HUGE:
+            advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    record, tensors = list(plan.record), [*map(_readable, inputs), *allocated]
+    for slot, tensor in zip(plan.slots, tensors, strict=True):
+        record[slot] = tensor.data_ptr()
+    kernel, adding = plan.kernels
+    _launch(kernel, plan.blocks, plan.grain, RECORD.pack(*record))
+    for size, sums, gradient in plan.sums:
+        arguments = passes.AddUp(width=size, blocks=plan.blocks, sums=record[sums], gradient=record[gradient])
+        _launch(adding, -(-size // MOST_LANES), GRAIN // (plan.blocks * MOST_LANES + 1), ADD_UP.pack(*arguments))
+    return allocated
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
+    if tensor.is_contiguous() and end <= tensor.untyped_storage().nbytes():
+        return tensor
+    check_memory(tensor=tensor)
+    return tensor.contiguous()
+
+
+def _launch(kernel: int, count: int, grain: int, record: bytes) -> None:
+    if _parallel_for(0, count, max(grain, 1), kernel, record):
         raise RuntimeError("PyTorch could not run the kernel on its threads.")
-
-
-@functools.cache
-def _layout(record: Any) -> struct.Struct:
-    return struct.Struct("".join("d" if kind is float else "q" for kind in record.__annotations__.values()))

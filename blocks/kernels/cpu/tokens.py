@@ -22,19 +22,19 @@ class Arguments(NamedTuple):
     width: int
     scratch_size: int
     eps: float = 0.0
+    floor: float = 0.0
     rounds: int = 0
     group: int = 0
     scratch: int = 0
-    query_sums: int = 0
     streams: int = 0
     mixed: int = 0
     rows: int = 0
     read: int = 0
     branch: int = 0
-    pre: int = 0
+    z: int = 0
     post: int = 0
-    matrix: int = 0
-    logits: int = 0
+    bias: int = 0
+    scale: int = 0
     query: int = 0
     grad_streams: int = 0
     grad_mixed: int = 0
@@ -42,11 +42,14 @@ class Arguments(NamedTuple):
     grad_carried: int = 0
     grad_read: int = 0
     grad_branch: int = 0
-    grad_pre: int = 0
+    grad_z: int = 0
     grad_post: int = 0
-    grad_matrix: int = 0
-    grad_logits: int = 0
+    grad_bias: int = 0
+    grad_scale: int = 0
     grad_query: int = 0
+    bias_sums: int = 0
+    scale_sums: int = 0
+    query_sums: int = 0
 
 
 @inline

@@ -3,6 +3,7 @@
 Nothing here lets LLVM reorder arithmetic. A comparison gives an integer with one bit for each lane.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from numba.extending import intrinsic, lower_builtin, type_callable
 from .llvm import I1, I32, I64, Plain, call, shuffle
 
 NUMBERS = {types.float32: ir.FloatType(), types.float64: ir.DoubleType()}
+LN2_HIGH, LN2_LOW = 355 / 512, -2.1219444005469058e-4  # The first is so short that its multiples are exact.
 
 
 class Vector(Plain):
@@ -24,6 +26,8 @@ class Vector(Plain):
 
 def convert(builder: ir.IRBuilder, value: ir.Value, number: types.Float) -> ir.Value:
     """A vector in another precision."""
+    if value.type.element == NUMBERS[number]:
+        return value
     change = builder.fpext if number == types.float64 else builder.fptrunc
     return change(value, ir.VectorType(NUMBERS[number], value.type.count))
 
@@ -89,7 +93,28 @@ def sqrt(_: Any, vector: Vector) -> Any:
 
 @intrinsic
 def exp(_: Any, vector: Vector) -> Any:
-    return vector(vector), lambda context, builder, _, args: call(builder, "llvm.exp.{}", vector.llvm, *args)
+    """exp(x) = 2^k exp(r), by Taylor's series. It saturates early, so that products with it do not become subnormal."""
+    wide, kind = vector.number == types.float64, vector.llvm
+    limit, terms, digits, bias = (300.0, 14, 52, 1023) if wide else (50.0, 8, 23, 127)
+    words = ir.VectorType(I64 if wide else I32, vector.lanes)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        def fma(*operands: ir.Value) -> ir.Value:
+            return call(builder, "llvm.fmuladd.{}", kind, *operands)
+
+        x = builder.select(builder.fcmp_ordered(">", args[0], kind(limit)), kind(limit), args[0])
+        rounder = kind(1.5 * 2.0**digits)  # Adding it leaves the nearest integer in the last bits.
+        shifted = fma(x, kind(1 / math.log(2)), rounder)
+        k = builder.fsub(shifted, rounder)
+        r = fma(k, kind(-LN2_LOW), fma(k, kind(-LN2_HIGH), x))
+        series = kind(0.0)
+        for power in reversed(range(terms)):
+            series = fma(series, r, kind(1 / math.factorial(power)))
+        exponent = builder.shl(builder.add(builder.bitcast(shifted, words), words(bias)), words(digits))
+        result = builder.fmul(series, builder.bitcast(exponent, kind))
+        return builder.select(builder.fcmp_ordered("<", x, kind(-limit)), kind(0.0), result)
+
+    return vector(vector), emit
 
 
 @intrinsic
