@@ -24,6 +24,10 @@ def resolve(ordering: OrderingLike, at: Site) -> Ordering | Design:
         raise TypeError(
             f"ordering must build a new design for each place, got an instance of {type(ordering).__name__}."
         )
+    if any(ordering is type(design) for design in DESIGNS.values()):
+        raise TypeError(
+            "ordering takes an instance of these options, such as HyperConnections() or GatedStreams(streams=2)."
+        )
     if isinstance(ordering, str):
         check_choice("ordering", ordering, NAMED)
         ordering = NAMED[ordering]
@@ -88,7 +92,7 @@ class SublayerWrapper(nn.Module):
             raise ValueError(f"drop_path must be a probability, got {drop_path!r}.")
         if stream_dtype is not None and stream_dtype not in DTYPES:
             raise TypeError(f"stream_dtype must be a floating-point dtype such as torch.float32, got {stream_dtype!r}.")
-        self.stream_dtype = stream_dtype
+        self.dim, self.stream_dtype = dim, stream_dtype
         self.norm_in = build() if terms.norm_in else None
         self.norm_branch = build() if terms.norm_branch else None
         self.norm_out = build(adds=True) if terms.norm_out else None
@@ -102,7 +106,13 @@ class SublayerWrapper(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        for name in "design", "drop_path", "layer_scale", "stream_dtype":  # For pickles from before these existed.
+        for name in (
+            "design",
+            "dim",
+            "drop_path",
+            "layer_scale",
+            "stream_dtype",
+        ):  # For pickles from before these existed.
             if not hasattr(self, name):
                 setattr(self, name, None)
 
@@ -125,7 +135,7 @@ class SublayerWrapper(nn.Module):
         terms, design, norm_in, norm_out = self.ordering, self.design, self.norm_in, self.norm_out
         x = x if self.stream_dtype is None else x.to(self.stream_dtype)
         if design is not None:
-            x, kept = design.read(_checked_state(x))
+            x, kept = design.read(_checked_state(x, self.dim))
         inner = x
         if callable(sublayer):
             inner = x if norm_in is None else norm_in(x)
@@ -183,9 +193,11 @@ def _result_of(sublayer: Any, inner: Tensor, input_is_x: bool) -> Any:
 
 
 @torch.fx.wrap
-def _checked_state(state: Tensor) -> Tensor:
+def _checked_state(state: Tensor, dim: int) -> Tensor:
     if not isinstance(state, Tensor):
         raise TypeError(f"A design's input and state must be one torch.Tensor, got {type(state).__name__}.")
+    if not torch.jit.is_tracing() and state.shape[-1:] != (dim,):
+        raise ValueError(f"A design's input and state must be [..., {dim}], got {tuple(state.shape)}.")
     return state
 
 

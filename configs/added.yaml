@@ -36,6 +36,24 @@ experiment:
           ordering: post,pre
           norm: layer,rms
 
+  designs:
+    defaults:
+      - compare
+      - _self_
+    hydra:
+      sweeper:
+        params:
+          ordering: post,pre,sandwich,branch,deepnorm,mix,scaled_pre,rezero,parallel,hc,mhc,attnres,gated
+          norm: layer
+          model.depth: 2,6
+
+benchmark:
+  designs:
+    defaults:
+      - quick
+      - _self_
+    tables: [designs]
+
 ordering:
   parallel:
     name: parallel

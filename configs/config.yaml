@@ -26,9 +26,10 @@ hydra:
 
         addnorm                                    the toy: eight tokens through one Add & Norm
         addnorm experiment=compare                 where should the norm go? Tuned, tested and answered
+        addnorm experiment=designs out=lab         the same for all thirteen orderings; the same command resumes it
         addnorm experiment=train ordering=pre      train one character-level language model
         addnorm experiment=ablation                post-LN and pre-LN, LayerNorm and RMSNorm, on a grid of rates
-        addnorm experiment=orderings out=lab       all eight orderings; the same command resumes it
+        addnorm experiment=orderings               the stability of eight orderings, on a grid of rates
         addnorm experiment=report out=lab          rebuild a sweep's report
         addnorm experiment=report report.runs=CSV  our statistics for runs trained elsewhere
         addnorm experiment=papers                  measure the papers' claims

@@ -16,7 +16,7 @@ class BlockMonitor:
 
     `monitor.rows` then holds, for each `block`: the `variance` of its output over a token's features, the
     `angular_distance` from its input to its output (0 to 1), both averaged over tokens, and the `grad_norm` of its
-    parameters.
+    parameters. Of a design's state it measures the `summary`.
     """
 
     def __init__(self, stack: TransformerStack) -> None:
@@ -41,8 +41,12 @@ class BlockMonitor:
             row["grad_norm"] = nn.utils.get_total_norm(gradients).item() if gradients else math.nan
 
     @torch.no_grad()
-    def _measure(self, block: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> None:
-        before, after = (F.normalize(stream.float(), dim=-1) for stream in (inputs[0], output))
+    def _measure(self, block: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        x, design = inputs[0], block.attention_residual.design
+        if design is not None:
+            output = design.summary(output)
+            x = x if block is self.blocks[0] else design.summary(x)
+        before, after = (F.normalize(stream.float(), dim=-1) for stream in (x, output))
         # Equal to arccos of the cosine, which loses small angles.
         angle = 2 * torch.atan2((before - after).norm(dim=-1), (before + after).norm(dim=-1))
         row = self.rows[list(self.blocks).index(block)]

@@ -9,7 +9,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from blocks import Ordering, SublayerWrapper
+from blocks import Ordering, SublayerWrapper, final_norm
 
 from .command import user_code
 from .command.identity import claim
@@ -61,12 +61,18 @@ def run(settings: ToySettings, folder: Path) -> None:
         alone: dict[str, Any] = {"layer": 0, "depth": 1, "sublayer": 0, "sublayers": 1}
         return SublayerWrapper(FEATURES, ordering, norm, eps=eps, dtype=torch.float64, **alone)
 
+    ordering, norm = user_code.build(settings.ordering), user_code.build(settings.norm)
+    wrapper = wrap(ordering, norm)
+    if wrapper.design is not None:  # Its state is no tokens until the stack ends.
+        end = final_norm(FEATURES, ordering, norm, eps=eps, depth=1, sublayers=1, dtype=torch.float64)
+
     def step(wrapper: SublayerWrapper, x: Tensor) -> Tensor:
+        if wrapper.design is not None:
+            return end(wrapper(x, sublayer))
         precomputed = wrapper.norm_in is None and wrapper.ordering.input_scale == 1
         return wrapper(x, sublayer(x) if precomputed else sublayer)
 
     claim(folder, settings)
-    wrapper = wrap(user_code.build(settings.ordering), user_code.build(settings.norm))
     stages, y = _traced(wrapper, x, step)
     summed = stages.get("sum", y)
     others_perturbed = x + torch.randn_like(x)
@@ -88,7 +94,7 @@ def run(settings: ToySettings, folder: Path) -> None:
         "output_variance": y.var(-1, correction=0).tolist(),
         "predicted_variance": None,
     }
-    if settings.norm.is_ours:
+    if settings.norm.is_ours and wrapper.design is None:
         exact = [oracle(token, wrapper.ordering, settings.norm, eps) for token in x.tolist()]
         result["max_oracle_error"] = (y - torch.tensor(exact, dtype=torch.float64)).abs().max().item()
         if wrapper.ordering.norm_out and settings.norm.name != "dyt":
@@ -109,8 +115,10 @@ def _traced(wrapper: SublayerWrapper, x: Tensor, step: Callable[..., Tensor]) ->
     """The values on the way to the output, and the output."""
     terms, stages = wrapper.ordering, {"x": x}
     inner = x
+    if wrapper.design is not None:
+        inner = stages["read"] = wrapper.design.read(x)[0]
     if wrapper.norm_in is not None:
-        inner = stages["norm(x)"] = wrapper.norm_in(x)
+        inner = stages["norm(read)" if "read" in stages else "norm(x)"] = wrapper.norm_in(inner)
     branch = stages["sublayer"] = sublayer(inner * terms.input_scale)
     if wrapper.norm_branch is not None:
         branch = stages["norm(sublayer)"] = wrapper.norm_branch(branch)

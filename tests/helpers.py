@@ -17,6 +17,7 @@ import blocks
 ROOT = Path(__file__).parents[1]
 ADDNORM = str(Path(sys.executable).parent / "addnorm")
 ORDERINGS = ["post", "pre", "sandwich", "branch", "deepnorm", "mix", "scaled_pre", "rezero"]
+DESIGNS = ["hc", "mhc", "attnres", "gated"]
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 both_norms = pytest.mark.parametrize("center", [True, False], ids=["layer", "rms"])
@@ -115,6 +116,15 @@ def randomize(module):
         for parameter in module.parameters():
             if parameter.dim() == 1:
                 parameter.add_(0.3 * torch.randn_like(parameter))
+    return module
+
+
+def disturb(module, size=0.3):
+    """`randomize`, and a design's matrices too, which start at or near zero."""
+    with torch.no_grad():
+        for name, parameter in module.named_parameters():
+            if parameter.dim() == 1 or "design." in name:
+                parameter.add_(size * torch.randn_like(parameter))
     return module
 
 

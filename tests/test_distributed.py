@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import finish, inputs, kernel_calls, oracle, randomize, start_python
+from helpers import DESIGNS, disturb, finish, inputs, kernel_calls, oracle, randomize, start_python
 from torch import distributed
 from torch.testing import assert_close
 
@@ -23,6 +23,32 @@ def check_data_parallel(wrap, whole):
         norm.backend = "reference"
     alone(x).backward(upstream / 2)
     assert_close([whole(p.grad) for p in shared.parameters()], [p.grad for p in alone.parameters()])
+
+
+def check_design(ordering, wrap, whole):
+    torch.manual_seed(0)
+    alone = disturb(blocks.TransformerStack(16, 2, 2, ordering), 0.1)
+    (x, upstream), rank = torch.randn(2, 4, 5, 16), distributed.get_rank()
+    shared = wrap(copy.deepcopy(alone))
+    for _ in range(2):  # DDP finds an unused parameter only in the second pass.
+        shared(x[rank::2]).backward(upstream[rank::2])
+    alone(x).backward(upstream)
+    found = [whole(p.grad) for p in shared.parameters()]
+    assert_close(found, [p.grad for p in alone.parameters()], rtol=1e-4, atol=1e-4)
+
+
+def check_sharded_start(ordering, shard):
+    """FSDP2's recipe: build on the meta device, shard, and only then initialise."""
+    late = shard(blocks.TransformerStack(16, 2, 2, ordering, device="meta")).to_empty(device="cpu")
+    early = blocks.TransformerStack(16, 2, 2, ordering)
+    for stack in late, early:
+        torch.manual_seed(0)
+        for module in stack.modules():
+            if "streams" in type(module).__module__:
+                getattr(module, "reset_parameters", lambda: None)()
+    for name, parameter in late.named_parameters():
+        if "design." in name and "design.norm" not in name:
+            assert torch.equal(parameter.full_tensor(), early.get_parameter(name))
 
 
 def check_split_features(mesh):
@@ -61,6 +87,10 @@ def check_rank(rank, store):
 
     check_data_parallel(torch.nn.parallel.DistributedDataParallel, lambda gradient: gradient)
     check_data_parallel(shard, lambda gradient: gradient.full_tensor())
+    for ordering in DESIGNS:
+        check_design(ordering, torch.nn.parallel.DistributedDataParallel, lambda gradient: gradient)
+        check_design(ordering, shard, lambda gradient: gradient.full_tensor())
+        check_sharded_start(ordering, shard)
 
     tensors, upstream = inputs(2, 6, 16), torch.randn(2, 6, 16)
     places = [Shard(1), Shard(1), Replicate(), Replicate(), Shard(1)]

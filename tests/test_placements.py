@@ -7,7 +7,7 @@ import re
 
 import pytest
 import torch
-from helpers import ROOT, randomize
+from helpers import ROOT, disturb, randomize, with_gradients
 from torch import nn
 from torch.testing import assert_close
 
@@ -69,7 +69,7 @@ def assert_same_layer(name, layer, run_layer, sublayers, sources):
 
 
 def test_every_row_of_the_table_is_tested():
-    assert set(ARGUMENTS) == {"BERT", "DINOv2", *DECODERS}
+    assert set(ARGUMENTS) == {"BERT", "DINOv2", "DeepSeek V4", "Qwen4", *DECODERS}
 
 
 @pytest.mark.parametrize("name", DECODERS)
@@ -102,3 +102,75 @@ def test_dinov2():
     (layer,) = (module for module in model.modules() if type(module).__name__ == "Dinov2Layer")
     sources = [{"norm_in": f"norm{number}", "layer_scale": f"layer_scale{number}"} for number in (1, 2)]
     assert_same_layer("DINOv2", layer, layer, [lambda inner: layer.attention(inner)[0], layer.mlp], sources)
+
+
+class AsTheirs(nn.Module):
+    """One of our sublayers in the place of a model's own, which needs positions, masks or experts."""
+
+    def __init__(self, sublayer, returns_weights):
+        super().__init__()
+        self.sublayer, self.returns_weights = sublayer, returns_weights
+
+    def forward(self, hidden_states, *_, **__):
+        y = self.sublayer(hidden_states)
+        return (y, None) if self.returns_weights else y
+
+
+def assert_same_stack(name, backend, make_layer, parts, head, end, **context):
+    """`parts` names the layer's modules that take the parameters of our two wrappers, in order."""
+    options = eval(f"dict({ARGUMENTS[name]})")
+    stack = disturb(blocks.TransformerStack(DIM, 2, 2, eps=EPS, activation="gelu", backend=backend, **options))
+    x = torch.randn(2, 5, DIM, requires_grad=True)
+    state, theirs, ours = x[..., None, :].repeat(1, 1, 4, 1), [], []
+
+    def copy_into(modules, module):
+        own = [parameter for other in modules for parameter in other.parameters()]
+        for parameter, value in zip(own, module.parameters(), strict=True):
+            assert parameter.shape == value.shape
+            parameter.detach().copy_(value)
+        theirs.extend(own)
+        ours.extend(module.parameters())
+
+    state = state.flatten(-2) if name == "Qwen4" else state
+    for block in stack.blocks:
+        layer = make_layer()
+        layer.self_attn, layer.mlp = AsTheirs(block.attention, True), AsTheirs(block.feed_forward, False)
+        for names, wrapper in zip(parts, (block.attention_residual, block.feed_forward_residual), strict=True):
+            copy_into(map(layer.get_submodule, names), wrapper)
+        state = layer(state, **context)
+    copy_into([head, end], stack.final_norm)
+    shared = [x, *(parameter for key, parameter in stack.blocks.named_parameters() if "residual" not in key)]
+    found, expected = with_gradients(stack(x), ours + shared), with_gradients(end(head(state)), theirs + shared)
+    for own, other in zip(found, expected, strict=True):
+        assert_close(own, other, rtol=0, atol=1e-4 * max(other.abs().max().item(), 1))
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_deepseek_v4(backend):
+    from transformers.models.deepseek_v4 import modeling_deepseek_v4 as models
+
+    config = models.DeepseekV4Config(hidden_size=DIM, rms_norm_eps=EPS, num_hidden_layers=1)
+    head, end = models.DeepseekV4HyperHead(config), models.DeepseekV4RMSNorm(DIM, EPS)
+    parts = [["attn_hc", "input_layernorm"], ["ffn_hc", "post_attention_layernorm"]]
+
+    def make_layer():
+        with torch.device("meta"):  # Its own attention and experts are large.
+            layer = models.DeepseekV4DecoderLayer(config, 0)
+        layer.self_attn = layer.mlp = None
+        return layer.to_empty(device="cpu")
+
+    assert_same_stack("DeepSeek V4", backend, make_layer, parts, head, end)
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_qwen4(backend):
+    from transformers.models.qwen4 import modeling_qwen4 as models
+
+    sizes = SIZES | {"num_key_value_heads": 2, "hc_lowrank": DIM // 8, "layer_types": ["full_attention"]}
+    config = models.Qwen4TextConfig(**sizes, rms_norm_eps=EPS)
+    head, parts = models.Qwen4TextGatedResidual(config, False), [["attn_hyper_connection"], ["mlp_hyper_connection"]]
+
+    def make_layer():
+        return models.Qwen4TextDecoderLayer(config, 0)
+
+    assert_same_stack("Qwen4", backend, make_layer, parts, head, nn.Identity(), position_embeddings=None)

@@ -5,7 +5,7 @@ A step keeps only its inputs for the backward pass, and measures them again ther
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -14,10 +14,17 @@ from torch.compiler import is_dynamo_compiling
 from ..checks import check_memory, has_memory
 from . import devices
 from .obstacles import obstacle
+from .private import call_backward_directly
 from .step_operators import OPERATORS, SIGNATURES
 
 Tensors = tuple[Tensor, ...]
 _ready: set[tuple[str, torch.dtype]] = set()
+
+
+class Call(NamedTuple):
+    name: str
+    definition: Callable[..., Any]
+    options: tuple[Any, ...]
 
 
 def fused(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -31,7 +38,7 @@ def fused(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         def choose(*arguments: Any, backend: str) -> Any:
             tensors = arguments[:count]
             if backend != "reference" and _has_kernel(name, tensors):
-                return record((name, definition, arguments[count:]), *tensors)
+                return record(Call(name, definition, arguments[count:]), *tensors)
             _check_memory(tensors)
             return definition(*arguments)
 
@@ -70,7 +77,7 @@ def _by_definition(ctx: Any, inputs: Tensors, upstream: Tensors) -> Tensors:
     return pull_back(upstream if isinstance(outputs, tuple) else upstream[0])
 
 
-def _run(ctx: Any, call: Any, tensors: Tensors, kept: Tensors) -> Any:
+def _run(ctx: Any, call: Call, tensors: Tensors, kept: Tensors) -> Any:
     name, _, options = ctx.call = call
     ctx.save_for_backward(*kept)
     return OPERATORS[name](*tensors, *options)
@@ -78,7 +85,7 @@ def _run(ctx: Any, call: Any, tensors: Tensors, kept: Tensors) -> Any:
 
 class Step(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Any, *tensors: Tensor) -> Tensors:
+    def forward(ctx: Any, call: Call, *tensors: Tensor) -> Tensors:
         return _run(ctx, call, tensors, kept=tensors)
 
     @staticmethod
@@ -91,7 +98,7 @@ class Write(torch.autograd.Function):
     """The streams' gradient passes through, so they need not be kept."""
 
     @staticmethod
-    def forward(ctx: Any, call: Any, streams: Tensor, post: Tensor, branch: Tensor) -> Tensor:
+    def forward(ctx: Any, call: Call, streams: Tensor, post: Tensor, branch: Tensor) -> Tensor:
         return _run(ctx, call, (streams, post, branch), kept=(post, branch))
 
     @staticmethod
@@ -104,15 +111,20 @@ class Attend(torch.autograd.Function):
     """The rows are an output too, so that the kernel adds the later sublayers' gradient as it writes its own."""
 
     @staticmethod
-    def forward(ctx: Any, call: Any, rows: Tensor, query: Tensor) -> Tensors:
-        return _run(ctx, call, (rows, query), kept=(rows, query)), rows, rows[-1]
+    def forward(ctx: Any, call: Call, rows: Tensor, query: Tensor) -> Tensors:
+        read, (group, _) = _run(ctx, call, (rows, query), kept=(rows, query)), call.options
+        return (read, rows, rows[-1]) if group > 1 else (read, rows)
 
     @staticmethod
-    def backward(ctx: Any, grad_read: Tensor, carried: Tensor, grad_last: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_read: Tensor, carried: Tensor, *grad_last: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
         gradients = _by_kernel(ctx, (*inputs, grad_read, carried))
         if gradients is None:
-            return None, *_by_definition(ctx, inputs, (grad_read, carried, grad_last))
-        if ctx.call[2][0] > 1:
-            gradients[0][-1].add_(grad_last)
+            return None, *_by_definition(ctx, inputs, (grad_read, carried, *grad_last))
+        if grad_last:
+            gradients[0][-1].add_(*grad_last)
         return None, *gradients
+
+
+for _function in Step, Write, Attend:
+    call_backward_directly(_function)

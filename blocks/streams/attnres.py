@@ -43,12 +43,13 @@ def is_source(rows: Tensor, group: int) -> Tensor:
 
 
 @steps.fused("attend")
-def attend(rows: Tensor, query: Tensor, group: int, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The read. It passes on the rows and the last of them, so that the kernel can add to their gradients."""
+def attend(rows: Tensor, query: Tensor, group: int, eps: float) -> tuple[Tensor, ...]:
+    """The read, and then what `write` takes from the rows: passed on here, the kernel can add to its gradient."""
     scores = (rows * query).sum(-1) * shared.inverse_rms(rows, eps)
     scores = scores.movedim(0, -1).masked_fill(~is_source(rows, group), -math.inf)
     weights = scores.softmax(-1).movedim(-1, 0)
-    return (weights[..., None] * rows).sum(0).to(rows.dtype), rows, rows[-1]
+    read = (weights[..., None] * rows).sum(0).to(rows.dtype)
+    return (read, rows, rows[-1]) if group > 1 else (read, rows)
 
 
 class SourceStep(Design):
@@ -66,18 +67,17 @@ class SourceStep(Design):
     def extra_repr(self) -> str:
         return f"group={self.group}"
 
-    def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
         if self.query is None:
             return state, (state[None], state)
         if not is_dynamo_compiling():  # A number of this block's own would have each block compiled apart.
             state = shared.check_state(state, 0, self.rows)
-        x, rows, last = attend(state, shared.wide(self.query), self.group, self.eps, backend=self.backend)
-        return x, (rows, last)
+        results = attend(state, shared.wide(self.query), self.group, self.eps, backend=self.backend)
+        return results[0], results[1:]
 
-    def write(self, kept: tuple[Tensor, Tensor], branch: Tensor) -> Tensor:
-        rows, last = kept
-        row = branch if self.group == 1 else _sum_so_far(rows, last, branch, self.group)
-        return append(rows, row.to(rows.dtype), self.final_rows)
+    def write(self, kept: tuple[Tensor, ...], branch: Tensor) -> Tensor:
+        row = branch if self.group == 1 else _sum_so_far(kept[0], kept[1], branch, self.group)
+        return append(kept[0], row, self.final_rows)
 
     def end(self, at: Site) -> nn.Module:
         return SourceHead(at, self.group, self.final_rows)

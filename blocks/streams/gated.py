@@ -6,6 +6,7 @@ output = one more such mean
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,16 +31,20 @@ class GatedStreams:
         return GatedStep(at, self.streams, at.index)
 
 
+def rank_for(dim: int) -> int:
+    return max(dim // 8, 1)
+
+
 class GatedStep(shared.Streams):
     terms = Ordering()
 
     def __init__(self, at: Site, n: int, index: int, injects: bool = True) -> None:
         super().__init__(at, n)
-        self.index, rank = index, max(at.dim // 8, 1)
+        self.index, rank = index, rank_for(at.dim)
         self.gain = nn.Parameter(torch.empty(n * at.dim))
         self.down = nn.Parameter(torch.empty(rank, n * at.dim))
         self.up = nn.Parameter(torch.empty(n * at.dim, rank))
-        self.inject = nn.Parameter(torch.empty(n, n * at.dim)) if injects else None
+        self.inject: Any = nn.Parameter(torch.empty(n, n * at.dim)) if injects else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

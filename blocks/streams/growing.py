@@ -11,8 +11,8 @@ from ..kernels.obstacles import obstacle
 
 def append(rows: Tensor, row: Tensor, most_rows: int) -> Tensor:
     if obstacle(rows, row):
-        return torch.cat([rows, row[None]])
-    return _Append.apply(rows, row, most_rows)
+        return torch.cat([rows, row[None].to(rows.dtype)])
+    return _record(rows, row, most_rows)
 
 
 class _Append(torch.autograd.Function):
@@ -20,11 +20,10 @@ class _Append(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, row: Tensor, most_rows: int) -> Tensor:
-        check_memory(state=rows, branch=row)
-        count, storage = len(rows), rows.untyped_storage()
-        is_whole = rows.is_contiguous() and rows.storage_offset() == 0
-        has_room = storage.nbytes() >= rows.nbytes + row.nbytes
-        if not (is_whole and has_room and vars(storage).pop("filled", None) == _mark(rows)):
+        count, storage = rows.shape[0], rows.untyped_storage()
+        has_room = storage.nbytes() * count >= rows.nbytes * (count + 1)
+        if not (has_room and vars(storage).pop("filled", None) == _mark(rows)):
+            check_memory(state=rows)
             rows = rows.new_empty(max(most_rows, count + 1), *row.shape)[:count].copy_(rows)
         longer = rows.as_strided((count + 1, *row.shape), rows.stride()).detach()
         longer.data[count] = row  # Through `data`, or autograd would think that the earlier rows had changed.
@@ -37,4 +36,9 @@ class _Append(torch.autograd.Function):
 
 
 def _mark(rows: Tensor) -> tuple[Any, ...]:
-    return rows.shape, rows.stride(), rows.dtype
+    return rows.shape, rows.stride(), rows.storage_offset(), rows.dtype
+
+
+_record = super(
+    torch.autograd.Function, _Append
+).apply  # Without its preparations for torch.func, which is an obstacle.

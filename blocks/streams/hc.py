@@ -31,14 +31,17 @@ class HyperConnections:
         return HyperStep(at, self.streams)
 
 
-@steps.fused("hc_read")
-def hyper_read(streams: Tensor, z: Tensor, bias: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The sublayer's input, the mixed streams and post. z holds each [U_i W_a, U_i w_b]."""
+def coefficients(streams: Tensor, z: Tensor, bias: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """pre, post and mix. z holds each [U_i W_a, U_i w_b]."""
     n = streams.shape[-2]
     dynamic, static = z.tanh().unflatten(-1, (n, n + 2)), bias.view(n, n + 2)
     pre_and_mix = static[:, :-1] + scale[0] * dynamic[..., :-1]
-    post = static[:, -1] + scale[1] * dynamic[..., -1]
-    return *shared.read_and_mix(streams, pre_and_mix[..., 0], pre_and_mix[..., 1:]), post
+    return pre_and_mix[..., 0], static[:, -1] + scale[1] * dynamic[..., -1], pre_and_mix[..., 1:]
+
+
+@steps.fused("hc_read")
+def hyper_read(streams: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return shared.read_and_mix(streams, *coefficients(streams, *inputs))
 
 
 class HyperStep(shared.Streams):
@@ -59,11 +62,17 @@ class HyperStep(shared.Streams):
         pre, post = identity[:, [self.own_stream]], torch.ones(self.count, 1)
         shared.fill(self.bias, torch.cat([pre, identity, post], -1).flatten())
 
-    def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        streams, bias, scale = self.streams_of(state), shared.wide(self.bias), shared.wide(self.scale)
+    def inputs(self, state: Tensor) -> tuple[Tensor, ...]:
+        streams = self.streams_of(state)
         z = shared.project(self.norm(streams), self.weight).flatten(-2)
-        x, mixed, post = hyper_read(streams, z, bias, scale, backend=self.backend)
+        return streams, z, shared.wide(self.bias), shared.wide(self.scale)
+
+    def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        x, mixed, post = hyper_read(*self.inputs(state), backend=self.backend)
         return x, (mixed, post)
+
+    def mix(self, state: Tensor) -> Tensor:
+        return coefficients(*self.inputs(state))[2]
 
     def end(self, at: Site) -> nn.Module:
         return SumOfStreams(self.count)

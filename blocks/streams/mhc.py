@@ -7,6 +7,7 @@ output = FinalNorm(sum_i pre_i H_i), with one more such `pre`
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,18 +44,21 @@ def sinkhorn(logits: Tensor, e: float, rounds: int) -> Tensor:
     return mix
 
 
-@steps.fused("mhc_read")
-def manifold_read(
+def coefficients(
     streams: Tensor, z: Tensor, bias: Tensor, scale: Tensor, eps: float, e: float, rounds: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The sublayer's input, the mixed streams and post. z is W flatten(H), which is divided by the rms here."""
+    """pre, post and mix. z is W flatten(H), which is divided by the rms here."""
     n = streams.shape[-2]
     z = z * shared.inverse_rms(streams.flatten(-2), eps)[..., None]
     (z_pre, z_post, z_mix), (b_pre, b_post, b_mix) = z.split([n, n, n * n], -1), bias.split([n, n, n * n])
     pre = (scale[0] * z_pre + b_pre).sigmoid() + e
     post = 2 * (scale[1] * z_post + b_post).sigmoid()
-    mix = sinkhorn((scale[2] * z_mix + b_mix).unflatten(-1, (n, n)), e, rounds)
-    return *shared.read_and_mix(streams, pre, mix), post
+    return pre, post, sinkhorn((scale[2] * z_mix + b_mix).unflatten(-1, (n, n)), e, rounds)
+
+
+@steps.fused("mhc_read")
+def manifold_read(streams: Tensor, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return shared.read_and_mix(streams, *coefficients(streams, *inputs))
 
 
 class ManifoldStep(shared.Streams):
@@ -71,11 +75,17 @@ class ManifoldStep(shared.Streams):
         diagonal = 6 * torch.eye(self.count) - 3  # With equal biases the streams would never separate.
         shared.fill(self.bias, torch.cat([diagonal[self.own_stream], torch.zeros(self.count), diagonal.flatten()]))
 
-    def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        streams, bias, scale = self.streams_of(state), shared.wide(self.bias), shared.wide(self.scale)
+    def inputs(self, state: Tensor) -> tuple[Any, ...]:
+        streams = self.streams_of(state)
         z = shared.project(streams.flatten(-2), self.weight)
-        x, mixed, post = manifold_read(streams, z, bias, scale, self.eps, E, ROUNDS, backend=self.backend)
+        return streams, z, shared.wide(self.bias), shared.wide(self.scale), self.eps, E, ROUNDS
+
+    def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        x, mixed, post = manifold_read(*self.inputs(state), backend=self.backend)
         return x, (mixed, post)
+
+    def mix(self, state: Tensor) -> Tensor:
+        return coefficients(*self.inputs(state))[2]
 
     def end(self, at: Site) -> nn.Module:
         return ManifoldHead(at, self.count)

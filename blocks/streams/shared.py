@@ -40,11 +40,11 @@ class Streams(Design):
         return state.mean(-2)
 
 
-def read_and_mix(streams: Tensor, pre: Tensor, mix: Tensor) -> tuple[Tensor, Tensor]:
-    """sum_i pre_i H_i, and for each j, sum_i mix_ij H_i."""
+def read_and_mix(streams: Tensor, pre: Tensor, post: Tensor, mix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """sum_i pre_i H_i; for each j, sum_i mix_ij H_i; and post, which waits for the branch."""
     read = (pre[..., None] * streams).sum(-2)
     mixed = (mix[..., None] * streams[..., None, :]).sum(-3)
-    return read.to(streams.dtype), mixed.to(streams.dtype)
+    return read.to(streams.dtype), mixed.to(streams.dtype), post
 
 
 @steps.fused("write")

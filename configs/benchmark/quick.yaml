@@ -1,3 +1,4 @@
+tables: [norms]
 device: cpu
 shapes: [[1, 768], [512, 768], [4096, 768]]
 dtypes: [float32]

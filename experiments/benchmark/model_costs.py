@@ -1,6 +1,6 @@
 """What our norms change in a whole model: its step time and the memory it keeps."""
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -65,20 +65,21 @@ def saved_bytes(model: nn.Module, x: Tensor) -> int:
     return sum(storage.nbytes() for address, storage in storages.items() if address not in parameters)
 
 
-def _step_milliseconds(models: dict[str, nn.Module], x: Tensor, grid: Benchmark, optimize: bool) -> dict[str, float]:
-    upstream = torch.randn_like(x)
+def training_step(model: nn.Module, x: Tensor, optimize: bool) -> Callable[[], object]:
+    upstream, optimizer = torch.randn_like(x), torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 
-    def step(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def step() -> None:
         optimizer.zero_grad()
         model(x).backward(upstream)
         if optimize:
             optimizer.step()
 
+    return step
+
+
+def _step_milliseconds(models: dict[str, nn.Module], x: Tensor, grid: Benchmark, optimize: bool) -> dict[str, float]:
     verify("A model with our norms", [models["ours"](x)], [models["pytorch"](x)])
-    calls: dict[str, Any] = {
-        name: functools.partial(step, model, torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True))
-        for name, model in models.items()
-    }
+    calls = {name: training_step(model, x, optimize) for name, model in models.items()}
     # The differences are a few percent, so this takes more samples than a cell of the grid does.
     times = median_seconds(calls, 15 * grid.rounds, x.device, seconds_each=0.4 * grid.rounds)
     return {name: 1000 * seconds for name, seconds in times.items()}

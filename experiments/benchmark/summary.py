@@ -22,6 +22,7 @@ from ..display import png, print_table
 from ..errors import UserError
 from ..store import files
 from .accuracy import Norm, hard_tokens, parameter_errors, token_errors
+from .designs import measure_designs, print_designs
 from .model_costs import measure_models
 from .speed import EPS, OURS, PYTORCH, measure_grid
 
@@ -38,6 +39,19 @@ def run(settings: BenchmarkSettings, folder: Path) -> None:
     if grid.compile and not any(map(shutil.which, [os.environ.get("CXX", "g++"), "clang++", "cl"])):
         print("torch.compile is left out: it needs a C++ compiler.")
         grid = grid.model_copy(update={"compile": False, "compiled_block": False})
+    result: dict[str, Any] = {"hardware": hardware}
+    if "norms" in grid.tables:
+        result |= _norms(grid, hardware, folder)
+    if "designs" in grid.tables:
+        result["designs"] = measure_designs(grid)
+        print_designs(result["designs"])
+    else:
+        print("benchmark=designs measures hc, mhc, attnres and gated.")
+    files.write_result(folder, result)
+    print(f"Results: {folder} ({'benchmark.csv, benchmark.png, ' if 'norms' in grid.tables else ''}result.json)")
+
+
+def _norms(grid: Benchmark, hardware: str, folder: Path) -> dict[str, Any]:
     allocators = grid.allocators if platform.libc_ver()[0] == "glibc" else ["default"]
     timings = pd.DataFrame([row for allocator in allocators for row in _in_fresh_process(grid, allocator)])
     files.write_csv(folder / "benchmark.csv", timings)
@@ -59,8 +73,7 @@ def run(settings: BenchmarkSettings, folder: Path) -> None:
     print(
         f"Norms are a small part of a model: ours change a step's time by {min(changes):+.1%} to {max(changes):+.1%}."
     )
-    files.write_result(folder, {"hardware": hardware, "means": means, "accuracy": accuracy, "models": models})
-    print(f"Results: {folder} (benchmark.csv, benchmark.png, result.json)")
+    return {"means": means, "accuracy": accuracy, "models": models}
 
 
 def _in_fresh_process(grid: Benchmark, allocator: str) -> list[dict[str, Any]]:

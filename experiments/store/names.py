@@ -14,6 +14,7 @@ AS_BEFORE: dict[str, Any] = {
     "architecture": None,
     "compare": None,
     "logger": None,
+    "benchmark.tables": ["norms"],
     "data.val_path": None,
     "model.positions": "learned",
     "model.rotary_base": 10000.0,

@@ -47,7 +47,8 @@ def is_source(row: int, args: Any) -> bool:
 
 @inline
 def add_products(at: Any, sums: Any, source: Any, query: Any, grad_read: Any, wanted: Any) -> Any:
-    prefetch(wanted, at, 0)
+    prefetch(wanted[0], at, 0)
+    prefetch(wanted[1], at, 0)
     value = source[at]
     along_grad = fma(value, grad_read[at], sums[2]) if present(grad_read) else sums[2]
     return fma(value, query[at], sums[0]), fma(value, value, sums[1]), along_grad
@@ -69,7 +70,7 @@ def measure(partial: Any, width: int, source: Any, query: Any, grad_read: Any, w
 
 @inline
 def weigh(args: Any, scratch: Scratch, tokens: int, block: Any, query: Any, grad_read: Any, wanted: Any) -> None:
-    """Fills in the scratch, and prefetches the rows of `wanted`. A row that is no source gets the weight 0."""
+    """Fills in the scratch, and prefetches both tensors in `wanted`. A row that is no source gets the weight 0."""
     (weights, scores, rstds, grad, partial, _), width = scratch, args.width
     zero = rows.zeros(weights, BLOCK)
     for row in range(args.entries):
@@ -79,7 +80,7 @@ def weigh(args: Any, scratch: Scratch, tokens: int, block: Any, query: Any, grad
             for lane in range(BLOCK):
                 own = min(lane, tokens - 1) * width  # Spare lanes repeat the last token.
                 start = row * args.tokens * width + own
-                upstream, ahead = after(grad_read, own), after(wanted, start)
+                upstream, ahead = after(grad_read, own), (after(wanted[0], start), after(wanted[1], start))
                 measure(after(partial, lane * BLOCK), width, after(block, start), query, upstream, ahead)
             squares = fold(partial[span(SQUARE, SQUARE)], BLOCK, BLOCK)
             rstds[at] = (zero + 1.0) / sqrt(squares * (1 / width) + args.eps)
@@ -120,7 +121,7 @@ def attend(token: str, number: str) -> Kernel:
         scratch = carved(tokens_at(number, args.scratch, begin * args.scratch_size), args.entries)
         for first in range(begin * BLOCK, end * BLOCK, BLOCK):
             tokens, block = min(BLOCK, args.tokens - first), tokens_at(token, args.rows, first * width)
-            weigh(args, scratch, tokens, block, query, no_gradient, after(block, BLOCK * width))
+            weigh(args, scratch, tokens, block, query, no_gradient, (after(block, BLOCK * width), no_gradient))
             clear(scratch.sums, tokens * padded(width))
             for row in range(args.entries):
                 if is_source(row, args):
@@ -145,7 +146,7 @@ def attend_backward(token: str, number: str) -> Kernel:
             first, tokens = index * BLOCK * width, min(BLOCK, args.tokens - index * BLOCK)
             block, grad_rows = tokens_at(token, args.rows, first), tokens_at(token, args.grad_rows, first)
             carried, grad_read = tokens_at(token, args.grad_carried, first), tokens_at(token, args.grad_read, first)
-            weigh(args, scratch, tokens, block, query, grad_read, carried)
+            weigh(args, scratch, tokens, block, query, grad_read, (carried, grad_rows))
             through_softmax(weights, grad, args.entries)
             clear(sums, width)
             for row in range(args.entries):

@@ -1,50 +1,21 @@
-"""`experiment=papers`: the published claims about norm orderings, each measured and judged by a stated rule."""
+"""The claims about orderings of one stream."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from rich.progress import track
 from torch import Tensor
 
 from blocks import TransformerStack
 
-from .command import assembly, preflight
-from .command.identity import claim
-from .command.settings import Choice, PapersSettings
-from .diagnostics import output_change, quiet_output
-from .display import print_table
-from .store import files
-from .training.learner import Learner
-from .training.loop import fit, outcome
-from .training.model import mean_loss
-
-
-@dataclass
-class Finding:
-    source: str
-    statement: str
-    measured: str
-    rule: str
-    holds: bool
-
-
-def run(settings: PapersSettings, folder: Path) -> None:
-    deepest = max(*settings.papers.depths, 2 * settings.model.depth)
-    preflight.check_here(_seeded(settings, "pre", deepest)[0])
-    claim(folder, settings)
-    studies = [stream_lengths, gradient_slopes, warm_up, model_updates, curse_of_depth]
-    findings = [finding for study in track(studies, "Measuring") for finding in study(settings)]
-    rows = [asdict(finding) | {"holds": bool(finding.holds)} for finding in findings]
-    files.write_csv(folder / "papers.csv", pd.DataFrame(rows))
-    files.write_result(folder, {"findings": rows})
-    table = [[f.source, f.statement, f.measured, f.rule, "holds" if f.holds else "not reproduced"] for f in findings]
-    print_table("The papers' claims", ["source", "claim", "measured", "rule", "verdict"], table)
-    print(f"Results: {folder} (papers.csv, result.json)")
+from ..command import assembly
+from ..command.settings import PapersSettings
+from ..diagnostics import output_change, quiet_output
+from ..training.loop import outcome
+from ..training.model import mean_loss
+from .findings import Finding, seeded, trained
 
 
 def stream_lengths(settings: PapersSettings) -> Iterator[Finding]:
@@ -100,7 +71,7 @@ def gradient_slopes(settings: PapersSettings) -> Iterator[Finding]:
         ("post", 0.0, "does not shrink with depth"),
         ("pre", -0.5, "falls like 1/sqrt(N)"),
     ):
-        norms = [np.mean([gradient_norm(v) for v in _seeded(settings, ordering, depth)]) for depth in depths]
+        norms = [np.mean([gradient_norm(v) for v in seeded(settings, ordering, depth)]) for depth in depths]
         slope = np.polyfit(np.log(depths), np.log(norms), 1)[0]
         yield Finding(
             "Xiong, Theorem 1",
@@ -119,8 +90,8 @@ def warm_up(settings: PapersSettings) -> Iterator[Finding]:
         (f"post with {steps} warm-up steps", "post", steps),
         ("pre", "pre", 0),
     ):
-        variants = _seeded(settings, ordering, settings.model.depth, warmup_steps=warmup_steps)
-        runs = pd.DataFrame([outcome(_trained(variant)) for variant in variants])
+        variants = seeded(settings, ordering, settings.model.depth, warmup_steps=warmup_steps)
+        runs = pd.DataFrame([outcome(trained(variant)) for variant in variants])
         learned.append((runs.status == "learned").sum())
         loss = runs.val_loss.astype(float).fillna(runs.initial_loss).mean()
         described.append(f"{name}: {loss:.2f}, {learned[-1]} of {seeds} learn")
@@ -157,7 +128,7 @@ def model_updates(settings: PapersSettings) -> Iterator[Finding]:
     }
     for name, make_optimizer in optimizers.items():
         post, deep = (
-            [np.mean([update(v, make_optimizer) for v in _seeded(narrow, ordering, depth)]) for depth in depths]
+            [np.mean([update(v, make_optimizer) for v in seeded(narrow, ordering, depth)]) for depth in depths]
             for ordering in ("post", "deepnorm")
         )
         yield Finding(
@@ -173,7 +144,7 @@ def model_updates(settings: PapersSettings) -> Iterator[Finding]:
 def curse_of_depth(settings: PapersSettings) -> Iterator[Finding]:
     depth, tables = 2 * settings.model.depth, {}
     for ordering in "pre", "scaled_pre":
-        rows = [row for variant in _seeded(settings, ordering, depth) for row in _trained(variant).history["blocks"]]
+        rows = [row for variant in seeded(settings, ordering, depth) for row in trained(variant).history["blocks"]]
         tables[ordering] = pd.DataFrame(rows).groupby(["step", "block"]).mean()
     start = tables["pre"].loc[0].variance.to_numpy()
     last_step = {ordering: table.index.get_level_values("step").max() for ordering, table in tables.items()}
@@ -213,18 +184,4 @@ def curse_of_depth(settings: PapersSettings) -> Iterator[Finding]:
     )
 
 
-def _trained(settings: PapersSettings) -> Learner:
-    learner = assembly.build_learner(settings)
-    fit(learner)
-    return learner
-
-
-def _seeded(settings: PapersSettings, ordering: str, depth: int, **optim: Any) -> list[PapersSettings]:
-    changes = {
-        "ordering": Choice(name=ordering),
-        "model": settings.model.model_copy(update={"depth": depth}),
-        "optim": settings.optim.model_copy(update=optim),
-        "trainer": settings.trainer.model_copy(update={"diagnostics": True, "devices": 1}),
-    }
-    seeds = range(settings.seed, settings.seed + settings.papers.seeds)
-    return [settings.model_copy(update=changes | {"seed": seed}) for seed in seeds]
+STUDIES = [stream_lengths, gradient_slopes, warm_up, model_updates, curse_of_depth]

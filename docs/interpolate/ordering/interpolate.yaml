@@ -1,0 +1,4 @@
+name: interpolate
+_target_: interpolate.Interpolate
+_partial_: true
+start: 0.1

@@ -1,0 +1,92 @@
+"""What each residual design costs: a training step's time over pre-LN's, and the memory that it keeps."""
+
+import importlib.util
+from typing import Any
+
+import torch
+from torch import nn
+
+from blocks import TransformerStack
+
+from ..command.settings import Benchmark
+from ..display import print_table, progress
+from .model_costs import saved_bytes, training_step
+from .peers import PEERS
+from .speed import verify
+from .timing import median_seconds
+
+BATCH, TOKENS = 16, 32
+# (design, width, heads, blocks)
+CELLS = [
+    ("hc", 32, 2, 4),
+    ("hc", 256, 4, 4),
+    ("mhc", 32, 2, 4),
+    ("mhc", 256, 4, 4),
+    ("attnres", 32, 2, 12),
+    ("attnres", 256, 4, 4),
+    ("gated", 32, 2, 4),
+    ("gated", 256, 4, 4),
+]
+ENTRANTS = ("ours", "tensor operations", "compiled", "transformers")
+
+
+def measure_designs(grid: Benchmark) -> list[dict[str, Any]]:
+    """A row for each cell and entrant, `pre` among them. A CPU uses one core, as a run in a sweep does."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return [row for cell in progress("Designs", CELLS) for row in _measure(grid, *cell)]
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _measure(grid: Benchmark, design: str, width: int, heads: int, depth: int) -> list[dict[str, Any]]:
+    device = torch.device(grid.device)
+    x = torch.randn(BATCH, TOKENS, width, device=device, requires_grad=True)
+    ours = TransformerStack(width, heads, depth, design, causal=True, device=device)
+    for parameter in ours.parameters():  # As they start, the designs would pass the check with any wiring.
+        parameter.detach().add_(torch.randn_like(parameter), alpha=0.02)
+
+    def like_ours(ordering: Any) -> TransformerStack:
+        """With PyTorch's norms, which are faster than our reference. Every peer declares its parameters in our order."""
+        stack = TransformerStack(
+            width, heads, depth, ordering, nn.LayerNorm, causal=True, backend="reference", device=device
+        )
+        for parameter, value in zip(stack.parameters(), ours.parameters(), strict=True):
+            parameter.detach().copy_(value)
+        return stack
+
+    stacks = {"ours": ours, "tensor operations": like_ours(design)}
+    if grid.compile:
+        torch.compiler.reset()
+        stacks["compiled"] = like_ours(design)
+        for part in *stacks["compiled"].blocks, stacks["compiled"].final_norm:
+            part.compile(fullgraph=True)
+    if design in PEERS and importlib.util.find_spec("transformers"):
+        stacks["transformers"] = like_ours(PEERS[design])
+    for name, stack in stacks.items():
+        verify(f"{design}, {name}", [stack(x)], [stacks["tensor operations"](x)])
+    stacks["pre"] = TransformerStack(width, heads, depth, "pre", causal=True, device=device)
+
+    kept = {name: saved_bytes(stack, x) for name, stack in stacks.items()}
+    steps = {name: training_step(stack, x, optimize=True) for name, stack in stacks.items()}
+    seconds = median_seconds(steps, 3 * grid.rounds, device, seconds_each=0.25 * grid.rounds)
+    cell = {"design": design, "width": width, "blocks": depth}
+    return [cell | {"entrant": name, "seconds": seconds[name], "kept_bytes": kept[name]} for name in stacks]
+
+
+def print_designs(rows: list[dict[str, Any]]) -> None:
+    cells: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for row in rows:
+        cells.setdefault((row["design"], row["width"], row["blocks"]), {})[row["entrant"]] = row
+    for measure, title, unit, size in (
+        ("seconds", "A training step's time", "ms", 1e-3),
+        ("kept_bytes", "Memory kept for the backward pass", "MB", 1e6),
+    ):
+        table = []
+        for cell, entrants in cells.items():
+            pre = entrants["pre"][measure]
+            ratios = [f"{entrants[name][measure] / pre:.2f}" if name in entrants else "" for name in ENTRANTS]
+            table.append([*map(str, cell), f"{pre / size:.1f}", *ratios])
+        header = ["design", "width", "blocks", f"pre ({unit})", *ENTRANTS]
+        print_table(f"{title} over pre-LN's, for {BATCH * TOKENS} float32 tokens", header, table)

@@ -1,0 +1,125 @@
+"""Each design under PyTorch's features. test_distributed.py has DDP and FSDP2."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from helpers import DESIGNS, disturb, with_gradients
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import blocks
+
+DIM = 16
+pytestmark = pytest.mark.parametrize("ordering", [*DESIGNS, blocks.AttentionResiduals(group=3)], ids=str)
+
+
+def build(ordering, depth=2, **options):
+    stack = disturb(blocks.TransformerStack(DIM, 2, depth, ordering, activation="gelu", **options), 0.1)
+    return stack, torch.randn(2, 5, DIM, dtype=options.get("dtype")).requires_grad_()
+
+
+def results(stack, x, run=None):
+    """By `backward`, which reentrant checkpointing needs."""
+    stack.zero_grad()
+    x = x.detach().requires_grad_()
+    y = (run or stack)(x)
+    y.backward(torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y))
+    return [y, x.grad, *(parameter.grad for parameter in stack.parameters())]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_each_block(ordering, reentrant):
+    stack, x = build(ordering, 3, dropout=0.2, drop_path=0.2)
+
+    def run(state):
+        for block in stack.blocks:
+            state = checkpoint(block, state, use_reentrant=reentrant)
+        return stack.final_norm(state)
+
+    assert_close(*(torch.manual_seed(0) and results(stack, x, own) for own in (run, stack)))
+
+
+@pytest.mark.slow
+def test_compiling_each_of_twelve_blocks(ordering):
+    stack, x = build(ordering, 12)
+    expected = results(stack, x)
+    torch.compiler.reset()
+    for part in *stack.blocks, stack.final_norm:
+        part.compile(fullgraph=True, backend="eager")  # With `fullgraph`, passing the limit of 8 graphs raises.
+    assert_close(results(stack, x), expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_compiling_a_whole_stack(ordering):
+    stack, x = build(ordering, 1)
+    torch.compiler.reset()
+    compiled = torch.compile(stack, fullgraph=True, backend="aot_eager")
+    assert_close(results(stack, x, compiled), results(stack, x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        torch.fx.symbolic_trace,
+        copy.deepcopy,
+        lambda stack: pickle.loads(pickle.dumps(stack)),
+        lambda stack: torch.jit.trace(stack, torch.randn(2, 5, DIM), check_trace=False),
+        lambda stack: torch.vmap(lambda x: stack(x[None])[0]),
+    ],
+    ids=["fx", "deepcopy", "pickle", "trace", "vmap"],
+)
+def test_copies_and_transforms(ordering, transform):
+    stack, x = build(ordering)
+    assert_close(with_gradients(transform(stack)(x), x), with_gradients(stack(x), x), rtol=1e-4, atol=1e-4)
+
+
+def test_autocast_keeps_the_state_in_float32(ordering):
+    (stack, x), states = build(ordering), []
+    expected = results(stack, x)
+    stack.blocks[0].register_forward_hook(lambda _, inputs, state: states.append(state.dtype))
+    found = results(stack, x, torch.autocast("cpu", torch.bfloat16)(stack.forward))
+    assert states == [torch.float32]
+    assert_close(found[:2], expected[:2], rtol=0.1, atol=0.1)
+
+
+def test_autocast_leaves_the_coefficients_alone(ordering):
+    wrapper = disturb(blocks.SublayerWrapper(DIM, ordering, layer=0, depth=1, sublayer=0))
+    x = torch.randn(5, DIM)
+    with torch.autocast("cpu", torch.bfloat16):
+        state = wrapper(x, torch.ones_like)
+    assert torch.equal(state, wrapper(x, torch.ones_like))
+
+
+@pytest.mark.parametrize("stream_dtype", [None, torch.float32], ids=str)
+def test_a_bfloat16_model(ordering, stream_dtype):
+    stack, x = build(ordering, dtype=torch.bfloat16, stream_dtype=stream_dtype, backend="reference")
+    found, expected = results(stack, x), results(copy.deepcopy(stack).float(), x.float())
+    assert {tensor.dtype for tensor in found} == {torch.bfloat16}
+    assert_close([tensor.float() for tensor in found[:2]], expected[:2], rtol=0.15, atol=0.15)
+
+
+def test_the_meta_device(ordering):
+    expected = blocks.TransformerStack(DIM, 2, 3, ordering).state_dict()
+    with torch.device("meta"):
+        ambient = blocks.TransformerStack(DIM, 2, 3, ordering)
+    for late in ambient, blocks.TransformerStack(DIM, 2, 3, ordering, device="meta"):
+        assert late(torch.empty(2, 5, DIM, device="meta")).shape == (2, 5, DIM)
+        for parameter in late.to_empty(device="cpu").parameters():
+            parameter.detach().fill_(torch.nan)
+        for module in late.modules():
+            getattr(module, "reset_parameters", lambda: None)()
+        for key, value in late.state_dict().items():
+            if value.dim() > 1 and value.any():
+                assert 0.6 < value.std() / expected[key].std() < 1.6
+            else:
+                assert torch.equal(value, expected[key])
+
+
+def test_inference_mode_and_no_tokens(ordering):
+    stack, x = build(ordering)
+    with torch.inference_mode():
+        y = stack(x)
+    assert torch.equal(y, stack(x))
+    assert not any(gradient.any() for gradient in results(stack, x[:0]))
