@@ -7,7 +7,7 @@ import pytest
 import torch
 from blocks.experiments.benchmark.speed import verify
 from blocks.experiments.errors import UserError
-from helpers import ORDERINGS, ROOT, TINY, read_result, run_addnorm, settings_for
+from helpers import DESIGNS, ORDERINGS, ROOT, TINY, read_result, run_addnorm, settings_for
 
 EXPERIMENTS = sorted(path.stem for path in (ROOT / "configs/experiment").glob("*.yaml"))
 
@@ -153,6 +153,16 @@ def test_benchmark(addnorm, monkeypatch):
     assert len(timings) == 4 * 2 * 2 * 2 * timings.allocator.nunique()
     assert max(row["ours"] for row in result["accuracy"]) <= 8
     assert result["models"][0]["ours"] <= result["models"][0]["pytorch"]
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_designs(addnorm, monkeypatch):
+    monkeypatch.setattr("blocks.experiments.benchmark.designs.CELLS", [(name, 16, 2, 1) for name in DESIGNS])
+    grid = ["benchmark=designs", "benchmark.compile=false", "benchmark.rounds=1"]
+    assert "Memory kept" in addnorm("experiment=benchmark", *grid, "out=speed").succeeded()
+    kept = pd.DataFrame(read_result("speed")["designs"]).pivot(index="design", columns="entrant", values="kept_bytes")
+    assert list(kept.transformers.dropna().index) == ["gated", "mhc"]
+    assert ((kept.pre < kept.ours) & (kept.ours < kept["tensor operations"])).all()
 
 
 def test_the_benchmark_refuses_a_wrong_result():

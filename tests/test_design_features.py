@@ -24,7 +24,7 @@ def results(stack, x, run=None):
     """By `backward`, which reentrant checkpointing needs."""
     stack.zero_grad()
     x = x.detach().requires_grad_()
-    y = (run or stack)(x)
+    y = stack(x) if run is None else run(x)
     y.backward(torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y))
     return [y, x.grad, *(parameter.grad for parameter in stack.parameters())]
 

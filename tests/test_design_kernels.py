@@ -111,9 +111,9 @@ def test_the_operators_check_their_tensors(name):
     torch.library.opcheck(operator, (*tensors, *options), test_utils=("test_schema", "test_faketensor"))
     for place, tensor in enumerate(tensors):
         freed = tensor.clone()
-        freed.untyped_storage().resize_(8)
+        freed.untyped_storage().resize_(4)
         for wrong, error in (
-            (tensor[..., 1:], ValueError),
+            (tensor[..., None], ValueError),
             (tensor.int(), (TypeError, ValueError)),
             (freed, RuntimeError),
         ):

@@ -162,12 +162,13 @@ def test_the_diagnostics_start_as_pres(ordering):
 
 
 @pytest.mark.parametrize("group", [1, 2])
-@pytest.mark.parametrize("backend, most", [("auto", 2.0), ("reference", 2.1)])
-def test_attnres_keeps_memory_linear_in_depth(backend, most, group):
-    x = torch.randn(2, 4, 64)
-    stacks = (TransformerStack(64, 2, depth, AttentionResiduals(group=group), backend=backend) for depth in (8, 16))
-    shallow, deep = (saved_bytes(stack, x) for stack in stacks)
-    assert deep <= most * shallow
+@pytest.mark.parametrize("backend, numbers", [("auto", 0), ("reference", 4.25)])
+def test_attnres_keeps_memory_linear_in_depth(backend, numbers, group):
+    """The tensor operations also keep four numbers and a flag for each row of each read, whatever the width."""
+    x = torch.randn(1, 64)
+    stacks = (TransformerStack(64, 2, depth, AttentionResiduals(group=group), backend=backend) for depth in (4, 8, 12))
+    shallow, middle, deep = (saved_bytes(stack, x) for stack in stacks)
+    assert 0 <= (deep - middle) - (middle - shallow) <= 8 * 8 * 4 * numbers  # Eight more reads of eight more rows.
 
 
 def test_a_state_can_be_continued_twice():

@@ -118,7 +118,7 @@ class Attend(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_read: Tensor, carried: Tensor, *grad_last: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
-        gradients = _by_kernel(ctx, (*inputs, grad_read, carried))
+        gradients = _by_kernel(ctx, (*inputs, grad_read, carried)) if all(map(has_memory, grad_last)) else None
         if gradients is None:
             return None, *_by_definition(ctx, inputs, (grad_read, carried, *grad_last))
         if grad_last:

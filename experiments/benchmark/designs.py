@@ -48,7 +48,7 @@ def _measure(grid: Benchmark, design: str, width: int, heads: int, depth: int) -
         parameter.detach().add_(torch.randn_like(parameter), alpha=0.02)
 
     def like_ours(ordering: Any) -> TransformerStack:
-        """With PyTorch's norms, which are faster than our reference. Every peer declares its parameters in our order."""
+        """PyTorch's norms are faster than our reference. Every peer declares its parameters in our order."""
         stack = TransformerStack(
             width, heads, depth, ordering, nn.LayerNorm, causal=True, backend="reference", device=device
         )
