@@ -137,9 +137,11 @@ def test_a_broken_yaml_file_is_named(addnorm, tmp_path):
 def test_papers_reports_a_claim_that_does_not_reproduce(addnorm):
     output = addnorm("experiment=papers", *TINY, "papers.seeds=1", "papers.depths=[2,4]", "out=papers").succeeded()
     findings = pd.read_csv("papers/papers.csv").groupby("source").holds.all()
-    assert len(findings) == 5
+    assert len(findings) == 7
     assert findings["Xiong, Lemma 2"]
     assert not findings["Xiong, warm-up"]  # Nothing learns in six steps.
+    gains = pd.read_csv("papers/papers.csv").query("source == 'mHC'").measured.str.split().str[1].astype(float)
+    assert list(gains) == pytest.approx([1, 1], abs=0.1)  # Nor do the mixes move far.
     assert "not reproduced" in output
 
 

@@ -31,7 +31,7 @@ def fused(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Decorates the definition of the operator of that name. It gains the keyword `backend`."""
     count = len(SIGNATURES[name].inputs)
     # `Function.apply` spends microseconds preparing for torch.func, which is ruled out first.
-    record = super(torch.autograd.Function, {"write": Write, "attend": Attend}.get(name, Step)).apply  # type: ignore[misc]
+    record = super(torch.autograd.Function, {"write": Write, "attend": Attend}.get(name, Step)).apply
 
     def decorate(definition: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(definition)

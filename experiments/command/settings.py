@@ -20,7 +20,7 @@ from ..training.options import Data, Model, Optim, Trainer
 USER_GROUPS = ("ordering", "norm", "architecture")
 """The groups in which a user's own code can stand."""
 ARCHITECTURE_KEYWORDS = ("vocabulary_size", "context", "dim", "depth", "ordering", "norm")
-WITH_OPTIONS = {"dyt": DyT} | {name: type(design) for name, design in DESIGNS.items()}
+WITH_OPTIONS: dict[str, Any] = {"dyt": DyT} | {name: type(design) for name, design in DESIGNS.items()}
 
 
 class Choice(Section):

@@ -96,7 +96,8 @@ def run(name: str, inputs: tuple[Tensor, ...], options: tuple[Any, ...]) -> list
     for tensor in allocated:
         if tensor.nbytes >= HUGE:
             advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    record, tensors = list(plan.record), [*map(_readable, inputs), *allocated]
+    record: list[Any] = list(plan.record)
+    tensors = [*map(_readable, inputs), *allocated]
     for slot, tensor in zip(plan.slots, tensors, strict=True):
         record[slot] = tensor.data_ptr()
     kernel, adding = plan.kernels
