@@ -3,17 +3,34 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from .norms import NormLike, norm_builder
 from .orderings import Ordering, Position
 
 
 class Site(Position):
-    """A position, and what a design needs there to build its parameters. `norm()` builds a new norm of width `dim`."""
+    """A position, and what a design needs to be built there. `norm()` builds a new norm of width `dim`."""
 
-    def __init__(self, dim: int, norm: Callable[..., nn.Module], eps: float, backend: str, **position: Any) -> None:
+    def __init__(
+        self,
+        dim: int,
+        norm: NormLike,
+        eps: float,
+        bias: bool,
+        backend: str,
+        device: Any,
+        dtype: torch.dtype | None,
+        **position: Any,
+    ) -> None:
         super().__init__(**position)
-        self.dim, self.norm, self.eps, self.backend = dim, norm, float(eps), backend
+        self.norm = norm_builder(dim, norm, eps, bias, backend, device, dtype)
+        self.dim, self.eps, self.backend, self.device, self.dtype = dim, float(eps), backend, device, dtype
+
+    def parameter(self, *shape: int) -> nn.Parameter:
+        """A new parameter in the model's dtype and on its device, for `reset_parameters` to fill."""
+        return nn.Parameter(torch.empty(shape, device=self.device, dtype=self.dtype))
 
     @property
     def index(self) -> int:

@@ -11,7 +11,7 @@ from torch.fx import Proxy
 
 from .checks import DTYPES, check_choice, check_tensors, not_a_tensor
 from .design import Design, OrderingLike, Site
-from .norms import NormLike, PostNormResidual, PostRMSResidual, ZeroCenteredNorm, norm_builder
+from .norms import NormLike, PostNormResidual, PostRMSResidual, ZeroCenteredNorm
 from .orderings import ORDERINGS, Ordering
 from .streams import DESIGNS
 
@@ -77,8 +77,8 @@ class SublayerWrapper(nn.Module):
         super().__init__()
         given = {"residual_scale": residual_scale, "init_scale": init_scale}
         scales: dict[str, Any] = {name: scale for name, scale in given.items() if scale is not None}
-        build = norm_builder(dim, norm, eps, bias, backend, device, dtype)
-        at = Site(dim, build, eps, backend, layer=layer, depth=depth, sublayer=sublayer, sublayers=sublayers)
+        place = {"layer": layer, "depth": depth, "sublayer": sublayer, "sublayers": sublayers}
+        at = Site(dim, norm, eps, bias, backend, device, dtype, **place)
         step = resolve(ordering, at)
         self.design = step.to(device=device, dtype=dtype) if isinstance(step, Design) else None
         self.ordering = terms = replace(step.terms if isinstance(step, Design) else step, **scales)
@@ -93,9 +93,9 @@ class SublayerWrapper(nn.Module):
         if stream_dtype is not None and stream_dtype not in DTYPES:
             raise TypeError(f"stream_dtype must be a floating-point dtype such as torch.float32, got {stream_dtype!r}.")
         self.dim, self.stream_dtype = dim, stream_dtype
-        self.norm_in = build() if terms.norm_in else None
-        self.norm_branch = build() if terms.norm_branch else None
-        self.norm_out = build(adds=True) if terms.norm_out else None
+        self.norm_in = at.norm() if terms.norm_in else None
+        self.norm_branch = at.norm() if terms.norm_branch else None
+        self.norm_out = at.norm(adds=True) if terms.norm_out else None
         self.dropout = nn.Dropout(dropout) if dropout else None
         self.drop_path = nn.Dropout(drop_path) if drop_path else None
         self.gate = None if terms.gate is None else nn.Parameter(torch.empty(1, device=device, dtype=dtype))
@@ -250,13 +250,13 @@ def final_norm(
 
     Without `depth`, an `Ordering` is that of a single block, and a design raises.
     """
-    build = norm_builder(dim, norm, eps, bias, backend, device, dtype)
     blocks = 1 if depth is None else depth
-    at = Site(dim, build, eps, backend, layer=blocks - 1, depth=blocks, sublayer=sublayers - 1, sublayers=sublayers)
+    last = {"layer": blocks - 1, "depth": blocks, "sublayer": sublayers - 1, "sublayers": sublayers}
+    at = Site(dim, norm, eps, bias, backend, device, dtype, **last)
     step = resolve(ordering, at)
     if isinstance(step, Ordering):
-        return build() if step.final_norm else nn.Identity()
+        return at.norm() if step.final_norm else nn.Identity()
     if depth is None:
         raise ValueError("final_norm must know where a design's stack ends. Pass depth=, the number of blocks.")
     end = step.end(at).to(device=device, dtype=dtype)
-    return nn.Sequential(OrderedDict(design=end, norm=build() if step.terms.final_norm else nn.Identity()))
+    return nn.Sequential(OrderedDict(design=end, norm=at.norm() if step.terms.final_norm else nn.Identity()))

@@ -64,8 +64,8 @@ class TransformerBlock(nn.Module):
         shared: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
         wrapping: dict[str, Any] = dict(shared, eps=eps, backend=backend, stream_dtype=stream_dtype)
         wrapping.update(dropout=dropout, drop_path=drop_path, residual_scale=residual_scale, init_scale=init_scale)
-        build = norm_builder(dim, norm, eps, bias, backend, device, dtype)
-        step = resolve(ordering, Site(dim, build, eps, backend, layer=layer, depth=depth, sublayer=0))
+        at = Site(dim, norm, eps, bias, backend, device, dtype, layer=layer, depth=depth, sublayer=0)
+        step = resolve(ordering, at)
         parallel = isinstance(step, Ordering) and step.parallel
         first = last = SublayerWrapper(dim, lambda _: step, norm, sublayers=1 if parallel else 2, **wrapping)
         if not parallel:

@@ -1,13 +1,14 @@
 """Each design under PyTorch's features. test_distributed.py has DDP and FSDP2."""
 
 import copy
+import functools
 import pickle
 
 import pytest
 import torch
 from helpers import DESIGNS, disturb, with_gradients
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import blocks
 
@@ -29,13 +30,15 @@ def results(stack, x, run=None):
     return [y, x.grad, *(parameter.grad for parameter in stack.parameters())]
 
 
-@pytest.mark.parametrize("reentrant", [True, False])
-def test_checkpointing_each_block(ordering, reentrant):
+@pytest.mark.parametrize("kind", ["reentrant", "plain", "selective"])
+def test_checkpointing_each_block(ordering, kind):
+    keep_products = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    options = {"context_fn": keep_products} if kind == "selective" else {}
     stack, x = build(ordering, 3, dropout=0.2, drop_path=0.2)
 
     def run(state):
         for block in stack.blocks:
-            state = checkpoint(block, state, use_reentrant=reentrant)
+            state = checkpoint(block, state, use_reentrant=kind == "reentrant", **options)
         return stack.final_norm(state)
 
     assert_close(*(torch.manual_seed(0) and results(stack, x, own) for own in (run, stack)))
@@ -104,6 +107,8 @@ def test_the_meta_device(ordering):
     expected = blocks.TransformerStack(DIM, 2, 3, ordering).state_dict()
     with torch.device("meta"):
         ambient = blocks.TransformerStack(DIM, 2, 3, ordering)
+        named = blocks.TransformerStack(DIM, 2, 1, ordering, device="cpu")
+    assert named(torch.randn(2, 5, DIM)).isfinite().all()
     for late in ambient, blocks.TransformerStack(DIM, 2, 3, ordering, device="meta"):
         assert late(torch.empty(2, 5, DIM, device="meta")).shape == (2, 5, DIM)
         for parameter in late.to_empty(device="cpu").parameters():
@@ -120,6 +125,8 @@ def test_the_meta_device(ordering):
 def test_inference_mode_and_no_tokens(ordering):
     stack, x = build(ordering)
     with torch.inference_mode():
-        y = stack(x)
+        y, state = stack(x), stack.blocks[0](x)
     assert torch.equal(y, stack(x))
+    with torch.no_grad():
+        assert torch.equal(y, stack.final_norm(stack.blocks[1](state)))
     assert not any(gradient.any() for gradient in results(stack, x[:0]))

@@ -153,12 +153,12 @@ def test_padding_is_hidden_and_measured_blocks_are_unchanged(ordering):
 
 @pytest.mark.parametrize("ordering", ["hc", "mhc", "attnres"])
 def test_the_diagnostics_start_as_pres(ordering):
-    x, angles = torch.randn(4, 4, DIM), []
+    x, found = torch.randn(4, 4, DIM), []
     for own in "pre", ordering:
         with BlockMonitor(stack := torch.manual_seed(0) and TransformerStack(DIM, 2, 3, own)) as monitor:
             stack(x)
-        angles.append([row["angular_distance"] for row in monitor.rows])
-    assert angles[1] == pytest.approx(angles[0], rel=1e-3)
+        found.append([row[name] for row in monitor.rows for name in ("variance", "angular_distance")])
+    assert found[1] == pytest.approx(found[0], rel=1e-3)
 
 
 @pytest.mark.parametrize("group", [1, 2])
@@ -169,6 +169,12 @@ def test_attnres_keeps_memory_linear_in_depth(backend, numbers, group):
     stacks = (TransformerStack(64, 2, depth, AttentionResiduals(group=group), backend=backend) for depth in (4, 8, 12))
     shallow, middle, deep = (saved_bytes(stack, x) for stack in stacks)
     assert 0 <= (deep - middle) - (middle - shallow) <= 8 * 8 * 4 * numbers  # Eight more reads of eight more rows.
+
+
+def test_a_copy_of_the_state_reserves_little_room():
+    stack, x = TransformerStack(DIM, 2, 12, "attnres"), torch.randn(2, 5, DIM)
+    state = stack.blocks[1](stack.blocks[0](x).clone())
+    assert state.untyped_storage().nbytes() == 6 * x.nbytes
 
 
 def test_a_state_can_be_continued_twice():

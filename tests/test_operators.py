@@ -172,6 +172,14 @@ def test_a_renamed_private_name_of_pytorch(owner, name, monkeypatch):
     assert_close(with_gradients(y, tensors), with_gradients(oracle(*tensors), tensors))
 
 
+def test_attnres_grows_without_the_private_name_that_hides_it(monkeypatch):
+    stack, x = blocks.TransformerStack(8, 2, 2, "attnres"), torch.randn(2, 3, 8)
+    expected = stack(x)
+    monkeypatch.delattr(torch._C, "_DisableTorchDispatch")
+    with pytest.warns(match="PyTorch has changed"):
+        assert torch.equal(stack(x), expected)
+
+
 def test_the_backward_pass_is_called_directly():
     node = blocks.post_norm_residual(*inputs(4, 8)).grad_fn
     assert node.apply.__func__ is AddNorm.backward

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,15 @@ def is_intercepted() -> bool:
         return forward_ad._current_level >= 0 or torch._C._len_torch_dispatch_stack() > 0
     except AttributeError as error:
         return _assume_so(error)
+
+
+def unwatched() -> AbstractContextManager[Any]:
+    """Hides the operations inside from dispatch modes."""
+    try:
+        return torch._C._DisableTorchDispatch()
+    except AttributeError as error:
+        _assume_so(error)
+        return nullcontext()
 
 
 def call_backward_directly(function: Any) -> None:

@@ -57,7 +57,7 @@ class SourceStep(Design):
         super().__init__(at)
         self.group, self.rows, self.eps, self.backend = group, rows, at.eps, at.backend
         self.final_rows = at.depth * at.sublayers + 1
-        self.query = nn.Parameter(torch.empty(at.dim)) if rows > 1 else None
+        self.query = at.parameter(at.dim) if rows > 1 else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -83,7 +83,8 @@ class SourceStep(Design):
         return SourceHead(at, self.group, self.final_rows)
 
     def summary(self, state: Tensor) -> Tensor:
-        return state[is_source(state, self.group)].mean(0)
+        """The sum of the sources, which at the start is pre-LN's stream."""
+        return state[is_source(state, self.group)].sum(0)
 
 
 class SourceHead(SourceStep):

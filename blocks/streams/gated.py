@@ -41,10 +41,10 @@ class GatedStep(shared.Streams):
     def __init__(self, at: Site, n: int, index: int, injects: bool = True) -> None:
         super().__init__(at, n)
         self.index, rank = index, rank_for(at.dim)
-        self.gain = nn.Parameter(torch.empty(n * at.dim))
-        self.down = nn.Parameter(torch.empty(rank, n * at.dim))
-        self.up = nn.Parameter(torch.empty(n * at.dim, rank))
-        self.inject: Any = nn.Parameter(torch.empty(n, n * at.dim)) if injects else None
+        self.gain = at.parameter(n * at.dim)
+        self.down = at.parameter(rank, n * at.dim)
+        self.up = at.parameter(n * at.dim, rank)
+        self.inject: Any = at.parameter(n, n * at.dim) if injects else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

@@ -50,16 +50,16 @@ class HyperStep(shared.Streams):
     def __init__(self, at: Site, n: int) -> None:
         super().__init__(at, n)
         self.norm = at.norm()
-        self.weight = nn.Parameter(torch.empty(n + 2, at.dim))
-        self.bias = nn.Parameter(torch.empty(n * (n + 2)))
-        self.scale = nn.Parameter(torch.empty(2))
+        self.weight = at.parameter(n + 2, at.dim)
+        self.bias = at.parameter(n * (n + 2))
+        self.scale = at.parameter(2)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)
         nn.init.constant_(self.scale, 0.01)
-        identity = torch.eye(self.count)
-        pre, post = identity[:, [self.own_stream]], torch.ones(self.count, 1)
+        identity = torch.eye(self.count, device="cpu")
+        pre, post = identity[:, [self.own_stream]], identity.new_ones(self.count, 1)
         shared.fill(self.bias, torch.cat([pre, identity, post], -1).flatten())
 
     def inputs(self, state: Tensor) -> tuple[Tensor, ...]:

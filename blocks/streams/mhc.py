@@ -64,16 +64,18 @@ def manifold_read(streams: Tensor, *inputs: Any) -> tuple[Tensor, Tensor, Tensor
 class ManifoldStep(shared.Streams):
     def __init__(self, at: Site, n: int) -> None:
         super().__init__(at, n)
-        self.weight = nn.Parameter(torch.empty(n * (n + 2), n * at.dim))
-        self.bias = nn.Parameter(torch.empty(n * (n + 2)))
-        self.scale = nn.Parameter(torch.empty(3))
+        self.weight = at.parameter(n * (n + 2), n * at.dim)
+        self.bias = at.parameter(n * (n + 2))
+        self.scale = at.parameter(3)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)
         nn.init.constant_(self.scale, 0.01)
-        diagonal = 6 * torch.eye(self.count) - 3  # With equal biases the streams would never separate.
-        shared.fill(self.bias, torch.cat([diagonal[self.own_stream], torch.zeros(self.count), diagonal.flatten()]))
+        diagonal = 6 * torch.eye(self.count, device="cpu") - 3  # With equal biases the streams would never separate.
+        shared.fill(
+            self.bias, torch.cat([diagonal[self.own_stream], diagonal.new_zeros(self.count), diagonal.flatten()])
+        )
 
     def inputs(self, state: Tensor) -> tuple[Any, ...]:
         streams = self.streams_of(state)
@@ -95,9 +97,9 @@ class ManifoldHead(nn.Module):
     def __init__(self, at: Site, n: int) -> None:
         super().__init__()
         self.count, self.eps, self.backend = n, at.eps, at.backend
-        self.weight = nn.Parameter(torch.empty(n, n * at.dim))
-        self.bias = nn.Parameter(torch.empty(n))
-        self.scale = nn.Parameter(torch.empty(1))
+        self.weight = at.parameter(n, n * at.dim)
+        self.bias = at.parameter(n)
+        self.scale = at.parameter(1)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

@@ -88,4 +88,4 @@ def check_state(state: Tensor, axis: int, count: int) -> Tensor:
 @torch.no_grad()
 def fill(parameter: Tensor, values: Tensor) -> None:
     """Sets a parameter, or this rank's shard of it."""
-    parameter.copy_(spread_like(parameter, values))
+    parameter.copy_(spread_like(parameter, values.to(parameter.device)))

@@ -1,6 +1,5 @@
 """x + a * (Norm(F(Norm(x))) - x), with a learned vector a."""
 
-import torch
 from torch import Tensor, nn
 
 import blocks
@@ -12,7 +11,7 @@ class Interpolate(blocks.Design):
     def __init__(self, at: blocks.Site, start: float = 0.1) -> None:
         super().__init__(at)
         self.start = start
-        self.a = nn.Parameter(torch.empty(at.dim))
+        self.a = at.parameter(at.dim)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

@@ -17,18 +17,24 @@ from .findings import Finding, seeded, trained
 def bounded_outputs(settings: PapersSettings) -> Iterator[Finding]:
     """With groups of two sublayers, the last source is a block's output."""
 
-    def variances(variant: PapersSettings) -> list[float]:
-        states = [after for _, _, after in _steps(variant)[1::2]]
-        outputs = states if variant.ordering.name == "pre" else [rows[-1] for rows in states]
-        return [output.var(-1, correction=0).mean().item() for output in outputs]
+    def variances(variant: PapersSettings) -> list[list[float]]:
+        """Of each block's output. Then, as a control, of what each of pre-LN's blocks adds to its stream."""
+        steps = _steps(variant)
+        before, after = [state for _, state, _ in steps[::2]], [state for _, _, state in steps[1::2]]
+        series = [[rows[-1] for rows in after]]
+        if variant.ordering.name == "pre":
+            series = [after, [output - x for x, output in zip(before, after, strict=True)]]
+        return [[tokens.var(-1, correction=0).mean().item() for tokens in own] for own in series]
 
     depth, by_block = 2 * settings.model.depth, Choice.model_validate({"name": "attnres", "group": 2})
-    pre, attnres = (np.mean([variances(v) for v in seeded(settings, own, depth)], axis=0) for own in ("pre", by_block))
+    (pre, added), (attnres,) = (
+        np.mean([variances(variant) for variant in seeded(settings, own, depth)], axis=0) for own in ("pre", by_block)
+    )
     yield Finding(
         "Attention Residuals",
         "A block's output stays bounded over depth, where pre-LN's grows",
-        f"variance of block 1 and the largest of {depth}: attnres {attnres[0]:.1f} and {attnres.max():.1f}, "
-        f"pre {pre[0]:.1f} and {pre.max():.1f}",
+        f"variance of block 1 and the largest of {depth}: attnres {attnres[0]:.1f} and {attnres.max():.1f}; "
+        f"pre {pre[0]:.1f} and {pre.max():.1f}; what pre's blocks add, {added[0]:.1f} and {added.max():.1f}",
         "the largest is under twice the first for attnres, and over it for pre",
         attnres.max() < 2 * attnres[0] and pre.max() > 2 * pre[0],
     )
