@@ -43,6 +43,12 @@ def test_panels_share_a_scale_that_spans_the_differences(addnorm, tmp_path, monk
     assert left < summary.low.min() < summary.high.max() < right < 0.3
 
 
+def test_thirty_variants_have_lines_of_their_own():
+    from blocks.experiments.report.canvas import styles_for
+
+    assert len({(style["color"], style["linestyle"]) for style in styles_for(list(range(30))).values()}) == 30
+
+
 def write_large_sweep(out):
     """3,600 runs in 100 settings, in which the ranking changes with the width."""
     result, generator = read_result(STORED / "single"), np.random.default_rng(0)

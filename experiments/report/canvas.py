@@ -14,9 +14,15 @@ Styles = dict[str, dict[str, Any]]
 
 
 def styles_for(variants: list[str]) -> Styles:
-    colours, markers = matplotlib.color_sequences["tab10"], "osDXvP*"
+    """Once the colours run out, the lines change."""
+    colours, markers, lines = matplotlib.color_sequences["tab10"], "osDXvP*", ("-", "--", ":")
     return {
-        variant: {"color": colours[index % len(colours)], "marker": markers[index % len(markers)], "markersize": 4}
+        variant: {
+            "color": colours[index % len(colours)],
+            "linestyle": lines[index // len(colours) % len(lines)],
+            "marker": markers[index % len(markers)],
+            "markersize": 4,
+        }
         for index, variant in enumerate(variants)
     }
 

@@ -73,7 +73,7 @@ def _about_the_yardsticks(summary: pd.DataFrame, yardsticks: Yardsticks) -> Iter
     if behind_counts:
         yield (
             f"The leader does not beat the counts: {some(behind_counts, '; ', shown=2)}. "
-            "The ranking may reward whatever does least. Train longer, or use the recipe of experiment=compare."
+            "The ranking may reward whatever does least. Train longer or deeper, on the recipe of experiment=compare."
         )
     if behind_one_block:
         yield f"The baseline does not beat one block, so depth is not at work: {some(behind_one_block, '; ', shown=2)}."

@@ -160,7 +160,7 @@ def _loss_against(key: str, by_panel: list[tuple[str, pd.DataFrame]], styles: St
     shown = pd.concat([rows for _, rows in by_panel])
     spread = shown.spread.fillna(0)
     bottom, top = _loss_limits(pd.concat([shown.loss - spread, shown.loss + spread]), shown)
-    figure, panels = grid_of_panels(len(by_panel), 3.6, sharey=True)
+    figure, panels = grid_of_panels(len(by_panel), min(max(0.5 * len(styles), 3.6), 6.5), sharey=True)
     for panel, (title, rows) in zip(panels, by_panel, strict=True):
         for variant, own in rows.sort_values("x").groupby("line"):
             panel.errorbar(own.x, own.loss, own.spread.fillna(0), capsize=2, **styles[variant])
