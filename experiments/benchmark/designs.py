@@ -59,9 +59,11 @@ def _measure(grid: Benchmark, design: str, width: int, heads: int, depth: int) -
     stacks = {"ours": ours, "tensor operations": like_ours(design)}
     if grid.compile:
         torch.compiler.reset()
-        stacks["compiled"] = like_ours(design)
-        for part in *stacks["compiled"].blocks, stacks["compiled"].final_norm:
-            part.compile(fullgraph=True)
+        compiled: Any = like_ours(design)
+        for block in compiled.blocks:  # One at a time, so that they share their code.
+            block.compile(fullgraph=True)
+        compiled.final_norm = torch.compile(compiled.final_norm, fullgraph=True)
+        stacks["compiled"] = compiled
     if design in PEERS and importlib.util.find_spec("transformers"):
         stacks["transformers"] = like_ours(PEERS[design])
     for name, stack in stacks.items():

@@ -56,6 +56,7 @@ def saved_bytes(model: nn.Module, x: Tensor) -> int:
     """The memory that a forward pass keeps for the backward pass, parameters aside."""
     parameters, storages = {parameter.data_ptr() for parameter in model.parameters()}, {}
 
+    @torch.compiler.disable
     def note(tensor: Tensor) -> Tensor:
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor.detach()
