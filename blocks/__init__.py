@@ -1,6 +1,6 @@
 """The Transformer's Add & Norm: exact, fused norms, and the orderings that place them."""
 
-from .conversion import convert
+from .conversion import convert, revert
 from .design import Design, Site
 from .functional import add_norm, layer_norm, layer_norm_forward, post_norm_residual, rms_norm
 from .norms import DyT, LayerNorm, PostNormResidual, RMSNorm
@@ -31,5 +31,6 @@ __all__ = [
     "layer_norm",
     "layer_norm_forward",
     "post_norm_residual",
+    "revert",
     "rms_norm",
 ]

@@ -1,141 +1,176 @@
-"""Swaps the norms of an existing model for ours."""
+"""Moves the norms of an existing model to our kernels, and back."""
 
-import copy
-import inspect
+import functools
 import logging
-import math
+import warnings
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from . import reference
-from .checks import DTYPES
-from .norms import LayerNorm, RMSNorm, ZeroCenteredNorm
+from .checks import BACKENDS, check_choice
+from .converted import Converted, converted_class
+from .design import Design
+from .formulas import EPS_NAMES, Unlike, is_usable_eps, recognise
+from .habits import Habits, observe, probing
+from .kernels.devices import missing_kernel
+from .norms import DynamicTanh, LayerNorm, PostNormResidual, PostRMSResidual, RMSNorm, ZeroCenteredNorm
+from .residual import SublayerWrapper
 
 log = logging.getLogger("blocks")
 Model = TypeVar("Model", bound=nn.Module)
-EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
+Left = dict[tuple[str, str], list[str]]
+OURS: dict[type, type] = {nn.LayerNorm: LayerNorm, nn.RMSNorm: RMSNorm}
+PYTORCHS: dict[type, type] = {LayerNorm: nn.LayerNorm, RMSNorm: nn.RMSNorm}
+ADDING: dict[type, type] = {PostNormResidual: nn.LayerNorm, PostRMSResidual: nn.RMSNorm}
+
+
+def convert(model: Model, *, backend: str | None = None) -> Model:
+    """Run the model's LayerNorms and RMSNorms on our kernels, in place, and return it.
+
+    Each module stays the same object, and an instance of its class. A model's own class is recognised by what it
+    computes. `backend` also applies to norms that were converted before; without it, new ones get "auto".
+    """
+    _check_model("convert", model)
+    if backend is not None:
+        check_choice("backend", backend, BACKENDS)
+    taken: list[nn.Module] = []
+    left: Left = {}
+    for name, module in model.named_modules():
+        if _looks_like_a_norm(module):
+            try:
+                _take(module)
+                taken.append(module)
+            except Unlike as reason:
+                left.setdefault((type(module).__name__, str(reason)), []).append(name)
+        if backend is not None and "_backend_name" in vars(module):
+            setattr(module, vars(module)["_backend_name"], backend)
+    _summarise("convert", [type(module).__name__ for module in taken], left)
+    if backend != "reference":
+        _warn_if_slower(model, taken)
+    return model
+
+
+def revert(model: Model) -> Model:
+    """Undo `convert`, and make our own norms PyTorch's, in place. Those without a counterpart are left and logged."""
+    _check_model("revert", model)
+    wrapped = {module.norm_out for module in model.modules() if isinstance(module, SublayerWrapper)}
+    taken: list[str] = []
+    left: Left = {}
+    for name, module in model.named_modules():
+        kind = type(module)
+        original: Any = kind.recipe[0] if isinstance(kind, Converted) and "recipe" in vars(kind) else kind
+        original = PYTORCHS.get(original, original)
+        if module in wrapped:  # A wrapper can do the addition itself.
+            original = ADDING.get(original, original)
+        if original is not kind:
+            _restore(module, original)
+            taken.append(kind.__name__)
+        elif _is_ours(module):
+            left.setdefault((kind.__name__, "PyTorch has no such module"), []).append(name)
+    _summarise("revert", taken, left)
+    return model
+
+
+def _restore(module: Any, original: Any) -> None:
+    needed = {name: getattr(module, name) for name in original.__constants__} if original in OURS else {}
+    for name in vars(module).get("_added", ["backend"]):
+        vars(module).pop(name, None)
+    module.__class__ = original
+    vars(module).update(needed)
+
+
+def _check_model(function: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{function} takes a torch.nn.Module, got {type(model).__name__}.")
+
+
+def _is_ours(module: nn.Module) -> bool:
+    return isinstance(module, (LayerNorm, RMSNorm, ZeroCenteredNorm, DynamicTanh)) or isinstance(
+        type(module), Converted
+    )
+
+
+def _looks_like_a_norm(module: nn.Module) -> bool:
+    if _is_ours(module) or isinstance(module, Design):
+        return False
+    if isinstance(module, (nn.LayerNorm, nn.RMSNorm)):
+        return True
+    if type(module).__module__.startswith("torch.nn."):
+        return False
+    name, children = type(module).__name__.lower(), list(module.children())
+    if children:  # An adaptive norm, unless it only wraps one.
+        return name.endswith("norm") and not any(_is_ours(child) or _looks_like_a_norm(child) for child in children)
+    return "norm" in name or any(hasattr(module, name) for name in EPS_NAMES)
+
+
+def _take(module: Any) -> None:
+    original: Any = type(module)
+    if "forward" in vars(module):
+        raise Unlike("its forward method has been replaced")
+    backend_name = "_addnorm_backend" if hasattr(module, "backend") else "backend"
+    added: dict[str, Any] = {backend_name: "auto", "_backend_name": backend_name}
+    if original in OURS:
+        if not is_usable_eps(module, "eps"):
+            raise Unlike("it has no positive eps")
+        kind = OURS[original]
+        added.update(backend="auto", _backend_name="backend", _habits=_pytorchs_habits(original))
+    else:
+        formula = added["_formula"] = recognise(module)
+        # Nothing else gains a base: initialisers fill an nn norm's weight with ones, and trainers do not decay it.
+        is_plain = formula.gain == "weight" and not (formula.center or formula.bias or formula.first_axis_ranks)
+        is_rms_norm = is_plain and formula.eps_name is not None and not isinstance(module, nn.LayerNorm)
+        if is_rms_norm:
+            wanted = {"normalized_shape": formula.shape, "elementwise_affine": True}
+            added |= {name: value for name, value in wanted.items() if not hasattr(module, name)}
+        alias = formula.eps_name if is_rms_norm and not hasattr(module, "eps") else None
+        try:
+            kind = converted_class(original, is_rms_norm, alias)
+        except Exception as error:  # A metaclass or `__init_subclass__` may raise anything.
+            raise Unlike("its class cannot be subclassed") from error
+    module.__class__ = kind
+    vars(module).update(added, _added=[*added, "_added"])
+
+
+@functools.cache
+def _pytorchs_habits(kind: type) -> Habits:
+    def run(x: Tensor, dtype: torch.dtype, affine: bool) -> Tensor:
+        return kind(4, elementwise_affine=affine, device="cpu", dtype=dtype).forward(x)
+
+    with probing():
+        plain, affine = (observe(functools.partial(run, affine=has), (2, 4), has) for has in (False, True))
+    return plain | affine
+
+
+def _summarise(function: str, taken: list[str], left: Left) -> None:
+    counts = ", ".join(f"{count} {name}" for name, count in Counter(taken).items())
+    sentences = [f"{function} took {counts or 'no norm'}."]
+    for (kind, why), names in left.items():
+        sentences.append(f"It left {len(names)} {kind} alone (first: {names[0] or 'the model'}): {why}.")
+    log.log(logging.WARNING if left else logging.INFO, " ".join(sentences))
+
+
+def _warn_if_slower(model: nn.Module, taken: list[nn.Module]) -> None:
+    weights = [next(module.parameters(), next(model.parameters(), None)) for module in taken]
+    reasons = {missing_kernel(weight) for weight in weights if weight is not None and not weight.is_meta}
+    for reason in sorted(filter(None, reasons)):
+        message = f"Expect the converted norms to be slower than before, because {reason}. blocks.revert undoes this."
+        warnings.warn(message, stacklevel=3)
+
+
 RESULT_DTYPES: dict[str, Callable[[torch.dtype, torch.dtype], torch.dtype]] = {
-    "input": lambda x, weight: x,
-    "weight": lambda x, weight: weight,  # T5
-    "promoted": torch.promote_types,  # Llama
+    "weight": lambda x, weight: weight,
+    "promoted": torch.promote_types,
 }
 
 
 class RecastRMSNorm(RMSNorm):
-    """Stands in for a class whose result does not have its input's dtype when the weight has another."""
+    """For pickles of format 1, in which it stands for a converted class such as T5's or Llama's."""
 
     result_dtype: str
 
     def forward(self, x: Tensor) -> Tensor:
         dtype = RESULT_DTYPES[self.result_dtype](x.dtype, self.weight.dtype)
         return super().forward(x.to(torch.promote_types(x.dtype, dtype))).to(dtype)
-
-
-class _Unlike(Exception):
-    """Why a module that looks like a norm is left alone."""
-
-
-def convert(model: Model) -> Model:
-    """Make the model's LayerNorms and RMSNorms ours, in place, and return it.
-
-    Each module changes its class and stays the same object, so its parameters, hooks, sharing and state-dict keys
-    remain. A model's own RMSNorm class is recognised by what it computes. Look-alikes are left alone and logged.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"convert takes a torch.nn.Module, got {type(model).__name__}.")
-    skipped: dict[tuple[str, str], list[str]] = {}
-    for name, module in model.named_modules():
-        if _looks_like_a_norm(module):
-            try:
-                kind, attributes = _replacement(module)
-            except _Unlike as reason:
-                skipped.setdefault((type(module).__name__, str(reason)), []).append(name or "the model")
-            else:
-                module.__class__ = kind
-                vars(module).update(attributes, backend="auto")
-    for (class_name, why), names in skipped.items():
-        log.warning("convert left %d %s alone (first: %s): %s.", len(names), class_name, names[0], why)
-    return model
-
-
-def _looks_like_a_norm(module: nn.Module) -> bool:
-    if isinstance(module, (LayerNorm, RMSNorm, ZeroCenteredNorm)):
-        return False
-    if isinstance(module, (nn.LayerNorm, nn.RMSNorm)):
-        return True
-    if type(module).__module__.startswith("torch.nn.") or next(module.children(), None) is not None:
-        return False
-    return "norm" in type(module).__name__.lower() or any(hasattr(module, name) for name in EPS_NAMES)
-
-
-def _replacement(module: Any) -> tuple[type[nn.Module], dict[str, Any]]:
-    if "forward" in vars(module):
-        raise _Unlike("its forward method has been replaced")
-    eps: Any = next((getattr(module, name) for name in EPS_NAMES if hasattr(module, name)), math.nan)
-    usable = isinstance(eps, (int, float)) and 0 < eps < math.inf
-    if not (usable or (eps is None and type(module) is nn.RMSNorm)):
-        raise _Unlike("it has no positive eps")
-    if type(module) in (nn.LayerNorm, nn.RMSNorm):
-        return LayerNorm if type(module) is nn.LayerNorm else RMSNorm, {}
-    if isinstance(module, nn.LayerNorm):
-        raise _Unlike("it is a subclass of nn.LayerNorm with behaviour of its own")
-    if list(module.state_dict(keep_vars=True)) != ["weight"] or "weight" not in module._parameters:
-        raise _Unlike("its state is not one weight")
-    if module.weight.dim() != 1 or module.weight.dtype not in DTYPES or next(module.buffers(), None) is not None:
-        raise _Unlike("its state is not one floating-point vector")
-    if len(inspect.signature(module.forward).parameters) != 1:
-        raise _Unlike("it takes more than one input")
-    for name in (name for name in dir(type(module)) if not name.startswith("_") and not hasattr(RMSNorm, name)):
-        # The model may call a method that the class defines. What a library's decorator attached does not count.
-        member = getattr(type(module), name)
-        if isinstance(member, property) or getattr(member, "__qualname__", "").endswith(f".{name}"):
-            raise _Unlike(f"it has a method of its own, {name}")
-    rule = _probe(module, eps)
-    attributes = {"normalized_shape": tuple(module.weight.shape), "eps": eps, "elementwise_affine": True}
-    return (RMSNorm, attributes) if rule == "input" else (RecastRMSNorm, attributes | {"result_dtype": rule})
-
-
-def _probe(module: Any, eps: Any) -> str:
-    """Check on a copy that the module computes RMSNorm, and return its rule for the result's dtype."""
-    width, twin = module.weight.numel(), copy.copy(module)
-    generator = torch.Generator().manual_seed(0)
-
-    def draw(*shape: int) -> Tensor:
-        return torch.randn(*shape, width, generator=generator, dtype=torch.float32, device="cpu")
-
-    def run(x: Tensor, weight: Tensor) -> Tensor:
-        twin._parameters = {"weight": weight}
-        return twin.forward(x)
-
-    try:
-        with (
-            torch.random.fork_rng(devices=[]),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autocast("cpu", enabled=False),
-        ):
-            # Tokens near sqrt(eps) show where eps sits, and three ranks show which axis is normalized.
-            for training, shape, size in (False, (3,), 1.0), (True, (2, 3), eps**0.5), (False, (2, 1, 3), 300.0):
-                twin.training = training
-                inputs, upstream = (
-                    ((size * (draw(*shape) + 0.5)).requires_grad_(), draw().requires_grad_()),
-                    draw(*shape),
-                )
-                results = run(*inputs), reference.rms_norm(*inputs, None, eps)
-                found, expected = ((y, *torch.autograd.grad(y, inputs, upstream)) for y in results)
-                for theirs, ours in zip(found, expected, strict=True):
-                    if theirs.shape != ours.shape or not (theirs - ours).abs().max() <= 1e-5 * ours.abs().max():
-                        raise _Unlike("it does not compute weight * x / sqrt(mean(x^2) + eps) over the last axis")
-            mixes = [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16), (torch.bfloat16, torch.bfloat16)]
-            dtypes = [run(draw(3).to(x), draw().to(weight)).dtype for x, weight in mixes]
-    except _Unlike:
-        raise
-    except Exception as error:  # Foreign code may raise anything.
-        raise _Unlike(f"it raised {type(error).__name__} on tokens with features last") from error
-    for name, rule in RESULT_DTYPES.items():
-        if dtypes == [rule(*mix) for mix in mixes]:
-            return name
-    raise _Unlike("its result's dtype follows neither its input nor its weight")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .checks import BACKENDS, check_choice, check_count, check_eps, check_finite, check_memory, not_a_tensor
+from .habits import Habits, follow
 from .interop import whole_features
 from .kernels.choice import normalize
 
@@ -22,6 +23,7 @@ class _Norm:
     eps: Any
     normalized_shape: tuple[int, ...]
     backend: str
+    _habits: Habits | None = None  # Those of PyTorch's class, in a module that was converted from it.
 
     @property
     def gamma(self) -> Tensor | None:
@@ -38,6 +40,8 @@ class _Norm:
 
     def _normalize(self, x: Tensor, s: Tensor | None, bias: Tensor | None, center: bool) -> Tensor:
         shape, weight = self.normalized_shape, self.weight
+        if self._habits is not None:
+            return imitate(self._habits, shape, x, weight, bias, self.eps, center, self.backend)
         if len(shape) == 1 and weight is not None:  # The weight's shape is the check.
             return normalize(x, s, weight, bias, self.eps, center, self.backend)[0]
         return _normalize_axes(shape, x, s, weight, bias, self.eps, center, self.backend)
@@ -244,6 +248,32 @@ def _normalize_axes(
     x, s, weight, bias = (_flatten(tensor, axes) for tensor in (x, s, weight, bias))
     y = normalize(x, s, weight, bias, eps, center, backend)[0].unflatten(-1, shape)
     return whole_features(y, axes)  # Gathers its gradient too, which PyTorch 2.10 could not flatten otherwise.
+
+
+@torch.fx.wrap  # Pickled FX graphs call it by this name, with the arguments in this order.
+def imitate(
+    habits: Habits,
+    shape: tuple[int, ...] | None,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+    center: bool,
+    backend: str,
+    plus_one: bool = False,
+) -> Tensor:
+    """Our norm with another class's habits. `plus_one` makes the gain 1 + weight."""
+    x, dtype = follow(habits, x, weight)
+    if plus_one and weight is not None:
+        weight = _one_plus(weight)
+    if (weight is not None and weight.dtype != x.dtype) or (bias is not None and bias.dtype != x.dtype):
+        wide = torch.promote_types(x.dtype, torch.float32)
+        weight, bias = None if weight is None else weight.to(wide), None if bias is None else bias.to(wide)
+    if shape is None or (len(shape) == 1 and weight is not None):
+        y = normalize(x, None, weight, bias, eps, center, backend)[0]
+    else:
+        y = _normalize_axes(shape, x, None, weight, bias, eps, center, backend)
+    return y if y.dtype == dtype else y.to(dtype)
 
 
 def _flatten(tensor: Any, axes: int) -> Any:

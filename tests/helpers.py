@@ -11,6 +11,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import blocks
 
@@ -108,6 +109,36 @@ def with_gradients(output, tensors):
     """The output and its gradients under an upstream gradient that depends on the shape alone."""
     upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
     return [output, *torch.autograd.grad(output, tensors, upstream)]
+
+
+def runs_on_the_kernel(module, x):
+    called = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            called.append(function.name())
+            return function(*args, **kwargs or {})
+
+    with Watching():
+        module(x)
+    return "addnorm::norm" in called
+
+
+def dtype_under_cuda_autocast(module, shape, dtype, autocast=torch.bfloat16):
+    """Fake tensors go through PyTorch's real rules for CUDA, without a GPU."""
+    from torch._subclasses import FakeTensorMode
+
+    # `contiguous` would ask for the real device.
+    with FakeTensorMode(), torch.no_grad(), patch.object(torch.Tensor, "contiguous", lambda tensor: tensor):
+        parameters = {name: torch.empty(p.shape, dtype=p.dtype, device="cuda") for name, p in module.named_parameters()}
+        x, usual = torch.empty(shape, dtype=dtype, device="cuda"), torch.get_autocast_dtype("cuda")
+        torch.set_autocast_enabled("cuda", True)
+        torch.set_autocast_dtype("cuda", autocast)
+        try:
+            return torch.func.functional_call(module, parameters, x).dtype
+        finally:
+            torch.set_autocast_enabled("cuda", False)
+            torch.set_autocast_dtype("cuda", usual)
 
 
 def randomize(module):

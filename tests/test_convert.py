@@ -3,11 +3,13 @@ import pickle
 
 import pytest
 import torch
-from helpers import randomize, with_gradients
+from blocks.experiments.benchmark.model_costs import saved_bytes
+from helpers import DTYPES, dtype_under_cuda_autocast, every_dtype, randomize, runs_on_the_kernel, with_gradients
 from torch import nn
 from torch.testing import assert_close
 
 import blocks
+from blocks.kernels import devices
 
 
 def homemade(forward):
@@ -48,40 +50,294 @@ class ChannelsFirst(nn.LayerNorm):
         return super().forward(x.movedim(1, -1)).movedim(-1, 1)
 
 
-@pytest.mark.parametrize(
-    "build",
-    [
-        lambda: homemade(lambda m, x: (1 + m.weight) * unit(m, x)),
-        lambda: homemade(lambda m, x: m.weight[:, None, None] * unit(m, x, 1)),
-        lambda: homemade(lambda m, x, gate=None: m.weight * unit(m, x if gate is None else x * gate)),
-        lambda: homemade(lambda m, x: m.weight * unit(m, x - x.mean(-1, keepdim=True))),
-        lambda: homemade(lambda m, x: m.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + 1e-6)),
-        lambda: homemade(lambda m, x: m.weight * x / (x.detach().square().mean(-1, keepdim=True) + 1e-6).sqrt()),
-        lambda: homemade(lambda m, x: nn.functional.dropout(m.weight * unit(m, x), 0.5, m.training)),
-        lambda: ChannelsFirst(8),
-        lambda: nn.LayerNorm(8, eps=0),
-    ],
-    ids=["1+weight", "channels", "gate", "centred", "eps outside", "detached", "dropout", "subclass", "eps 0"],
-)
-def test_a_look_alike_is_left_alone_and_logged(build, caplog):
-    model = nn.ModuleDict({"odd": build()})
+class Llama(nn.Module):
+    def __init__(self, width=8):
+        super().__init__()
+        self.weight, self.variance_epsilon = nn.Parameter(torch.randn(width)), 1e-6
+
+    def forward(self, hidden_states):
+        return self.weight * unit(self, hidden_states)
+
+    def reset_parameters(self):
+        nn.init.constant_(self.weight, 0.5)
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        if prefix + "scale" in state:
+            state[prefix + "weight"] = state.pop(prefix + "scale")
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def gain(self):
+        return self.weight
+
+
+class Gemma(Llama):
+    def forward(self, x):
+        return ((1 + self.weight.float()) * unit(self, x.float())).to(x.dtype)
+
+
+class Cohere(Llama):
+    def forward(self, x):
+        return (self.weight * unit(self, x.float() - x.float().mean(-1, keepdim=True))).to(x.dtype)
+
+
+class Images(Llama):
+    def forward(self, x):
+        return self.weight.view(-1, 1, 1) * unit(self, x, 1)
+
+
+class OlmoNorm(nn.Module):
+    normalized_shape = (8,)
+
+    def forward(self, x):
+        return nn.functional.layer_norm(x.float(), self.normalized_shape, eps=1e-5).to(x.dtype)
+
+
+KINDS = {
+    "layer": lambda: randomize(nn.LayerNorm(8)),
+    "rms": lambda: randomize(nn.RMSNorm(8)),
+    "bare rms": lambda: nn.RMSNorm(8, elementwise_affine=False),
+    "llama": Llama,
+    "gemma": Gemma,
+    "cohere": Cohere,
+    "olmo": OlmoNorm,
+    "images": Images,
+    "subclass": lambda: randomize(ChannelsFirst(8)),
+}
+
+
+@pytest.fixture(params=KINDS)
+def pair(request):
+    """A norm, and a converted copy."""
+    original = KINDS[request.param]()
+    return original, blocks.convert(copy.deepcopy(original))
+
+
+def tokens():
+    return torch.randn(2, 8, 3, 8, requires_grad=True)
+
+
+def assert_same(converted, original):
+    x, names = tokens(), dict(original.named_parameters())
+    found, expected = (with_gradients(norm(x), [x, *map(norm.get_parameter, names)]) for norm in (converted, original))
+    assert_close(found, expected)
+
+
+def test_each_formula_runs_on_the_kernel_and_stays_what_it_was(pair):
+    original, converted = pair
+    assert_same(converted, original)
+    assert runs_on_the_kernel(converted, tokens())
+    assert not runs_on_the_kernel(original, tokens())
+    assert isinstance(converted, type(original))
+    assert repr(converted) == repr(original)
+    assert isinstance(converted, nn.LayerNorm) == isinstance(original, nn.LayerNorm)
+    assert isinstance(converted, nn.RMSNorm) == (type(original) in (nn.RMSNorm, Llama))
+
+
+def test_copies_stay_converted_and_revert_leaves_no_trace(pair):
+    original, converted = pair
+    for twin in copy.deepcopy(converted), pickle.loads(pickle.dumps(converted)):
+        assert type(twin) is type(converted)
+        assert_same(twin, original)
+        assert type(blocks.revert(twin)) is type(original)
+        assert vars(twin).keys() == vars(original).keys()
+        assert_same(twin, original)
+
+
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+@every_dtype
+@pytest.mark.parametrize("weights", DTYPES, ids=str)
+def test_every_mix_of_dtypes_that_a_class_takes(pair, dtype, weights):
+    original, converted = (norm.to(weights) for norm in pair)
+    x = tokens().to(dtype)
+    try:
+        expected = original(x)
+    except RuntimeError:
+        assert converted(x).dtype == dtype
+    else:
+        assert_close(converted(x), expected, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_gpus_autocast_gives_the_same_dtype(pair, dtype):
+    found, expected = (dtype_under_cuda_autocast(norm, (2, 8, 3, 8), dtype) for norm in pair[::-1])
+    assert found == expected
+
+
+def test_our_own_modules_keep_their_rule_for_dtypes():
+    assert dtype_under_cuda_autocast(nn.LayerNorm(8), (2, 8), torch.bfloat16) == torch.float32
+    assert dtype_under_cuda_autocast(blocks.LayerNorm(8), (2, 8), torch.bfloat16) == torch.bfloat16
+    with pytest.raises(TypeError, match="one half type"):
+        blocks.convert(blocks.RMSNorm(8, dtype=torch.float16))(torch.randn(8).bfloat16())
+
+
+@pytest.mark.parametrize("kind", ["rms", "llama", "gemma", "cohere", "olmo"])
+@pytest.mark.parametrize("frozen_input", [False, True])
+def test_a_stream_changed_in_place_trains_and_keeps_less(kind, frozen_input):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.linear = KINDS[kind](), nn.Linear(8, 8)
+
+        def forward(self, x):
+            h = x.clone()
+            for _ in range(3):
+                h += self.linear(self.norm(h))
+            return h
+
+    original, x = Model().bfloat16(), torch.randn(5, 8).bfloat16().requires_grad_(not frozen_input)
+    converted = blocks.convert(copy.deepcopy(original))
+    found, expected = (with_gradients(model(x), list(model.parameters())) for model in (converted, original))
+    for one, other in zip(found, expected, strict=True):
+        assert (one - other).abs().max() < 0.05 * other.abs().max()
+    assert saved_bytes(converted, x) < saved_bytes(original, x)
+
+
+def test_a_class_keeps_its_methods_and_its_keyword():
+    original = Llama()
+    norm, x = blocks.convert(copy.deepcopy(original)), tokens()
+    assert_close([norm(hidden_states=x), norm(x=x)], [original(x)] * 2)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'gate'"):
+        norm(x, gate=x)
+    norm.reset_parameters()
+    assert_close(norm.gain(), torch.full((8,), 0.5))
+    norm.load_state_dict({"scale": torch.full((8,), 2.0)})
+    assert_close(norm.gain(), torch.full((8,), 2.0))
+    assert type(type(norm)(4)) is Llama
+
+
+@pytest.mark.parametrize("name", ["eps", "variance_epsilon"])
+def test_eps_can_be_changed_under_either_name(name):
+    original = Llama()
+    norm = blocks.convert(copy.deepcopy(original))
+    original.variance_epsilon = 3.0
+    setattr(norm, name, 3.0)
+    assert_same(norm, original)
+    assert_same(blocks.revert(norm), original)
+
+
+def test_an_attribute_of_the_class_is_not_taken_over():
+    norm = Llama()
+    norm.backend = "triton"
+    assert runs_on_the_kernel(blocks.convert(norm, backend="fused"), tokens())
+    assert norm.backend == blocks.revert(norm).backend == "triton"
+
+
+@pytest.mark.parametrize("kind", ["images", "subclass"])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_features_on_axis_one_keep_their_layout(kind, layout):
+    original, x = KINDS[kind](), tokens().contiguous(memory_format=layout)
+    assert blocks.convert(copy.deepcopy(original))(x).stride() == original(x).stride()
+
+
+def test_a_class_that_chooses_its_axis_by_rank_still_does():
+    original = homemade(lambda m, x: Images.forward(m, x) if x.dim() == 4 else Llama.forward(m, x))
+    converted = blocks.convert(copy.deepcopy(original))
+    for x in torch.randn(2, 8, 8), torch.randn(2, 8, 8, 8):
+        assert_close(converted(x), original(x))
+
+
+def test_a_class_without_a_public_name_is_stored_as_what_it_computes():
+    original = homemade(Llama.forward)
+    loaded = pickle.loads(pickle.dumps(blocks.convert(copy.deepcopy(original))))
+    assert_same(loaded, original)
+    assert repr(loaded) == "RMSNorm()"
+    assert type(blocks.revert(loaded)) is nn.RMSNorm
+    assert_same(loaded, original)
+
+
+def test_tracers_and_the_compiler_follow_a_converted_norm(pair):
+    original, converted = (nn.Sequential(norm) for norm in pair)
+    x = tokens()
+    torch.compiler.reset()
+    assert_close(torch.compile(converted, fullgraph=True, backend="eager")(x), original(x))
+    assert_same(pickle.loads(pickle.dumps(torch.fx.symbolic_trace(converted))), original)
+    assert_close(torch.export.export(converted, (x,)).module()(x), original(x))
+    assert_close(torch.func.vmap(converted)(x[None])[0], original(x))
+
+
+def recording(module, x):
+    module.seen.append(x)
+    return Llama.forward(module, x)
+
+
+def in_groups(module, x):
+    return unit(module, x.unflatten(-1, (-1, min(x.shape[-1], 8)))).flatten(-2)
+
+
+def with_attributes(module, **attributes):
+    for name, value in attributes.items():
+        setattr(module, name, value)
+    return module
+
+
+LOOK_ALIKES = {
+    "gate": lambda: homemade(lambda m, x, gate=None: m.weight * unit(m, x if gate is None else x * gate)),
+    "eps outside": lambda: homemade(lambda m, x: m.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + 1e-6)),
+    "detached": lambda: homemade(lambda m, x: m.weight * x / (x.detach().square().mean(-1, True) + 1e-6).sqrt()),
+    "dropout": lambda: homemade(lambda m, x: nn.functional.dropout(m.weight * unit(m, x), 0.5, m.training)),
+    "unbiased": lambda: homemade(
+        lambda m, x: m.weight * (x - x.mean(-1, True)) / (x.var(-1, keepdim=True) + 1e-6).sqrt()
+    ),
+    "2 + weight": lambda: homemade(lambda m, x: (2 + m.weight) * unit(m, x)),
+    "groups": lambda: with_attributes(homemade(in_groups), weight=None),
+    "records": lambda: with_attributes(homemade(recording), seen=[]),
+    "buffer": lambda: with_attributes(homemade(Llama.forward), scale=nn.Buffer(torch.ones(8))),
+    "subclass": lambda: type("Doubled", (nn.LayerNorm,), {"forward": lambda m, x: 2 * nn.LayerNorm.forward(m, x)})(8),
+    "adaptive": lambda: with_attributes(type("AdaptiveNorm", (nn.Module,), {})(), linear=nn.Linear(8, 8)),
+    "eps 0": lambda: nn.LayerNorm(8, eps=0),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_a_look_alike_is_left_alone_and_logged(name, caplog):
+    model = nn.ModuleDict({"odd": LOOK_ALIKES[name]()})
     kind = type(model.odd)
     assert type(blocks.convert(model).odd) is kind
     assert f"left 1 {kind.__name__} alone (first: odd)" in caplog.text
+    assert not getattr(model.odd, "seen", None)
 
 
-def test_only_methods_that_the_class_defines_keep_it_from_conversion():
-    plain = homemade(lambda m, x: m.weight * unit(m, x))
-    type(plain).attached_by_a_decorator = lambda self: True
+def test_one_summary_says_what_was_taken_and_left(caplog):
+    caplog.set_level("INFO", "blocks")
+    stack = blocks.TransformerStack(8, 2, 1, "attnres")
+    blocks.convert(nn.Sequential(nn.LayerNorm(8), Llama(), Llama(), LOOK_ALIKES["gate"](), stack))
+    assert caplog.messages == [
+        "convert took 1 LayerNorm, 2 Llama. It left 1 Scale alone (first: 3): it takes more than one input."
+    ]
 
-    class WithMethod(type(plain)):
-        def gain(self):
-            return self.weight
 
-    extended = copy.deepcopy(plain)
-    extended.__class__ = WithMethod
-    assert type(blocks.convert(extended)) is WithMethod
-    assert isinstance(blocks.convert(plain), blocks.RMSNorm)
+def test_the_backend_is_checked_and_can_be_changed(pair):
+    _, converted = pair
+    with pytest.raises(ValueError, match="backend must be one of"):
+        blocks.convert(converted, backend="quick")
+    assert not runs_on_the_kernel(blocks.convert(blocks.convert(converted, backend="reference")), tokens())
+    assert runs_on_the_kernel(blocks.convert(converted, backend="fused"), tokens())
+
+
+def test_a_device_without_a_kernel_gets_a_warning(monkeypatch):
+    monkeypatch.delitem(devices.PACKAGES, "cpu")
+    with pytest.warns(UserWarning, match="slower than before, because there is no kernel for cpu tensors"):
+        blocks.convert(nn.Sequential(nn.Linear(8, 8), OlmoNorm()))
+
+
+@pytest.mark.parametrize("ordering", ["post", "sandwich"])
+@pytest.mark.parametrize("norm", ["layer", "rms"])
+def test_revert_makes_our_norms_pytorchs(ordering, norm, caplog):
+    ours = randomize(blocks.TransformerStack(8, 2, 2, ordering, norm, qk_norm=True))
+    reverted, x = blocks.revert(copy.deepcopy(ours)), torch.randn(2, 3, 8)
+    kinds = {type(module) for module in reverted.modules() if isinstance(module, (nn.LayerNorm, nn.RMSNorm))}
+    assert kinds == {nn.LayerNorm if norm == "layer" else nn.RMSNorm}
+    assert list(reverted.state_dict()) == list(ours.state_dict())
+    assert_close(reverted(x), ours(x))
+    assert not caplog.text
+
+
+def test_revert_names_what_has_no_counterpart(caplog):
+    model = nn.ModuleDict({"add": blocks.PostNormResidual(8), "gemma": blocks.final_norm(8, "pre", "rms1p")})
+    blocks.revert(model)
+    assert "left 1 PostNormResidual alone (first: add)" in caplog.text
+    assert "left 1 ZeroCenteredNorm alone (first: gemma)" in caplog.text
+    assert type(model.add) is blocks.PostNormResidual
 
 
 def test_everything_around_a_norm_remains():

@@ -1,6 +1,6 @@
 """Gets a device's kernel ready and runs it, with the portable passes behind it."""
 
-import importlib
+import importlib.util
 import os
 import threading
 import warnings
@@ -34,6 +34,18 @@ def run(name: str, backend: str, *arguments: Any) -> Any:
 
 def refusal(reason: str | None) -> ValueError:
     return ValueError(f'backend="fused" cannot run because {reason}. Use backend="auto".')
+
+
+def missing_kernel(weight: torch.Tensor) -> str | None:
+    """Why a norm with this weight would run in tensor operations, as far as is known without compiling anything."""
+    device = weight.device.type
+    if device not in PACKAGES:
+        return f"there is no kernel for {device} tensors"
+    if device == "cuda" and device not in failures:
+        if importlib.util.find_spec("triton") is None:
+            return "Triton is not installed"
+        return importlib.import_module(".cuda", __package__).beyond("backward", weight, insist=False)
+    return failures.get(device)
 
 
 def prepare(name: str, arguments: tuple[Any, ...], insist: bool) -> str | None:

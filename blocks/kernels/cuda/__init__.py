@@ -22,13 +22,19 @@ AUTOMATIC_WIDTH = {"norm": launch.HELD_FORWARD, "add_norm": launch.HELD_FORWARD,
 passed: set[tuple[Any, ...]] = set()
 
 
-def prepare(name: str, arguments: tuple[Any, ...], insist: bool) -> str | None:
-    """Check the kernel that this call of the operator needs, or say why there is none."""
-    tokens = arguments[0]
+def beyond(name: str, tokens: Tensor, insist: bool) -> str | None:
     if tokens.dtype == torch.float64:
         return "the CUDA kernels take no float64"
     if tokens.shape[-1] > AUTOMATIC_WIDTH[name] and not insist:
         return "the tokens do not fit in registers"
+    return None
+
+
+def prepare(name: str, arguments: tuple[Any, ...], insist: bool) -> str | None:
+    """Check the kernel that this call of the operator needs, or say why there is none."""
+    tokens = arguments[0]
+    if reason := beyond(name, tokens, insist):
+        return reason
     dtypes = [None if tensor is None else tensor.dtype for tensor in arguments[:4]]
     kernel = name, tokens.device, tokens.shape[-1], *dtypes, *arguments[5:]
     if kernel in passed:
