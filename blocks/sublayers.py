@@ -1,6 +1,7 @@
 """Self-attention and feed-forward: the F that a residual step wraps."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -36,27 +37,49 @@ def rotate(query: Tensor, key: Tensor, base: float) -> tuple[Tensor, Tensor]:
     return query * cos + query.roll(half, -1) * sin, key * cos + key.roll(half, -1) * sin
 
 
-class Projection(nn.Linear):
-    """A linear map that knows its initialisation, so `reset_parameters` is right in any order of modules.
+@dataclass(eq=False)
+class Initialiser:
+    """A linear map's `reset_parameters`. Its rows are `len(scales)` matrices, each drawn on its own and scaled."""
 
-    Its rows are `len(scales)` matrices side by side, each initialised on its own and multiplied by its scale.
+    parameters: dict[str, Any] = field(repr=False)  # Not the module: a cycle would keep its memory until a collection.
+    scales: tuple[float, ...]
+    init: str
+
+    @torch.no_grad()
+    def __call__(self) -> None:
+        weight, bias = self.parameters["weight"], self.parameters["bias"]
+        outputs, inputs = weight.shape[0] // len(self.scales), weight.shape[1]
+        std = 0.02 if self.init == "normal" else (2 / (inputs + outputs)) ** 0.5
+        if len(set(self.scales)) == 1:
+            weight.normal_(std=std).mul_(self.scales[0])
+        else:
+            for matrix, scale in zip(weight.normal_(std=std).split(outputs), self.scales, strict=True):
+                matrix.mul_(scale)
+        if bias is not None:
+            bias.zero_()
+
+
+class Projection(nn.Linear):
+    """Builds a linear map that knows its initialisation, so `reset_parameters` is right in any order of modules.
+
+    The result is a plain `nn.Linear`, because quantization and Opacus look for that exact type.
     """
 
     def __init__(self, inputs: int, outputs: int, scales: tuple[float, ...], init: str, **options: Any) -> None:
         self.scales, self.init = scales, init
         super().__init__(inputs, outputs * len(scales), **options)
 
-    @torch.no_grad()
+    def __setstate__(self, state: dict[str, Any]) -> None:  # For pickles of format 1.
+        super().__setstate__(state)
+        self._become_plain()
+
     def reset_parameters(self) -> None:
-        outputs = self.out_features // len(self.scales)
-        std = 0.02 if self.init == "normal" else (2 / (self.in_features + outputs)) ** 0.5
-        if len(set(self.scales)) == 1:
-            self.weight.normal_(std=std).mul_(self.scales[0])
-        else:
-            for matrix, scale in zip(self.weight.normal_(std=std).split(outputs), self.scales, strict=True):
-                matrix.mul_(scale)
-        if self.bias is not None:
-            self.bias.zero_()
+        self._become_plain()
+        self.reset_parameters()
+
+    def _become_plain(self) -> None:
+        vars(self)["reset_parameters"] = Initialiser(self._parameters, self.scales, self.init)
+        self.__class__ = nn.Linear  # type: ignore[assignment]
 
 
 class SelfAttention(nn.Module):

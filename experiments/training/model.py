@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from blocks import SublayerWrapper, TransformerStack
 from blocks.design import OrderingLike
 from blocks.norms import NormLike
-from blocks.sublayers import Projection
+from blocks.sublayers import Initialiser, Projection
 
 from .options import Data, Model, Trainer
 
@@ -39,8 +39,8 @@ class LanguageModel(nn.Module):
             if embedding is not None:
                 nn.init.normal_(embedding.weight, std=model.embed_std)
         for module in self.modules():
-            if isinstance(module, Projection):
-                module.reset_parameters()
+            if isinstance(initialise := getattr(module, "reset_parameters", None), Initialiser):
+                initialise()
         terms = [wrapper.ordering for wrapper in self.stack.modules() if isinstance(wrapper, SublayerWrapper)]
         # An ordering that already scales with depth is not scaled twice.
         if model.init == "gpt2" and all(own.init_scale == own.input_scale == own.branch_scale == 1 for own in terms):
