@@ -1,27 +1,44 @@
-"""The papers' measurements, for any `TransformerStack`. They read the model and change nothing."""
+"""Measurements of any Transformer's blocks. They read the model and change nothing."""
 
+import itertools
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.module_tracker import ModuleTracker
 
-from blocks import TransformerStack
+from blocks import TransformerBlock
+
+from .any_block import Blocks, first_tensor, input_of, listed, skip, wrappers_with_designs
+
+MEASURES = ["variance", "angular_distance", "grad_norm", "median_variance", "peak_over_median"]
 
 
 class BlockMonitor:
-    """Measures each block during the forward and backward pass made inside `with BlockMonitor(stack) as monitor`.
+    """Measures each block during the last pass made inside `with BlockMonitor(blocks) as monitor`.
 
-    `monitor.rows` then holds, for each `block`: the `variance` of its output over a token's features, the
-    `angular_distance` from its input to its output (0 to 1), both averaged over tokens, and the `grad_norm` of its
-    parameters. Of a design's state it measures the `summary`.
+    `monitor.rows` then holds the `MEASURES` for each `block`, with NaN for what the pass did not give. Of a design's
+    state it measures the `summary`. `padding_mask` is True at the tokens to leave out; our own blocks bring theirs.
     """
 
-    def __init__(self, stack: TransformerStack) -> None:
-        self.blocks = stack.blocks
-        self.rows: list[dict[str, float]] = [{"block": index} for index in range(len(stack.blocks))]
+    def __init__(self, stack: Blocks, *, padding_mask: Tensor | None = None) -> None:
+        if padding_mask is not None and getattr(padding_mask, "dtype", None) != torch.bool:
+            raise TypeError("padding_mask must be a bool tensor, True at padding. Try `attention_mask == 0`.")
+        self.blocks, self.padding_mask = listed(stack), padding_mask
+        self._hooks = ExitStack()
+        self._clear()
+
+    def _clear(self) -> None:
+        self.rows: list[dict[str, float]] = [
+            {"block": index} | dict.fromkeys(MEASURES, math.nan) for index in range(len(self.blocks))
+        ]
+        self._inputs: dict[nn.Module, Tensor] = {}
+        self._earlier_gradients: dict[int, list[Tensor | None]] = {}
 
     def __enter__(self) -> Self:
         self.start()
@@ -32,26 +49,94 @@ class BlockMonitor:
 
     def start(self) -> None:
         """With `stop`, for a loop whose two passes lie in different methods."""
-        self._hooks = [block.register_forward_hook(self._measure) for block in self.blocks]
+        self._hooks.close()
+        self._clear()
+        self._parameters = [list(block.parameters()) for block in self.blocks]  # FSDP swaps them during a pass.
+        for block in dict.fromkeys(self.blocks):
+            places = [index for index, other in enumerate(self.blocks) if other is block]
+            after = partial(self._after, places, itertools.cycle(places))  # A block may be used several times.
+            self._hooks.enter_context(block.register_forward_pre_hook(self._before, with_kwargs=True))
+            self._hooks.enter_context(block.register_forward_hook(after, with_kwargs=True))
 
     def stop(self) -> None:
-        for hook, block, row in zip(self._hooks, self.blocks, self.rows, strict=True):
-            hook.remove()
-            gradients = [parameter.grad for parameter in block.parameters() if parameter.grad is not None]
-            row["grad_norm"] = nn.utils.get_total_norm(gradients).item() if gradients else math.nan
+        self._hooks.close()
+        for index, earlier in self._earlier_gradients.items():
+            pairs = zip((parameter.grad for parameter in self._parameters[index]), earlier, strict=True)
+            added = [now if old is None else now - old for now, old in pairs if now is not None]
+            if added:
+                self.rows[index]["grad_norm"] = nn.utils.get_total_norm(added).item()
+        self._inputs, self._earlier_gradients = {}, {}
 
-    @torch.no_grad()
-    def _measure(self, block: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, design = inputs[0], block.attention_residual.design
-        if design is not None:
-            output = design.summary(output)
-            x = x if block is self.blocks[0] else design.summary(x)
-        before, after = (F.normalize(stream.float(), dim=-1) for stream in (x, output))
+    def _before(self, block: nn.Module, args: Any, kwargs: Any) -> None:
+        if not ModuleTracker().is_bw:
+            self._inputs[block] = input_of(block, args, kwargs).detach().clone()  # The block may work in place.
+
+    def _after(self, places: list[int], turns: Any, block: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        output = first_tensor(result)
+        if not ModuleTracker().is_bw:  # Otherwise, checkpointing is repeating the pass.
+            index, mask = next(turns), self.padding_mask
+            if mask is None and isinstance(block, TransformerBlock):
+                mask = args[1] if len(args) > 1 else kwargs.get("padding_mask")
+            self._earlier_gradients.pop(index, None)
+            self.rows[index].update(dict.fromkeys(MEASURES, math.nan))
+            self.rows[index].update(_measure(block, index, self._inputs.pop(block), output.detach(), mask))
+        if output.requires_grad:
+            self._hooks.enter_context(output.register_hook(partial(self._note_gradients, places)))
+
+    def _note_gradients(self, places: list[int], _: Tensor) -> None:
+        """The backward pass has reached the block. What its parameters hold now is from earlier batches."""
+        for index in places:
+            gradients = (parameter.grad for parameter in self._parameters[index])
+            self._earlier_gradients[index] = [None if gradient is None else gradient.clone() for gradient in gradients]
+
+
+def _measure(block: nn.Module, index: int, x: Tensor, output: Tensor, mask: Tensor | None) -> dict[str, float]:
+    if wrappers := wrappers_with_designs(block):
+        state, output = output, wrappers[-1].design.summary(output)
+        if index > 0 or x.dim() == state.dim() > output.dim():  # A model's first block takes plain tokens.
+            x = wrappers[0].design.summary(x)
+    after = _tokens(output, mask)
+    if not after.numel():
+        return {}
+    variances, sizes = after.var(-1, correction=0), after.abs()
+    measures = {
+        "variance": variances.mean(),
+        "median_variance": variances.median(),
+        "peak_over_median": sizes.max() / sizes.median(),
+    }
+    if x.is_nested or x.shape == output.shape:
+        before, after = F.normalize(_tokens(x, mask), dim=-1), F.normalize(after, dim=-1)
         # Equal to arccos of the cosine, which loses small angles.
-        angle = 2 * torch.atan2((before - after).norm(dim=-1), (before + after).norm(dim=-1))
-        row = self.rows[list(self.blocks).index(block)]
-        row["variance"] = (output.float() - output.float().mean(-1, keepdim=True)).square().mean().item()
-        row["angular_distance"] = angle.mean().item() / math.pi
+        angles = 2 * torch.atan2((before - after).norm(dim=-1), (before + after).norm(dim=-1))
+        measures["angular_distance"] = angles.mean() / math.pi
+    return {name: value.item() for name, value in measures.items()}
+
+
+def _tokens(stream: Tensor, mask: Tensor | None) -> Tensor:
+    if stream.is_nested:  # nn.TransformerEncoder has taken the padding out.
+        return torch.cat(stream.unbind()).float()
+    if mask is not None:
+        if mask.dim() >= stream.dim() or mask.shape != stream.shape[: mask.dim()]:
+            raise ValueError(
+                f"padding_mask must match the leading axes of a block's output, {tuple(stream.shape)}, "
+                f"got {tuple(mask.shape)}."
+            )
+        stream = stream[~mask.to(stream.device)]
+    return stream.reshape(-1, stream.shape[-1]).float()
+
+
+def loss_rises(model: nn.Module, blocks: Blocks, loss: Callable[[], Tensor]) -> list[float]:
+    """For each block, how much `loss()` rises when that block alone passes its input on. It runs without dropout.
+
+    It is NaN for a block that was not called, or whose output has another shape than its input.
+    """
+    whole, rises = float(quiet_output(model, loss)), []
+    for block in listed(blocks):
+        with ExitStack() as hooks:
+            skips = skip(block, hooks)
+            rise = float(quiet_output(model, loss)) - whole
+        rises.append(rise if skips and all(skips) else math.nan)
+    return rises
 
 
 def quiet_output(model: nn.Module, compute: Callable[[], Tensor]) -> Tensor:

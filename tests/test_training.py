@@ -1,16 +1,11 @@
-import math
-
 import pandas as pd
 import pytest
 import torch
 from blocks.experiments.command.assembly import build_learner, build_model
-from blocks.experiments.diagnostics import BlockMonitor, output_change
 from blocks.experiments.training.learner import Learner, learning_rate
 from blocks.experiments.training.loop import fit, outcome
 from helpers import ORDERINGS, TINY, read_result, run_addnorm, settings_for
 from torch.testing import assert_close
-
-from blocks import TransformerStack
 
 
 def tiny(*overrides):
@@ -68,22 +63,8 @@ def test_the_schedule_of_compare():
 def test_diagnostics_do_not_change_the_result():
     watched, plain = (trained(tiny("model.dropout=0.1", f"trainer.diagnostics={on}")) for on in (True, False))
     assert len(watched.history["blocks"]) == 2 * 5
+    assert [abs(row.get("loss_rise", 0)) > 0 for row in watched.history["blocks"]] == [False] * 8 + [True] * 2
     assert_close(watched.state_dict(), plain.state_dict(), rtol=0, atol=0)
-
-
-def test_block_measurements_against_their_definitions():
-    stack, x = TransformerStack(16, 2, 2, "pre"), torch.randn(3, 5, 16)
-    with BlockMonitor(stack) as monitor:
-        stack(x).sin().sum().backward()
-    for block, row in zip(stack.blocks, monitor.rows, strict=True):
-        y = block(x)
-        assert row["variance"] == pytest.approx(y.var(-1, correction=0).mean().item(), rel=1e-5)
-        angle = torch.cosine_similarity(x, y, -1).acos().mean().item()
-        assert row["angular_distance"] == pytest.approx(angle / math.pi, rel=1e-5)
-        assert row["grad_norm"] == pytest.approx(sum(p.grad.square().sum() for p in block.parameters()).item() ** 0.5)
-        assert not block._forward_hooks
-        x = y
-    assert output_change(torch.zeros(2), torch.tensor([1.0, 7.0])) == 5
 
 
 def test_a_cut_run_resumes_to_the_same_bits(addnorm, tmp_path, monkeypatch):

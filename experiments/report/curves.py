@@ -9,6 +9,11 @@ from ..store.runs import TABLES
 from .canvas import Styles, grid_of_panels, legend
 
 BLOCK_MEASURES = {"variance": "stream variance", "grad_norm": "gradient norm", "angular_distance": "angular distance"}
+FINAL_MEASURES = {
+    "median_variance": "median token's variance",
+    "peak_over_median": "largest / median activation",
+    "loss_rise": "loss rise if skipped (nats)",
+}
 
 
 def training(runs: pd.DataFrame, styles: Styles) -> Figure | None:
@@ -34,13 +39,17 @@ def training(runs: pd.DataFrame, styles: Styles) -> Figure | None:
 def blocks(runs: pd.DataFrame, styles: Styles) -> Figure | None:
     if not (tables := _tables(runs, "diagnostics.csv")):
         return None
-    figure, panels = grid_of_panels(6, 2.9, columns=3)
     last = max(table.step.max() for table in tables.values())
     moments = [(step, measure) for step in (0, last) for measure in BLOCK_MEASURES]
+    if any(table.median_variance.notna().any() for table in tables.values()):
+        moments += [(last, measure) for measure in FINAL_MEASURES]
+    figure, panels = grid_of_panels(len(moments), 2.9, columns=3)
     for panel, (step, measure) in zip(panels, moments, strict=True):
         for variant, table in tables.items():
-            panel.plot(table[table.step == step].groupby("block")[measure].mean(), **styles[variant])
-        panel.set(xlabel="block", title=f"{BLOCK_MEASURES[measure]}, {'last step' if step else 'at the start'}")
+            panel.plot(table[table.step == step].groupby("block")[measure].mean().dropna(), **styles[variant])
+        title = (BLOCK_MEASURES | FINAL_MEASURES)[measure]
+        panel.set_title(f"{title}, {'last step' if step else 'at the start'}", fontsize=10)
+        panel.set_xlabel("block")
         panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         low, high = panel.dataLim.intervaly
         if measure != "angular_distance" and 0 < 10 * low < high < np.inf:

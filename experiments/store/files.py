@@ -81,13 +81,14 @@ def as_record(kind: type[Record], values: dict[str, Any], path: Path) -> Record:
         raise Damaged(path, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
 
 
-def read_numbers(path: Path, columns: list[str]) -> np.ndarray:
-    """These columns of a CSV file. pandas would take ten times as long for each of a sweep's thousands."""
+def read_numbers(path: Path, columns: list[str], optional: list[str]) -> np.ndarray:
+    """These columns of a CSV file, with NaN for an absent optional one. pandas would take ten times as long."""
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             header, *rows = filter(None, csv.reader(file))
-        places = [header.index(column) for column in columns]
-        return np.array([[float(row[place] or "nan") for place in places] for row in rows]).reshape(-1, len(columns))
+        places = [header.index(column) if column in header or column not in optional else None for column in columns]
+        numbers = [[math.nan if place is None else float(row[place] or "nan") for place in places] for row in rows]
+        return np.array(numbers).reshape(-1, len(columns))
     except (ValueError, IndexError, OSError, csv.Error):
         raise Damaged(path, "not the comma-separated numbers that were written") from None
 

@@ -11,7 +11,8 @@ from ..errors import Damaged, UserError
 from . import files, names
 
 METRICS = ["step", "train_loss", "val_loss", "lr", "output_change"]
-DIAGNOSTICS = ["step", "block", "variance", "angular_distance", "grad_norm"]
+LATER_COLUMNS = ["median_variance", "peak_over_median", "loss_rise"]  # Format 1 has none of these.
+DIAGNOSTICS = ["step", "block", "variance", "angular_distance", "grad_norm", *LATER_COLUMNS]
 TABLES = {"metrics.csv": METRICS, "diagnostics.csv": DIAGNOSTICS}
 _LABELS = "ordering.name norm.name seed optim.lr optim.warmup_steps model.init model.depth data.context data.sha256"
 
@@ -105,7 +106,7 @@ def load_tables(run: Run) -> list[Damaged]:
         if name == "diagnostics.csv" and not path.exists():
             continue
         try:
-            table = files.read_numbers(path, columns)
+            table = files.read_numbers(path, columns, LATER_COLUMNS)
             if not len(table) or (name == "metrics.csv" and table[-1, 0] != run.result.steps):
                 raise Damaged(path, "cut short")
             run.tables[name] = table

@@ -12,13 +12,14 @@ from torch.utils.data import DataLoader
 
 from blocks import TransformerStack
 
-from ..diagnostics import BlockMonitor, output_change, quiet_output
+from ..diagnostics import BlockMonitor, loss_rises, output_change, quiet_output
 from .batches import Batches
 from .model import LanguageModel, mean_loss
 from .options import Optim, Trainer
 
 FIRST_UPDATES = (1, 2, 4, 8)
 LOGGED_POINTS, MONITORED_POINTS, EVALUATED_TOKENS = 50, 4, 2048
+MOST_SKIPPED = 12  # Each takes a pass through the whole model.
 
 
 def learning_rate(optim: Optim, step: int, max_steps: int) -> float:
@@ -105,10 +106,20 @@ class Learner(L.LightningModule):
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._monitor:
             self._monitor.stop()
+            if self.history["step"] + 1 == self.options.max_steps:
+                self._add_loss_rises(self._monitor)
             self.history["blocks"] += [{"step": self.history["step"], **row} for row in self._monitor.rows]
             self._monitor = None
         if self.optim.clip:
             torch.nn.utils.clip_grad_norm_(self.parameters(), self.optim.clip, foreach=True)
+
+    def _add_loss_rises(self, monitor: BlockMonitor) -> None:
+        depth = len(monitor.blocks)
+        places = np.linspace(0, depth - 1, min(depth, MOST_SKIPPED)).round().astype(int)
+        windows = next(self.batches.validation(EVALUATED_TOKENS)).to(self.device)
+        rises = loss_rises(self, [monitor.blocks[place] for place in places], lambda: mean_loss(self.model, windows))
+        for place, rise in zip(places, rises, strict=True):
+            monitor.rows[place]["loss_rise"] = rise
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         history, options = self.history, self.options

@@ -1,0 +1,76 @@
+"""Finds the tokens that go into and come out of anybody's block, and passes them around it."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from blocks import SublayerWrapper, TransformerStack
+
+Blocks = TransformerStack | Iterable[nn.Module]
+
+
+def listed(blocks: Blocks) -> list[nn.Module]:
+    blocks = blocks.blocks if isinstance(blocks, TransformerStack) else blocks
+    found = list(blocks) if isinstance(blocks, Iterable) else []
+    if not found or not all(isinstance(block, nn.Module) for block in found):
+        raise TypeError(
+            "Expected a TransformerStack or a sequence of blocks, such as model.transformer.h, "
+            f"got {type(blocks).__name__}."
+        )
+    return found
+
+
+def wrappers_with_designs(block: nn.Module) -> list[Any]:
+    return [module for module in block.modules() if isinstance(module, SublayerWrapper) and module.design is not None]
+
+
+def input_of(block: nn.Module, args: Any, kwargs: Any) -> Tensor:
+    name = next(iter(inspect.signature(block.forward).parameters), None)
+    return first_tensor(args or kwargs.get(name, kwargs))
+
+
+def first_tensor(value: Any) -> Tensor:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, (tuple, list)) and value:
+        return first_tensor(value[0])
+    if not isinstance(value, Tensor):
+        raise TypeError(f"A block must take and return its tokens first, as a tensor, got {type(value).__name__}.")
+    return value
+
+
+def _with_first(result: Any, x: Tensor) -> Any:
+    if isinstance(result, Tensor):
+        return x
+    if isinstance(result, tuple):
+        return result._make([x, *result[1:]]) if hasattr(result, "_make") else (x, *result[1:])
+    result[next(iter(result)) if isinstance(result, Mapping) else 0] = x
+    return result
+
+
+def skip(block: nn.Module, hooks: ExitStack) -> list[bool]:
+    """The block still runs, for the rest of its results. The list will say for each call whether it was skipped."""
+    inputs, skips, wrappers = [], [], wrappers_with_designs(block)
+
+    def before(_: nn.Module, args: Any, kwargs: Any) -> None:
+        inputs.append(input_of(block, args, kwargs).clone())
+
+    def after(_: nn.Module, args: Any, result: Any) -> Any:
+        x = inputs.pop()
+        fits = x.is_nested or x.shape == first_tensor(result).shape
+        skips.append(fits or bool(wrappers))
+        return _with_first(result, x) if fits else result
+
+    def silence(_: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Where a design's state has to change its shape, the sublayers add nothing to it instead."""
+        return args, kwargs | {"gate": torch.zeros(())}
+
+    hooks.enter_context(block.register_forward_pre_hook(before, with_kwargs=True))
+    hooks.enter_context(block.register_forward_hook(after))
+    for wrapper in wrappers:
+        hooks.enter_context(wrapper.register_forward_pre_hook(silence, with_kwargs=True))
+    return skips
