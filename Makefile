@@ -12,7 +12,7 @@ run: .venv/.installed
 test: .venv/.installed
 	$(PYTEST) -m "not slow and not triton and not pretrained and not gpu"
 
-# What `make test` leaves out: processes, compilers, Triton's interpreter and three models from Hugging Face.
+# What `make test` leaves out: processes, compilers, Triton's interpreter and four models from Hugging Face.
 test-more: .venv/.developer
 	$(PYTEST) -m "slow or triton or pretrained"
 

@@ -25,13 +25,17 @@ COMMANDS = [
 ]
 
 
-@pytest.mark.parametrize("page", EXAMPLES)
+def marked(page):
+    return pytest.param(page, marks=[pytest.mark.pretrained] if "from_pretrained" in "".join(EXAMPLES[page]) else [])
+
+
+@pytest.mark.parametrize("page", list(map(marked, EXAMPLES)))
 def test_examples_run(page, tmp_path, monkeypatch):
     shutil.copytree(STORED / "single", tmp_path / "run")
     monkeypatch.chdir(tmp_path)
     names = {}
     exec("\n".join(EXAMPLES[page]), names)
-    assert {"blocks", "load_model"} & set(names)
+    assert {"blocks", "load_model", "BlockMonitor"} & set(names)
 
 
 class Checked(BaseException):
