@@ -31,7 +31,7 @@ def convert(model: Model, *, backend: str | None = None) -> Model:
     """Run the model's LayerNorms and RMSNorms on our kernels, in place, and return it.
 
     Each module stays the same object, and an instance of its class. A model's own class is recognised by what it
-    computes. `backend` also applies to norms that were converted before; without it, new ones get "auto".
+    computes. `backend` also applies to the norms that are ours already; without it, new ones get "auto".
     """
     _check_model("convert", model)
     if backend is not None:
@@ -45,8 +45,8 @@ def convert(model: Model, *, backend: str | None = None) -> Model:
                 taken.append(module)
             except Unlike as reason:
                 left.setdefault((type(module).__name__, str(reason)), []).append(name)
-        if backend is not None and "_backend_name" in vars(module):
-            setattr(module, vars(module)["_backend_name"], backend)
+        if backend is not None and _is_ours(module) and not isinstance(module, DynamicTanh):
+            setattr(module, vars(module).get("_backend_name", "backend"), backend)
     _summarise("convert", [type(module).__name__ for module in taken], left)
     if backend != "reference":
         _warn_if_slower(model, taken)
@@ -56,7 +56,8 @@ def convert(model: Model, *, backend: str | None = None) -> Model:
 def revert(model: Model) -> Model:
     """Undo `convert`, and make our own norms PyTorch's, in place. Those without a counterpart are left and logged."""
     _check_model("revert", model)
-    wrapped = {module.norm_out for module in model.modules() if isinstance(module, SublayerWrapper)}
+    wrappers = [module for module in model.modules() if isinstance(module, SublayerWrapper)]
+    wrapped, stream_dtypes = {own.norm_out for own in wrappers}, {own.stream_dtype for own in wrappers} - {None}
     taken: list[str] = []
     left: Left = {}
     for name, module in model.named_modules():
@@ -65,11 +66,14 @@ def revert(model: Model) -> Model:
         original = PYTORCHS.get(original, original)
         if module in wrapped:  # A wrapper can do the addition itself.
             original = ADDING.get(original, original)
-        if original is not kind:
+        mixes_dtypes = any(stream_dtypes - {parameter.dtype} for parameter in module.parameters(recurse=False))
+        if isinstance(module, LayerNorm) and mixes_dtypes:
+            left.setdefault((kind.__name__, "PyTorch's would refuse the stream's dtype"), []).append(name)
+        elif original is not kind:
             _restore(module, original)
             taken.append(kind.__name__)
-        elif _is_ours(module):
-            left.setdefault((kind.__name__, "PyTorch has no such module"), []).append(name)
+        elif _is_ours(module) or isinstance(module, Design):
+            left.setdefault((kind.__name__, "no class of PyTorch's does exactly the same"), []).append(name)
     _summarise("revert", taken, left)
     return model
 

@@ -5,6 +5,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,7 +20,7 @@ torch.fx.wrap("imitate")
 
 EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
 USUAL_EPS = (1e-5, 1e-6, 1e-8, 1e-12)  # For a class that writes its own into `forward`, as OLMo's does.
-TOLERANCE = 1e-5
+TOLERANCE, HALF_TOLERANCE = 1e-5, 0.05
 
 
 class Unlike(Exception):
@@ -39,8 +40,8 @@ class Formula:
     """The attribute that holds eps, if one does. It is read at every call."""
     first_axis_ranks: tuple[int, ...] = ()
     """The ranks of the inputs that have their features on axis 1. Empty if features go last."""
-    contiguous_results: tuple[bool, ...] = ()
-    """With features on axis 1: for which values of `x.is_contiguous()` the result is contiguous."""
+    layout: str | None = None
+    """Whether the result is `contiguous`, or ordered in memory as the `input` is. The model may call `view` on it."""
     habits: Habits = field(default_factory=dict)
 
     def __call__(self, module: Any, x: Tensor, backend: str) -> Tensor:
@@ -48,10 +49,16 @@ class Formula:
         eps = self.eps if self.eps_name is None else getattr(module, self.eps_name)
         tokens = x.movedim(1, -1) if self.first_axis_ranks else x
         y = imitate(self.habits, self.shape, tokens, weight, bias, eps, self.center, backend, self.gain == "1 + weight")
-        if not self.first_axis_ranks:
-            return y
-        y = y.movedim(-1, 1)
-        return y.contiguous() if x.is_contiguous() in self.contiguous_results else y
+        y = y.movedim(-1, 1) if self.first_axis_ranks else y
+        return y if self.layout is None else _laid_out(y, x, self.layout)
+
+
+@torch.fx.wrap
+def _laid_out(y: Tensor, x: Tensor, layout: str) -> Tensor:
+    if layout == "contiguous" or x.is_nested or x.is_contiguous():
+        return y.contiguous()
+    order = x.dim_order()
+    return y.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
 
 
 def recognise(module: nn.Module) -> Formula:
@@ -61,11 +68,10 @@ def recognise(module: nn.Module) -> Formula:
     with probing():
         for formula in _candidates(module):
             if ranks := twin.ranks_computing(formula):
-                if formula.first_axis_ranks:
-                    formula = twin.with_layout(replace(formula, first_axis_ranks=ranks))
-                twin.check_unchanged()
-                x = twin.tokens(formula, ranks[0], 1.0)
-                return replace(formula, habits=observe(twin.run, x.shape, formula.gain is not None))
+                formula = replace(formula, first_axis_ranks=ranks if formula.first_axis_ranks else ())
+                twin.check_special_cases(formula, ranks[-1])
+                layout, shape = twin.layout(formula, ranks[-1]), twin.tokens(formula, ranks[0], 1.0).shape
+                return replace(formula, layout=layout, habits=observe(twin.run, shape, formula.gain is not None))
     raise Unlike(twin.complaint)
 
 
@@ -77,6 +83,8 @@ def _check_structure(module: Any) -> None:
         raise Unlike("it holds other modules")
     if any(nn.parameter.is_lazy(tensor) or tensor.dtype not in DTYPES for tensor in parameters.values()):
         raise Unlike("its parameters are not floating-point numbers")
+    if any(1 in tensor.shape or not tensor.shape for tensor in parameters.values()):
+        raise Unlike("its parameters are broadcast")
     if len(inspect.signature(module.forward).parameters) != 1:
         raise Unlike("it takes more than one input")
 
@@ -117,10 +125,6 @@ class _Twin:
         attributes = {name: value for name, value in vars(self.module).items() if name != "training"}
         return {name: len(v) if isinstance(v, (list, dict, set)) else id(v) for name, v in attributes.items()}
 
-    def check_unchanged(self) -> None:
-        if self._attributes() != self.attributes:
-            raise Unlike("its forward pass changes its attributes")
-
     def draw(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu")
 
@@ -142,8 +146,7 @@ class _Twin:
         return (2, 3, 4) if all(self._computes(formula, rank) for rank in (2, 3, 4)) else ()
 
     def _computes(self, formula: Formula, rank: int) -> bool:
-        near_eps = (formula.eps or torch.finfo(torch.float32).eps) ** 0.5  # Shows what eps is, and where it sits.
-        for self.module.training, size in (True, near_eps), (False, 1.0), (False, 300.0):
+        for self.module.training, size in (True, _near_eps(formula)), (False, 1.0), (False, 1e6):
             x = self.tokens(formula, rank, size)
             try:
                 theirs = self.run(x)
@@ -153,15 +156,37 @@ class _Twin:
                 found, expected = ((y, *torch.autograd.grad(y, inputs, upstream)) for y in (theirs, ours))
             except Exception:  # Foreign code may raise anything.
                 return False
-            for one, other in zip(found, expected, strict=True):
-                if one.shape != other.shape or not (one - other).abs().max() <= TOLERANCE * other.abs().max():
-                    return False
+            if not all(_agree(one, other, TOLERANCE) for one, other in zip(found, expected, strict=True)):
+                return False
         return True
 
-    def with_layout(self, formula: Formula) -> Formula:
-        """The model may call `view` on the result."""
-        x = self.tokens(formula, formula.first_axis_ranks[0], 1.0)
-        inputs = {True: x, False: x.movedim(1, -1).contiguous().movedim(-1, 1)}
-        return replace(
-            formula, contiguous_results=tuple(key for key, x in inputs.items() if self.run(x).is_contiguous())
-        )
+    def check_special_cases(self, formula: Formula, rank: int) -> None:
+        """For a class that computes the formula on ordinary float32 tokens."""
+        if self._attributes() != self.attributes:
+            raise Unlike("its forward pass changes its attributes")
+        with suppress(RuntimeError, ValueError, AssertionError):  # It may refuse these inputs.
+            x = self.tokens(formula, rank, _near_eps(formula)).bfloat16()
+            if not _agree(self.run(x, torch.bfloat16), formula(self.module, x, "reference"), HALF_TOLERANCE):
+                raise Unlike("it computes something else in half types")
+            if not self.run(self.tokens(formula, rank, math.nan)).isnan().any():
+                raise Unlike("it hides NaN")
+
+    def layout(self, formula: Formula, rank: int) -> str | None:
+        """None if ours is the same as it comes."""
+        x = self.tokens(formula, rank, 1.0)
+        inputs = x, x.transpose(0, 1).contiguous().transpose(0, 1)
+        with suppress(RuntimeError):  # It may take only contiguous tensors.
+            for layout in None, "input", "contiguous":
+                laid_out = replace(formula, layout=layout)
+                if all(self.run(x).stride() == laid_out(self.module, x, "reference").stride() for x in inputs):
+                    return layout
+        return "contiguous" if self.run(x).is_contiguous() else None
+
+
+def _near_eps(formula: Formula) -> float:
+    """Tokens of this size show what eps is, and where it sits."""
+    return (formula.eps or torch.finfo(torch.float32).eps) ** 0.5
+
+
+def _agree(theirs: Tensor, ours: Tensor, tolerance: float) -> bool:
+    return theirs.shape == ours.shape and bool((theirs - ours).abs().max() <= tolerance * ours.abs().max())

@@ -47,7 +47,11 @@ class Initialiser:
 
     @torch.no_grad()
     def __call__(self) -> None:
-        weight, bias = self.parameters["weight"], self.parameters["bias"]
+        weight, bias = self.parameters.get("weight"), self.parameters.get("bias")
+        if bias is not None:
+            bias.zero_()
+        if weight is None:  # Pruning or a parametrization computes it.
+            return
         outputs, inputs = weight.shape[0] // len(self.scales), weight.shape[1]
         std = 0.02 if self.init == "normal" else (2 / (inputs + outputs)) ** 0.5
         if len(set(self.scales)) == 1:
@@ -55,8 +59,6 @@ class Initialiser:
         else:
             for matrix, scale in zip(weight.normal_(std=std).split(outputs), self.scales, strict=True):
                 matrix.mul_(scale)
-        if bias is not None:
-            bias.zero_()
 
 
 class Projection(nn.Linear):

@@ -1,7 +1,7 @@
 """Finds the tokens that go into and come out of anybody's block, and passes them around it."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -25,6 +25,8 @@ def listed(blocks: Blocks) -> list[nn.Module]:
 
 
 def wrappers_with_designs(block: nn.Module) -> list[Any]:
+    if any(isinstance(module, TransformerStack) for module in block.modules()):  # It keeps its state to itself.
+        return []
     return [module for module in block.modules() if isinstance(module, SublayerWrapper) and module.design is not None]
 
 
@@ -52,14 +54,21 @@ def _with_first(result: Any, x: Tensor) -> Any:
     return result
 
 
-def skip(block: nn.Module, hooks: ExitStack) -> list[bool]:
-    """The block still runs, for the rest of its results. The list will say for each call whether it was skipped."""
-    inputs, skips, wrappers = [], [], wrappers_with_designs(block)
+def skip(block: nn.Module, turns: Iterator[bool], hooks: ExitStack) -> list[bool]:
+    """Skips the block in the calls for which `turns` says so. It still runs, for the rest of its results.
+
+    The list will say for each such call whether that was possible.
+    """
+    inputs: list[Tensor] = []
+    skips, wrappers = [], wrappers_with_designs(block)
 
     def before(_: nn.Module, args: Any, kwargs: Any) -> None:
-        inputs.append(input_of(block, args, kwargs).clone())
+        if next(turns):
+            inputs.append(input_of(block, args, kwargs).clone())
 
     def after(_: nn.Module, args: Any, result: Any) -> Any:
+        if not inputs:
+            return result
         x = inputs.pop()
         fits = x.is_nested or x.shape == first_tensor(result).shape
         skips.append(fits or bool(wrappers))
@@ -67,10 +76,10 @@ def skip(block: nn.Module, hooks: ExitStack) -> list[bool]:
 
     def silence(_: nn.Module, args: Any, kwargs: Any) -> Any:
         """Where a design's state has to change its shape, the sublayers add nothing to it instead."""
-        return args, kwargs | {"gate": torch.zeros(())}
+        return (args, kwargs | {"gate": torch.zeros(())}) if inputs else None
 
     hooks.enter_context(block.register_forward_pre_hook(before, with_kwargs=True))
-    hooks.enter_context(block.register_forward_hook(after))
+    hooks.enter_context(block.register_forward_hook(after, prepend=True))  # Ahead of any hook that records the result.
     for wrapper in wrappers:
         hooks.enter_context(wrapper.register_forward_pre_hook(silence, with_kwargs=True))
     return skips

@@ -72,8 +72,8 @@ class BlockMonitor:
             self._inputs[block] = input_of(block, args, kwargs).detach().clone()  # The block may work in place.
 
     def _after(self, places: list[int], turns: Any, block: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
-        output = first_tensor(result)
-        if not ModuleTracker().is_bw:  # Otherwise, checkpointing is repeating the pass.
+        output, repeated = first_tensor(result), ModuleTracker().is_bw  # Checkpointing repeats a pass.
+        if not repeated:
             index, mask = next(turns), self.padding_mask
             if mask is None and isinstance(block, TransformerBlock):
                 mask = args[1] if len(args) > 1 else kwargs.get("padding_mask")
@@ -81,11 +81,13 @@ class BlockMonitor:
             self.rows[index].update(dict.fromkeys(MEASURES, math.nan))
             self.rows[index].update(_measure(block, index, self._inputs.pop(block), output.detach(), mask))
         if output.requires_grad:
-            self._hooks.enter_context(output.register_hook(partial(self._note_gradients, places)))
+            self._hooks.enter_context(output.register_hook(partial(self._note_gradients, places, repeated)))
 
-    def _note_gradients(self, places: list[int], _: Tensor) -> None:
+    def _note_gradients(self, places: list[int], repeated: bool, _: Tensor) -> None:
         """The backward pass has reached the block. What its parameters hold now is from earlier batches."""
         for index in places:
+            if repeated and index in self._earlier_gradients:  # Reentrant checkpointing adds each use on its own.
+                continue
             gradients = (parameter.grad for parameter in self._parameters[index])
             self._earlier_gradients[index] = [None if gradient is None else gradient.clone() for gradient in gradients]
 
@@ -130,10 +132,11 @@ def loss_rises(model: nn.Module, blocks: Blocks, loss: Callable[[], Tensor]) -> 
 
     It is NaN for a block that was not called, or whose output has another shape than its input.
     """
-    whole, rises = float(quiet_output(model, loss)), []
-    for block in listed(blocks):
+    blocks, whole, rises = listed(blocks), float(quiet_output(model, loss)), []
+    for index, block in enumerate(blocks):
+        turns = [place == index for place, other in enumerate(blocks) if other is block]
         with ExitStack() as hooks:
-            skips = skip(block, hooks)
+            skips = skip(block, itertools.cycle(turns), hooks)
             rise = float(quiet_output(model, loss)) - whole
         rises.append(rise if skips and all(skips) else math.nan)
     return rises

@@ -222,11 +222,12 @@ def test_an_attribute_of_the_class_is_not_taken_over():
     assert norm.backend == blocks.revert(norm).backend == "triton"
 
 
-@pytest.mark.parametrize("kind", ["images", "subclass"])
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_features_on_axis_one_keep_their_layout(kind, layout):
-    original, x = KINDS[kind](), tokens().contiguous(memory_format=layout)
-    assert blocks.convert(copy.deepcopy(original))(x).stride() == original(x).stride()
+@pytest.mark.parametrize("axes", [(0, 0), (1, 2), (1, 3)], ids=str)
+def test_the_result_lies_in_memory_as_before(pair, axes):
+    original, converted = pair
+    x = tokens().transpose(*axes).contiguous().transpose(*axes)
+    assert converted(x).stride() == original(x).stride()
+    assert_close(converted(x), original(x))
 
 
 def test_a_class_that_chooses_its_axis_by_rank_still_does():
@@ -247,9 +248,9 @@ def test_a_class_without_a_public_name_is_stored_as_what_it_computes():
 
 def test_tracers_and_the_compiler_follow_a_converted_norm(pair):
     original, converted = (nn.Sequential(norm) for norm in pair)
-    x = tokens()
+    x = tokens().transpose(1, 3)
     torch.compiler.reset()
-    assert_close(torch.compile(converted, fullgraph=True, backend="eager")(x), original(x))
+    assert_close(torch.compile(converted, fullgraph=True, dynamic=True, backend="eager")(x), original(x))
     assert_same(pickle.loads(pickle.dumps(torch.fx.symbolic_trace(converted))), original)
     assert_close(torch.export.export(converted, (x,)).module()(x), original(x))
     assert_close(torch.func.vmap(converted)(x[None])[0], original(x))
@@ -279,6 +280,11 @@ LOOK_ALIKES = {
         lambda m, x: m.weight * (x - x.mean(-1, True)) / (x.var(-1, keepdim=True) + 1e-6).sqrt()
     ),
     "2 + weight": lambda: homemade(lambda m, x: (2 + m.weight) * unit(m, x)),
+    "broadcast": lambda: with_attributes(homemade(Llama.forward), weight=nn.Parameter(torch.ones(1, 1, 8))),
+    "one gain": lambda: with_attributes(homemade(Llama.forward), weight=nn.Parameter(torch.ones(1))),
+    "clamps": lambda: homemade(lambda m, x: Llama.forward(m, x.clamp(-1e4, 1e4))),
+    "half eps": lambda: homemade(lambda m, x: Llama.forward(m, x) if x.dtype == torch.float32 else m.weight * x),
+    "hides NaN": lambda: homemade(lambda m, x: Llama.forward(m, x.nan_to_num())),
     "groups": lambda: with_attributes(homemade(in_groups), weight=None),
     "records": lambda: with_attributes(homemade(recording), seen=[]),
     "buffer": lambda: with_attributes(homemade(Llama.forward), scale=nn.Buffer(torch.ones(8))),
@@ -312,6 +318,7 @@ def test_the_backend_is_checked_and_can_be_changed(pair):
         blocks.convert(converted, backend="quick")
     assert not runs_on_the_kernel(blocks.convert(blocks.convert(converted, backend="reference")), tokens())
     assert runs_on_the_kernel(blocks.convert(converted, backend="fused"), tokens())
+    assert blocks.convert(blocks.LayerNorm(8), backend="reference").backend == "reference"
 
 
 def test_a_device_without_a_kernel_gets_a_warning(monkeypatch):
@@ -332,9 +339,19 @@ def test_revert_makes_our_norms_pytorchs(ordering, norm, caplog):
     assert not caplog.text
 
 
+@pytest.mark.parametrize("ordering", ["pre", "post"])
+def test_revert_keeps_a_float32_stream_working(ordering, caplog):
+    stack = blocks.TransformerStack(8, 2, 1, ordering, dtype=torch.bfloat16, stream_dtype=torch.float32)
+    x = torch.randn(2, 3, 8).bfloat16()
+    assert_close(stack(x), blocks.revert(stack)(x))
+    assert "would refuse the stream's dtype" in caplog.text
+
+
 def test_revert_names_what_has_no_counterpart(caplog):
     model = nn.ModuleDict({"add": blocks.PostNormResidual(8), "gemma": blocks.final_norm(8, "pre", "rms1p")})
+    model.wrapper = blocks.SublayerWrapper(8, "mhc", layer=0, depth=1, sublayer=0)
     blocks.revert(model)
+    assert "alone (first: wrapper.design)" in caplog.text
     assert "left 1 PostNormResidual alone (first: add)" in caplog.text
     assert "left 1 ZeroCenteredNorm alone (first: gemma)" in caplog.text
     assert type(model.add) is blocks.PostNormResidual

@@ -50,9 +50,8 @@ def test_nearly_every_class_runs_on_the_kernel_and_stays_what_it_was(every_norm)
         for dtype in torch.bfloat16, torch.float32:
             dtypes = {dtype_under_cuda_autocast(norm, x.shape, dtype) for norm in (converted, original)}
             assert len(dtypes) == 1, name
-    print(f"{len(every_norm) - len(left)} of {len(every_norm)}; left: {left}")
     assert len(every_norm) == 250
-    assert len(left) <= 0.07 * len(every_norm), left
+    assert len(left) == 5, left
 
 
 TEXT = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}

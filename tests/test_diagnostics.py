@@ -126,6 +126,28 @@ def test_a_block_that_is_used_twice_has_two_rows():
     block, x = TransformerStack(16, 2, 1, "pre").blocks[0], torch.randn(3, 5, 16)
     tied, untied = nn.Sequential(block, block), nn.Sequential(block, copy.deepcopy(block))
     assert_same_rows(measured(tied, lambda: tied(x)), measured(untied, lambda: untied(x)))
+    tied.insert(1, nn.Tanh())
+    without = [nn.Sequential(*tied[:i], *tied[i + 1 :])(x).max().item() - tied(x).max().item() for i in range(3)]
+    assert loss_rises(tied, tied, lambda: tied(x).max()) == pytest.approx(without, abs=1e-5)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_two_passes_into_one_loss_have_one_gradient(reentrant):
+    block, x = nn.Linear(4, 4), torch.randn(3, 4, requires_grad=True)
+    rows = measured([block], lambda: sum(checkpoint(block, x, use_reentrant=reentrant) for _ in "ab").sum().backward())
+    assert rows.grad_norm[0] == pytest.approx(nn.utils.get_total_norm([block.weight.grad, block.bias.grad]).item())
+
+
+def test_the_models_own_hooks_see_a_skip():
+    block, x, seen = nn.Linear(4, 4), torch.randn(3, 4), []
+    block.register_forward_hook(lambda _, args, y: seen.append(y))
+    rises = loss_rises(block, [block], lambda: (block(x), seen[-1].sum())[1])
+    assert rises == pytest.approx([(x.sum() - block(x).sum()).item()], abs=1e-5)
+
+
+def test_a_whole_stack_as_a_block():
+    stack, x = TransformerStack(16, 2, 1, "mhc"), torch.randn(3, 5, 16)
+    assert measured([stack], lambda: stack(x)).variance[0] == pytest.approx(1, abs=1e-3)
 
 
 @pytest.mark.parametrize("ordering", ["post", "pre", "hc", "mhc", "attnres"])

@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import DESIGNS, disturb, randomize
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import blocks
@@ -24,6 +25,8 @@ def test_torchscript():
         torch.jit.script(model)
     expected = model(x)
     assert_close(torch.jit.script(blocks.revert(model))(x), expected)
+    stack = blocks.TransformerStack(8, 2, 1)
+    assert_close(torch.jit.trace(stack, torch.randn(1, 3, 8))(x[None]), stack(x[None]))
 
 
 def test_eager_quantization():
@@ -55,6 +58,9 @@ def test_a_copys_linear_maps_reset_themselves_and_not_the_originals():
     assert torch.equal(original.weight, before)
     assert not torch.equal(twin.weight.float(), before)
     assert twin.weight.std().item() == pytest.approx(before.std().item(), rel=0.03)
+    prune.identity(twin, "weight").bias.detach().fill_(1)
+    twin.reset_parameters()
+    assert not twin.bias.any()
 
 
 @pytest.mark.slow
@@ -93,7 +99,7 @@ def test_opacus(ordering, mode):
 def test_from_pretrained_with_modules_of_ours_added(ordering, tmp_path, monkeypatch):
     import transformers
 
-    class Extended(transformers.BertModel):
+    class Extended(transformers.BertForMaskedLM):
         def __init__(self, config):
             super().__init__(config)
             self.add_norm, self.stack = blocks.PostNormResidual(8), blocks.TransformerStack(8, 2, 1, ordering)
@@ -106,10 +112,11 @@ def test_from_pretrained_with_modules_of_ours_added(ordering, tmp_path, monkeypa
     assert (model.add_norm.weight == UNSET).all()
 
     for key in info["missing_keys"]:
-        model.get_submodule(key.rpartition(".")[0]).reset_parameters()
+        if key.startswith(("add_norm.", "stack.")):
+            model.get_submodule(key.rpartition(".")[0]).reset_parameters()
     assert_close(model.add_norm.state_dict(), blocks.PostNormResidual(8).state_dict())
     assert not any((parameter == UNSET).any() for parameter in model.parameters())
-    assert_close(model.encoder.state_dict(), stored.encoder.state_dict())
+    assert_close(model.bert.embeddings.state_dict(), stored.embeddings.state_dict())
 
 
 @pytest.mark.slow
