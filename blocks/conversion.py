@@ -114,15 +114,16 @@ def _take(module: Any) -> None:
     original: Any = type(module)
     if "forward" in vars(module):
         raise Unlike("its forward method has been replaced")
-    backend_name = "_addnorm_backend" if hasattr(module, "backend") else "backend"
-    added: dict[str, Any] = {backend_name: "auto", "_backend_name": backend_name}
+    added: dict[str, Any]
     if original in OURS:
         if not is_usable_eps(module, "eps"):
             raise Unlike("it has no positive eps")
         kind = OURS[original]
-        added.update(backend="auto", _backend_name="backend", _habits=_pytorchs_habits(original))
+        added = {"backend": "auto", "_habits": _pytorchs_habits(original)}
     else:
-        formula = added["_formula"] = recognise(module)
+        formula = recognise(module)
+        backend_name = "_addnorm_backend" if hasattr(module, "backend") else "backend"
+        added = {backend_name: "auto", "_backend_name": backend_name, "_formula": formula}
         # Nothing else gains a base: initialisers fill an nn norm's weight with ones, and trainers do not decay it.
         is_plain = formula.gain == "weight" and not (formula.center or formula.bias or formula.first_axis_ranks)
         is_rms_norm = is_plain and formula.eps_name is not None and not isinstance(module, nn.LayerNorm)

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .checks import not_a_tensor
+from .checks import DTYPES, not_a_tensor
 
-FLOATS = torch.float32, torch.float64, torch.bfloat16, torch.float16
 Habits = dict[tuple[torch.dtype, torch.dtype | None, torch.dtype | None], tuple[torch.dtype, bool]]
 """From the dtypes of the input, the weight and a GPU's autocast, to the result's dtype and whether the backward pass
 needs the input itself. A missing entry means the input's dtype, and yes."""
@@ -45,8 +44,8 @@ def _autocast_dtype(x: Tensor) -> torch.dtype | None:
 def observe(run: Callable[[Tensor, torch.dtype], Tensor], shape: tuple[int, ...], has_weight: bool) -> Habits:
     """`run(x, dtype)` calls the class with parameters of that dtype. A mix that it refuses gets no entry."""
     habits: Habits = {}
-    weights = FLOATS if has_weight else (None,)
-    for dtype, weight, autocast in itertools.product(FLOATS, weights, (None, torch.bfloat16, torch.float16)):
+    weights = DTYPES if has_weight else (None,)
+    for dtype, weight, autocast in itertools.product(DTYPES, weights, (None, torch.bfloat16, torch.float16)):
         x = torch.ones(shape, dtype=dtype, device="cpu", requires_grad=True)
         with suppress(Exception), _as_on_a_gpu(autocast), _saved_storages() as saved:
             habit = run(x, weight or dtype).dtype, x.untyped_storage().data_ptr() in saved

@@ -31,8 +31,10 @@ def wrappers_with_designs(block: nn.Module) -> list[Any]:
 
 
 def input_of(block: nn.Module, args: Any, kwargs: Any) -> Tensor:
+    if args:
+        return first_tensor(args)
     name = next(iter(inspect.signature(block.forward).parameters), None)
-    return first_tensor(args or kwargs.get(name, kwargs))
+    return first_tensor(kwargs.get(name, kwargs))
 
 
 def first_tensor(value: Any) -> Tensor:

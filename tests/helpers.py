@@ -11,7 +11,6 @@ from unittest.mock import patch
 import pytest
 import torch
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import blocks
 
@@ -112,19 +111,12 @@ def with_gradients(output, tensors):
 
 
 def runs_on_the_kernel(module, x):
-    called = []
-
-    class Watching(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            called.append(function.name())
-            return function(*args, **kwargs or {})
-
-    with Watching():
+    with kernel_calls() as calls:
         module(x)
-    return "addnorm::norm" in called
+    return "forward" in calls
 
 
-def dtype_under_cuda_autocast(module, shape, dtype, autocast=torch.bfloat16):
+def dtype_under_cuda_autocast(module, shape, dtype):
     """Fake tensors go through PyTorch's real rules for CUDA, without a GPU."""
     from torch._subclasses import FakeTensorMode
 
@@ -133,7 +125,7 @@ def dtype_under_cuda_autocast(module, shape, dtype, autocast=torch.bfloat16):
         parameters = {name: torch.empty(p.shape, dtype=p.dtype, device="cuda") for name, p in module.named_parameters()}
         x, usual = torch.empty(shape, dtype=dtype, device="cuda"), torch.get_autocast_dtype("cuda")
         torch.set_autocast_enabled("cuda", True)
-        torch.set_autocast_dtype("cuda", autocast)
+        torch.set_autocast_dtype("cuda", torch.bfloat16)
         try:
             return torch.func.functional_call(module, parameters, x).dtype
         finally:
