@@ -106,13 +106,8 @@ class SublayerWrapper(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        for name in (
-            "design",
-            "dim",
-            "drop_path",
-            "layer_scale",
-            "stream_dtype",
-        ):  # For pickles from before these existed.
+        # For pickles from before these existed.
+        for name in "design", "dim", "drop_path", "layer_scale", "stream_dtype":
             if not hasattr(self, name):
                 setattr(self, name, None)
 

@@ -5,8 +5,9 @@ import sys
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function_unary
 
-from .private import is_in_forward_mode, is_in_transform
+from .private import is_in_forward_mode, is_in_transform, is_intercepted
 
 PLAIN = frozenset({Tensor, nn.Parameter, type(None)})
 TRACED = "operations are being traced or exported"
@@ -20,15 +21,17 @@ def obstacle(x: Tensor, *others: Tensor | None) -> str | None:
         return "a torch.func transform is active"
     if is_in_forward_mode():
         return "forward-mode differentiation is active"
-    if torch.jit.is_tracing() or _is_making_a_graph():
+    if torch.jit.is_tracing() or _is_making_a_graph(x):
         return TRACED
-    if any(type(tensor) not in PLAIN for tensor in (x, *others)):
+    if not PLAIN.issuperset(map(type, (x, *others))):
         return "a tensor is of a subclass"
-    if x.device.type in ("xla", "lazy"):
+    if not x.is_cpu and x.device.type in ("xla", "lazy"):
         return "the device compiles its own graphs"
     return None
 
 
-def _is_making_a_graph() -> bool:
+def _is_making_a_graph(x: Tensor) -> bool:
+    if not (is_intercepted() or has_torch_function_unary(x)):  # A tracer is a mode, and this is far quicker to ask.
+        return False
     tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")  # Slow to import, and idle until someone has.
     return tracer is not None and tracer.get_proxy_mode() is not None

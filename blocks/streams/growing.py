@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..checks import check_memory
 from ..kernels.obstacles import obstacle
-from ..kernels.private import unwatched
+from ..kernels.private import call_backward_directly, unwatched
 
 
 def append(rows: Tensor, row: Tensor, most_rows: int) -> Tensor:
@@ -48,6 +48,6 @@ def _mark(rows: Tensor) -> tuple[Any, ...]:
     return rows.shape, rows.stride(), rows.storage_offset(), rows.dtype, torch.is_inference_mode_enabled()
 
 
-_record = super(
-    torch.autograd.Function, _Append
-).apply  # Without its preparations for torch.func, which is an obstacle.
+# Without its preparations for torch.func, which is an obstacle.
+_record = super(torch.autograd.Function, _Append).apply
+call_backward_directly(_Append)

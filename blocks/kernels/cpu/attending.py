@@ -28,7 +28,7 @@ class Scratch(NamedTuple):
 
 
 def scratch_size(entries: int, width: int) -> int:
-    return BLOCK * (4 * entries + 3 * BLOCK + padded(width))
+    return BLOCK * (4 * entries + 3 * BLOCK) + padded(width)
 
 
 @inline
@@ -91,8 +91,12 @@ def weigh(args: Any, scratch: Scratch, tokens: int, block: Any, query: Any, grad
 
 
 @inline
-def add_source(at: Any, sums: Any, source: Any, weight: float) -> None:
-    sums[in_lane_order(at)] = fma(source[at], weight, sums[in_lane_order(at)])
+def add_sources(at: Any, read: Any, token: Any, weights: Any, args: Any) -> None:
+    value = token[at] * weights[0]
+    for row in range(1, args.entries):
+        if is_source(row, args):
+            value = fma(after(token, row * args.tokens * args.width)[at], weights[row * BLOCK], value)
+    read[at] = value
 
 
 @inline
@@ -109,7 +113,7 @@ def write_gradient(at: Any, grad: Any, inputs: Any, factors: Any, sums: Any, ahe
     sums[in_lane_order(at)] = fma(value, along_query, sums[in_lane_order(at)])
 
 
-add_token, store_token, write_token = each_column(add_source), each_column(store_sums), each_column(write_gradient)
+add_token, store_token, write_token = each_column(add_sources), each_column(store_sums), each_column(write_gradient)
 
 
 def attend(token: str, number: str) -> Kernel:
@@ -122,16 +126,9 @@ def attend(token: str, number: str) -> Kernel:
         for first in range(begin * BLOCK, end * BLOCK, BLOCK):
             tokens, block = min(BLOCK, args.tokens - first), tokens_at(token, args.rows, first * width)
             weigh(args, scratch, tokens, block, query, no_gradient, (after(block, BLOCK * width), no_gradient))
-            clear(scratch.sums, tokens * padded(width))
-            for row in range(args.entries):
-                if is_source(row, args):
-                    for lane in range(tokens):
-                        source = after(block, (row * args.tokens + lane) * width)
-                        sums = after(scratch.sums, lane * padded(width))
-                        add_token(block, 0, width, (sums, source, scratch.weights[row * BLOCK + lane]))
             for lane in range(tokens):
                 read = tokens_at(token, args.read, (first + lane) * width)
-                store_token(block, 0, width, (read, after(scratch.sums, lane * padded(width))))
+                add_token(block, 0, width, (read, after(block, lane * width), after(scratch.weights, lane), args))
 
     return kernel
 
@@ -149,7 +146,7 @@ def attend_backward(token: str, number: str) -> Kernel:
             weigh(args, scratch, tokens, block, query, grad_read, (carried, grad_rows))
             through_softmax(weights, grad, args.entries)
             clear(sums, width)
-            for row in range(args.entries):
+            for row in range(args.entries - 1, -1, -1):  # The rows measured last are still in the nearest cache.
                 at = lanes(row)
                 along_query = grad[at] = grad[at] * rstds[at]
                 scores[at] = along_query * scores[at] * rstds[at] * (-1 / width)  # Along the source, through its rms.

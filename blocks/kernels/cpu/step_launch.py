@@ -21,6 +21,7 @@ from .rows import MOST_LANES
 from .tokens import BLOCK, Arguments
 
 GRAIN = 16384  # Fewer numbers than this are not worth waking a thread for.
+CPU = torch.device("cpu")
 KERNELS: dict[str, tuple[Any, ...]] = {
     "hc_read": (mixing.read, "hc"),
     "hc_read_backward": (mixing.read_backward, "hc"),
@@ -92,7 +93,7 @@ def _plan(name: str, forms: tuple[Form, ...], options: tuple[Any, ...]) -> Plan:
 def run(name: str, inputs: tuple[Tensor, ...], options: tuple[Any, ...]) -> list[Tensor]:
     """The operator's results, followed by its scratch."""
     plan = _plan(name, tuple([(tensor.shape, tensor.dtype) for tensor in inputs]), options)
-    allocated = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in plan.allocated]
+    allocated = [torch.empty(size=shape, dtype=dtype, device=CPU) for shape, dtype in plan.allocated]
     for tensor in allocated:
         if tensor.nbytes >= HUGE:
             advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
