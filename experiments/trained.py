@@ -21,6 +21,8 @@ def load_model(folder: str | os.PathLike[str], config_dir: str | None = None) ->
     Code of the user's that the run names is imported and run, from `config_dir` or else the run's own --config-dir.
     """
     folder = Path(folder)
+    if not folder.is_dir():
+        raise FileNotFoundError(f"{folder} is not a folder. Give the run's folder, which holds its result.json.")
     result = runs.read_result(folder)
     if result is None or result.status == "failed":
         raise FileNotFoundError(f"{folder} holds no finished training run. In a sweep, runs.csv names each folder.")

@@ -40,6 +40,18 @@ CASE = {
 }
 
 
+@pytest.mark.parametrize(
+    "losses, best",
+    [
+        ({1: [2.30], 2: [2.28, 2.33, 2.32], 3: [2.5]}, 2),  # More seeds at the winner of a scan on one.
+        ({1: [2.27], 2: [2.28, 2.23, 2.22]}, 1),
+        ({1: [2.0, None, None], 2: [2.1, 2.1, 2.1], 3: [2.2]}, 2),
+    ],
+)
+def test_rates_meet_on_the_seeds_that_they_share(losses, best):
+    assert list(summarize(runs({("base", rate): own for rate, own in losses.items()}), "base").lr) == [best]
+
+
 def test_a_case_worked_by_hand():
     summary = summarize(runs(CASE).sample(frac=1, random_state=0), "base").set_index("variant")
     base, good, noisy, shaky = (summary.loc[name] for name in ("base", "good", "noisy", "shaky"))

@@ -1,5 +1,6 @@
 """A user's own architecture, arguments and logger, and the models that they trained."""
 
+import re
 import shutil
 import struct
 import sys
@@ -20,6 +21,7 @@ class Model(nn.Module):
     def __init__(self, vocabulary_size, context, dim, depth, ordering, norm, fault):
         super().__init__()
         self.fault, self.embed, self.head = fault, nn.Embedding(vocabulary_size, dim), nn.Linear(dim, vocabulary_size)
+        ordering = "post" if fault == "forgetful" else ordering
         self.stack = blocks.TransformerStack(dim, 2, depth, ordering, norm, causal=fault != "attention", dropout=0.1)
         self.over_time = nn.BatchNorm1d(dim) if fault == "batch norm" else nn.Identity()
         nn.init.zeros_(self.head.weight)
@@ -99,6 +101,8 @@ def test_a_run_without_its_final_checkpoint_says_so(addnorm, tmp_path):
         load_model(next(tmp_path.glob("sweep/post*")))
     with pytest.raises(FileNotFoundError, match="no finished training run"):
         load_model(next(STORED.glob("sweep/*/last.ckpt")).parent)
+    with pytest.raises(FileNotFoundError, match="is not a folder"):
+        load_model(STORED / "single/last.ckpt")
 
 
 @pytest.mark.parametrize(
@@ -111,7 +115,7 @@ def test_a_run_without_its_final_checkpoint_says_so(addnorm, tmp_path):
         (["architecture.fault=no,attention"], "can see later tokens"),
         (["architecture.fault=tuple"], "tensor of logits, got tuple"),
         (["architecture.fault=narrow"], "logits of shape"),
-        (["model.dim=15"], "models.py, line 9)"),
+        (["model.dim=15"], "models.py, line 10)"),
         (["+architecture.width=3"], "unexpected keyword argument 'width'"),
         (["+architecture.dim=3"], "sets dim"),
     ],
@@ -124,6 +128,24 @@ def test_a_faulty_model_is_caught_before_training(addnorm, mine, tmp_path, optio
 def test_a_causal_model_with_our_stack_passes_and_is_measured(addnorm, mine):
     addnorm(*mine, *SINGLE, "architecture=own").succeeded()
     assert set(pd.read_csv("run/diagnostics.csv").block) == {0, 1}
+
+
+def test_an_ordering_or_a_key_that_has_no_effect_is_named(addnorm, mine):
+    sweep = [
+        *mine,
+        *HERE,
+        "architecture=own",
+        "seed=0,1",
+        "trainer.max_steps=60",
+        "optim.lr=2e-2",
+        "data.path=book.txt",
+    ]
+    output = addnorm(*sweep, "ordering=pre,post", "architecture.fault=forgetful").succeeded()
+    assert "had no effect: post/layer = pre/layer." in output
+    assert "post/layer has the very same loss as pre/layer on every seed" in output
+    assert "very same" not in addnorm(*sweep, "ordering=pre,post", "out=heeded").succeeded()
+    output = addnorm(*sweep, "model.ff_dim=8,16", "out=unused").succeeded()
+    assert re.search("had no effect: .*ff_dim=16.* = .*ff_dim=8", output)
 
 
 def test_a_users_own_group_called_architecture_still_works(addnorm, mine, tmp_path):

@@ -16,8 +16,16 @@ def test_an_older_sweep_is_set_beside_the_counts(addnorm, lab):
     losses = pd.read_csv("sweep/yardsticks.csv").set_index("name").loss
     assert losses["frequencies"] == pytest.approx(pd.read_csv("sweep/runs.csv").frequency_loss[0])
     assert f"pre/layer (2.283) against pairs ({losses['pairs']:.3f}) and triples" in output
+    assert (lab / "sweep/blocks_1.svg").exists()
+    assert "skipping" not in (lab / "sweep/report.html").read_text()  # Format 1 did not measure that.
     (lab / "book.txt").unlink()
     assert "could not be counted" in addnorm("experiment=report", "out=sweep").succeeded()
+
+
+@pytest.mark.figures
+def test_the_loss_without_a_block_is_explained(addnorm, tmp_path):
+    addnorm(*HERE, "seed=0,1").succeeded()
+    assert "skipping" in (tmp_path / "sweep/report.html").read_text()
 
 
 @pytest.mark.figures

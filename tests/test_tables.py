@@ -40,8 +40,37 @@ def test_each_variant_is_taken_at_its_best_rate(addnorm):
     pd.concat([TABLE.assign(lr=0.001), high]).assign(note="x").to_csv("my runs (1).csv", index=False)
     output = addnorm(*REPORT, "report.baseline=pre").succeeded()
     assert list(pd.read_csv("stats/summary.csv").sort_values("variant").lr) == [0.01, 0.01, 0.001]
-    assert "1 of 24 runs have no finite loss" in output
+    assert "1 of 24 runs have no finite loss (line 14)" in output
     assert "pooled: note." in output
+
+
+def answer_for(addnorm, losses, *options):
+    rows = [(name, seed, loss) for name in losses for seed, loss in enumerate(losses[name])]
+    pd.DataFrame(rows, columns=TABLE.columns).to_csv("my runs (1).csv", index=False)
+    return addnorm(*REPORT, *options).succeeded()
+
+
+def test_seeds_that_only_one_variant_has(addnorm):
+    losses = {"pre": [2.3, 2.31, 2.32, 2.0, 2.0], "mine": [2.25, 2.261, 2.269]}
+    output = answer_for(addnorm, losses)
+    assert "pre has the lowest mean loss" in output and "mine is better than pre by 0.050" in output
+    assert "only the seeds shared with the baseline (mine 3)" in output
+    assert "shared" not in answer_for(addnorm, {name: own[:3] for name, own in losses.items()})
+
+
+def test_small_losses(addnorm):
+    losses = {"pre": [0.00230, 0.00231, 0.00232], "mine": [0.00210, 0.002111, 0.002119]}
+    assert "A margin of 0.02 is wide beside a loss of 0.0021" in answer_for(addnorm, losses)
+    output = answer_for(addnorm, losses, "report.margin=1e-4")
+    assert "mine is better than pre by 0.00020 nats" in output and "is wide" not in output
+
+
+def test_the_baseline_is_pre_in_any_case_or_else_named(tmp_path):
+    clean = TABLE.to_csv(index=False)
+    study = read(tmp_path, clean.replace("pre", "Pre"))
+    assert (study.baseline, study.notes) == ("Pre", [])
+    (note,) = read(tmp_path, clean.replace("pre", "usual")).notes
+    assert note.startswith("The baseline is =odd<b>")
 
 
 def test_names_that_split_a_variant(tmp_path):

@@ -53,9 +53,10 @@ def test_an_alphabet_beyond_one_byte(tmp_path):
         (b"a" * 500, "one distinct character"),
         ("café ".encode("cp1252") * 50, "not UTF-8"),
         (SAMPLE.encode("utf-16"), "not UTF-8"),
+        (bytes([7, 0, 9, 0]) * 50, "ends in .npy or .bin"),
         ("plain text ".encode("utf-16-le") * 50, "not UTF-8"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_file_is_named(tmp_path, content, message):
     if content is not None:

@@ -112,7 +112,7 @@ def test_a_sweep_on_ids_with_held_out_files(addnorm, tmp_path):
     for name, part in {"train.bin": IDS[:2000] % 200, "val.bin": IDS[2000:], "leak.bin": IDS[:500] % 200}.items():
         part.astype("<u2").tofile(name)
     options = ["data.path=train.bin", "data.val_path=val.bin,leak.bin", "trainer.keep_checkpoints=true"]
-    assert "About 100% of the held-out part" in addnorm(*HERE, *options).succeeded()
+    assert "About 100% of the held-out part of train.bin with leak.bin repeats" in addnorm(*HERE, *options).succeeded()
     runs = pd.read_csv("sweep/runs.csv")
     assert [label.partition("@")[0] for label in runs.held_out] == ["leak.bin", "val.bin"]
     model, alphabet = load_model(f"sweep/{runs.run[1]}")

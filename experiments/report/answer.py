@@ -1,10 +1,12 @@
 """One setting's answer, in plain sentences."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 
+from ..display import some
 from .statistics import MOST_SEEDS
 
 YARDSTICKS = {
@@ -15,20 +17,26 @@ YARDSTICKS = {
 }
 
 
+def decimals(margin: float) -> int:
+    """Enough to show a tenth of the margin."""
+    return max(3, 1 - math.floor(math.log10(margin)))
+
+
 def verdicts(rows: list[Any], yardsticks: dict[str, float], margin: float) -> list[str]:
     """`rows` are the setting's rows of the summary, best first."""
-    sentences = []
+    sentences, places = [], decimals(margin)
     if any(row.learned for row in rows):
-        sentences.append(f"{rows[0].variant} has the lowest mean loss, {rows[0].loss:.3f}.")
+        sentences.append(f"{rows[0].variant} has the lowest mean loss, {rows[0].loss:.{places}f}.")
         for row in rows[1:]:
             if row.variant == row.baseline and row.learned:
-                sentences[0] += f" The baseline, {row.variant}, has {row.loss:.3f}."
+                sentences[0] += f" The baseline, {row.variant}, has {row.loss:.{places}f}."
     elif any(pd.notna(row.loss) for row in rows):
         sentences.append("No variant learned.")
     for conclusion in "better", "worse", "equal", "undecided", "failed", "untested":
         sentences += [_verdict(row, margin) for row in rows if row.conclusion == conclusion]
-    if detectable := [row.detectable for row in rows if pd.notna(row.p)]:
-        sentences.append(_scope(rows, detectable))
+    if detectable := [row.detectable for row in rows if pd.notna(row.p) and not row.low == row.high == 0]:
+        sentences.append(_scope(rows, detectable, places))
+    sentences += _unshared_seeds(rows)
     if known := [f"{title} {yardsticks[name]:.3f}" for name, title in YARDSTICKS.items() if name in yardsticks]:
         sentences.append(f"Yardsticks: {', '.join(known)}.")
     return sentences
@@ -59,7 +67,10 @@ def _verdict(row: Any, margin: float) -> str:
         return f"{row.variant} is untested: {row.errors} of {row.runs} runs ended in an error."
     if row.conclusion == "untested":
         return f"{row.variant} is {row.verdict}."
-    gap = f"{row.difference:+.3f}, interval {row.low:+.3f} to {row.high:+.3f}"
+    if row.low == row.high == 0:
+        return f"{row.variant} has the very same loss as {row.baseline} on every seed. Are they the same model?"
+    places = decimals(margin)
+    gap = f"{row.difference:+.{places}f}, interval {row.low:+.{places}f} to {row.high:+.{places}f}"
     if row.conclusion == "equal":
         though = f", though measurably {row.verdict}" if row.low > 0 or row.high < 0 else ""
         return f"{row.variant} equals {row.baseline} within {margin:g}{though} ({gap})."
@@ -69,12 +80,21 @@ def _verdict(row: Any, margin: float) -> str:
             gap += f"; Holm's keener test calls it {row.verdict}"
         return f"{row.variant} against {row.baseline} is undecided ({gap}). {seeds} seeds would settle it."
     low, high = (row.low, row.high) if row.conclusion == "worse" else (-row.high, -row.low)
-    amount = f"{abs(row.difference):.3f} nats (interval {low:.3f} to {high:.3f})"
+    amount = f"{abs(row.difference):.{places}f} nats (interval {low:.{places}f} to {high:.{places}f})"
     return f"{row.variant} is {row.conclusion} than {row.baseline} by {amount}."
 
 
-def _scope(rows: list[Any], detectable: list[float]) -> str:
-    least, most = f"{min(detectable):.3f}", f"{max(detectable):.3f}"
+def _unshared_seeds(rows: list[Any]) -> Iterator[str]:
+    """There a difference need not be that of the two mean losses, nor even have its sign."""
+    scored = {row.variant: row.runs - row.errors for row in rows}
+    uneven = [row for row in rows if pd.notna(row.p) and row.pairs < max(scored[row.variant], scored[row.baseline])]
+    if uneven:
+        counts = some([f"{row.variant} {row.pairs:.0f}" for row in uneven], shown=8)
+        yield f"A difference counts only the seeds shared with the baseline ({counts}), but a mean loss counts all."
+
+
+def _scope(rows: list[Any], detectable: list[float], places: int) -> str:
+    least, most = f"{min(detectable):.{places}f}", f"{max(detectable):.{places}f}"
     reach = f"The smallest difference that could be detected is {least if least == most else f'{least} to {most}'}."
     if not any(row.lr for row in rows):
         return reach

@@ -24,11 +24,13 @@ class Flip(NamedTuple):
     second: str
 
 
-def cautions(study: Study, summary: pd.DataFrame, yardsticks: Yardsticks) -> list[str]:
+def cautions(study: Study, summary: pd.DataFrame, yardsticks: Yardsticks, margin: float) -> list[str]:
     return [
         *study.notes,
         *_about_the_runs(study),
         *_about_the_data(study),
+        *_about_twins(study.compared, summary),
+        *_about_the_margin(summary, margin),
         *_about_the_yardsticks(summary, yardsticks),
         *(about_the_rates(summary) if study.has_rates else []),
         *flips(study.compared, summary),
@@ -59,6 +61,26 @@ def _about_the_data(study: Study) -> Iterator[str]:
     yield from texts.cautions({names[key]: facts.repeated_share for key, facts in study.texts.items() if facts})
     if gone := sorted({names[key] for key, facts in study.texts.items() if not facts}):
         yield f"The data could not be counted or checked for repeats, because it has moved or changed: {some(gone)}."
+
+
+def _about_twins(runs: pd.DataFrame, summary: pd.DataFrame) -> Iterator[str]:
+    """An ordering that a model ignores, or a swept key that never reaches it, leaves every loss as it was."""
+    learned = summary.loc[summary.learned == summary.runs, ["setting", "variant", "lr"]]
+    if learned.empty:
+        return
+    tested = statistics.tested_runs(runs).merge(learned).sort_values("seed")
+    by_losses: dict[tuple[float, ...], list[str]] = {}
+    for (setting, variant), losses in tested.groupby(["setting", "variant"]).val_loss:
+        where = f" with {setting}" if summary.setting.nunique() > 1 else ""
+        by_losses.setdefault(tuple(losses), []).append(variant + where)
+    if twins := [f"{first} = {other}" for first, *others in by_losses.values() for other in others]:
+        yield f"These have the very same losses, so what tells them apart had no effect: {some(twins, '; ', shown=2)}."
+
+
+def _about_the_margin(summary: pd.DataFrame, margin: float) -> Iterator[str]:
+    lowest = summary.loss[summary.conclusion == "equal"].abs().min()
+    if margin > lowest / 10:
+        yield f'A margin of {margin:g} is wide beside a loss of {lowest:.2g}, so "equal" is weak. Set report.margin.'
 
 
 def _about_the_yardsticks(summary: pd.DataFrame, yardsticks: Yardsticks) -> Iterator[str]:

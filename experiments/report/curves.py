@@ -60,6 +60,10 @@ def blocks(runs: pd.DataFrame, styles: Styles) -> Figure | None:
     return figure
 
 
+def has_loss_rises(runs: pd.DataFrame) -> bool:
+    return any(table.loss_rise.notna().any() for table in _tables(runs, "diagnostics.csv").values())
+
+
 def _tables(runs: pd.DataFrame, name: str) -> dict[str, pd.DataFrame]:
     """For each variant, the rows of one file from all its runs."""
     found = {}

@@ -28,7 +28,7 @@ def read(path: Path, name: str, baseline: str | None) -> Study:
         raise UserError(f"{name} cannot be read: {error.strerror}.") from None
     separator, header, lines = _rows(text, name)
 
-    rows = []
+    rows: list[dict[str, Any]] = []
     first_lines: dict[tuple[Any, ...], int] = {}
     for line, cells in lines:
         try:
@@ -41,7 +41,7 @@ def read(path: Path, name: str, baseline: str | None) -> Study:
                 f"{name}, lines {first} and {line}: {row['variant']} has seed {row['seed']} twice at one rate. "
                 "Keep one final loss for each run, and give different settings different variant names."
             )
-        rows.append(row)
+        rows.append(row | {"line": line})
     if not any(row["status"] == "learned" for row in rows):
         raise UserError(f"{name} holds no run with a finite val_loss.")
 
@@ -52,9 +52,16 @@ def read(path: Path, name: str, baseline: str | None) -> Study:
         notes.append(f"These columns are ignored, so runs that differ in them are pooled: {some(ignored)}.")
     if lone := list(runs.variant.drop_duplicates(keep=False)):
         notes.append(f"These variants have one run. Is it a misspelt name or a row of totals? {some(lone)}.")
-    if count := runs.val_loss.isna().sum():
-        notes.append(f"{count} of {len(runs)} runs have no finite loss. Each scores 1 above the table's worst.")
-    return Study(runs, variants[choose_baseline(baseline, list(variants))], notes=notes, elsewhere=True)
+    if diverged := [f"line {row['line']}" for row in rows if row["status"] == "diverged"]:
+        notes.append(
+            f"{len(diverged)} of {len(runs)} runs have no finite loss ({some(diverged)}). Each counts as diverged, and "
+            "scores 1 above the table's worst. Delete the row of a run that is only unfinished."
+        )
+    named_pre = [own for own in variants.values() if own.lower() == "pre"]
+    chosen = choose_baseline(baseline or max(named_pre, default=None), list(variants))
+    if not baseline and chosen.ordering.lower() != "pre":
+        notes.append(f"The baseline is {variants[chosen]}, which sorts first. report.baseline= chooses another.")
+    return Study(runs, variants[chosen], notes=notes, elsewhere=True)
 
 
 def _rows(text: str, name: str) -> tuple[str, list[str], list[tuple[int, list[str]]]]:

@@ -38,7 +38,7 @@ def publish(study: Study, out: Path, margin: float | None) -> None:
         files.write_csv(out / "yardsticks.csv", yardsticks.as_table(measured))
 
     parts = sections.for_each_setting(study, table, measured, margin)
-    notes = cautions(study, table, measured)
+    notes = cautions(study, table, measured, margin)
     commands = [] if study.elsewhere else confirmation.commands(out, study.compared, table)
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     page = environment.get_template("page.html.jinja").render(
@@ -50,6 +50,7 @@ def publish(study: Study, out: Path, margin: float | None) -> None:
         margin=margin,
         comparisons=table.p.count(),
         images=images,
+        has_loss_rises=curves.has_loss_rises(study.compared),
         most_panels=_panels(study),
         confirmation=commands,
         colours={variant: to_hex(style["color"]) for variant, style in styles.items()},

@@ -36,10 +36,10 @@ class Section:
 
 
 def for_each_setting(study: Study, summary: pd.DataFrame, yardsticks: Yardsticks, margin: float) -> list[Section]:
-    runs, summary_rows = study.compared, list(summary.itertuples())
+    runs, summary_rows, places = study.compared, list(summary.itertuples()), answer.decimals(margin)
     grids: dict[str, dict[str, dict[float, str]]] = {setting: {} for setting in runs.setting}
     for cell in statistics.cells(statistics.searched_runs(runs)).itertuples():
-        text = f"{_number(cell.loss)} ({cell.learned} of {cell.runs})"
+        text = f"{_number(cell.loss, places)} ({cell.learned} of {cell.runs})"
         grids[cell.setting].setdefault(cell.variant, {})[cell.lr] = text
     tested = set(zip(summary.setting, summary.variant, strict=True))
     waiting = runs[[names not in tested for names in zip(runs.setting, runs.variant, strict=True)]]
@@ -51,7 +51,7 @@ def for_each_setting(study: Study, summary: pd.DataFrame, yardsticks: Yardsticks
             setting=setting,
             verdicts=answer.verdicts(rows, own, margin),
             costs=answer.costs(rows, own),
-            rows=[_row(row) for row in rows],
+            rows=[_row(row, places) for row in rows],
             grid_title=f"{'Pilot' if setting in with_pilots else 'Validation'} loss (runs that learned) by rate",
             grid_header=["variant", *(f"{rate:g}" for rate in rates)],
             grid=[[name, *(cells.get(rate, "") for rate in rates)] for name, cells in grid.items() if study.has_rates],
@@ -62,20 +62,20 @@ def for_each_setting(study: Study, summary: pd.DataFrame, yardsticks: Yardsticks
     return sections
 
 
-def _row(row: Any) -> list[str]:
+def _row(row: Any, places: int) -> list[str]:
     return [
         row.variant,
         f"{row.lr:g}" if row.lr else "",
         f"{row.learned} of {row.runs}",
-        _number(row.loss),
-        _number(row.spread),
-        _number(row.sensitivity) if row.rates > 1 else "",
-        _number(row.difference, "+"),
-        "" if pd.isna(row.low) else f"{row.low:+.3f} to {row.high:+.3f}",
-        _number(row.detectable),
+        _number(row.loss, places),
+        _number(row.spread, places),
+        _number(row.sensitivity, places) if row.rates > 1 else "",
+        _number(row.difference, places, "+"),
+        "" if pd.isna(row.low) else f"{row.low:+.{places}f} to {row.high:+.{places}f}",
+        _number(row.detectable, places),
         row.conclusion if pd.notna(row.p) else row.verdict,
     ]
 
 
-def _number(value: float, sign: str = "") -> str:
-    return "" if pd.isna(value) else f"{value:{sign}.3f}"
+def _number(value: float, places: int, sign: str = "") -> str:
+    return "" if pd.isna(value) else f"{value:{sign}.{places}f}"

@@ -42,7 +42,7 @@ def summarize(runs: pd.DataFrame, baseline: str) -> pd.DataFrame:
     """One row for each setting and variant, best first."""
     scores, differences = _scores(runs), {}
     rows: list[dict[str, Any]] = []
-    for setting, table in _at_best_rates(runs).groupby("setting", sort=False):
+    for setting, table in _at_best_rates(runs, scores).groupby("setting", sort=False):
         own = table.sort_values("loss", kind="stable").to_dict("records")
         base = next((row for row in own if row["variant"] == baseline), None)
         for row in own:
@@ -77,10 +77,15 @@ def searched_runs(runs: pd.DataFrame) -> pd.DataFrame:
     return runs[(runs.role == "pilot") | runs.chosen_lr.isna()]
 
 
-def _at_best_rates(runs: pd.DataFrame) -> pd.DataFrame:
+def _at_best_rates(runs: pd.DataFrame, scores: dict[tuple[str, str, float], Scores]) -> pd.DataFrame:
     """Each variant's best tested cell, with what the search for its rate showed."""
     keys = ["setting", "variant"]
-    best = cells(tested_runs(runs)).sort_values("loss", kind="stable").drop_duplicates(keys).sort_index()
+    by_rate: dict[tuple[str, str], dict[float, Scores]] = {}
+    for (setting, variant, rate), own in scores.items():
+        by_rate.setdefault((setting, variant), {})[rate] = own
+    chosen = [(*names, _best_rate(own)) for names, own in by_rate.items()]
+    best = cells(tested_runs(runs))
+    best = best[best.set_index([*keys, "lr"]).index.isin(chosen)]
     searched = cells(searched_runs(runs)).groupby(keys, as_index=False)
     search = searched.agg(
         mean=("loss", "mean"), least=("loss", "min"), rates=("lr", "size"), first=("lr", "min"), last=("lr", "max")
@@ -88,6 +93,17 @@ def _at_best_rates(runs: pd.DataFrame) -> pd.DataFrame:
     table = best.merge(search, how="left")
     at_an_end = (table.lr == table["first"]) | (table.lr == table["last"])
     return table.assign(sensitivity=table["mean"] - table.least, at_edge=at_an_end & (table.rates > 1))
+
+
+def _best_rate(by_rate: dict[float, Scores]) -> float:
+    """Rates meet on the seeds that they share, or a rate that had only a lucky seed would beat one that had more."""
+    best, *others = sorted(by_rate, key=lambda rate: -len(by_rate[rate]))
+    for rate in filter(by_rate.get, others):
+        seeds = sorted(by_rate[rate].keys() & by_rate[best].keys())
+        own, leading = ([by_rate[each][seed] for seed in seeds or by_rate[each]] for each in (rate, best))
+        if np.mean(own) < np.mean(leading):
+            best = rate
+    return best
 
 
 def _scores(runs: pd.DataFrame) -> dict[tuple[str, str, float], Scores]:

@@ -1,5 +1,6 @@
 """What the report needs to know about a sweep's data. A sweep measures it once, and keeps it in its plan."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,8 @@ def key(settings: dict[str, Any]) -> str:
 
 
 def name(result: Result) -> str:
-    return result.data_path or "the default text"
+    training = result.data_path or "the default text"
+    return f"{training} with {result.val_path}" if result.val_path else training
 
 
 def measure(corpus: Corpus, data: Data) -> TextFacts:
@@ -51,7 +53,7 @@ def cautions(repeated_shares: dict[str, float]) -> Iterator[str]:
             f"About {min(repeating.values()):.0%} of the held-out part of {some(list(repeating))} repeats its "
             "training part, so a low loss may be memory and not learning. Remove the repeats."
         )
-    if records := [name for name in repeated_shares if name.lower().endswith((".jsonl", ".ndjson"))]:
+    if records := [name for name in repeated_shares if re.search(r"\.(jsonl|ndjson)($| with )", name.lower())]:
         yield (
             f"{some(records)} is read as plain text, so the loss includes its JSON keys, quotes and escapes. "
             "Write the text itself to a file."

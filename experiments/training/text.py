@@ -15,6 +15,7 @@ from .ids import Source, pieces
 SIZE_LIMIT = 500_000_000
 PIECE = 1 << 22  # Characters read at a time, so that the whole text is never held as a string.
 OVERLAP = 32  # A piece can end between a letter and its accents, of which Unicode's stream-safe form allows 30.
+REMEDY = "Save it as UTF-8. Token ids need a name that ends in .npy or .bin."
 
 
 def default_text() -> str:
@@ -48,7 +49,7 @@ def read(path: Path, name: str) -> Source:
     try:
         return _encode(parts, name)
     except UnicodeDecodeError as error:
-        raise UserError(f"{name} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
+        raise UserError(f"{name} is not UTF-8 text ({error.reason}). {REMEDY}") from None
 
 
 def in_alphabet(source: Source, alphabet: str) -> Source:
@@ -71,7 +72,7 @@ def _encode(parts: Callable[[], Iterable[str]], name: str) -> Source:
     if not counts.any():
         raise UserError(f"{name} is empty.")
     if counts[0]:
-        raise UserError(f"{name} holds NUL characters, so it is not UTF-8 text. Save it as UTF-8.")
+        raise UserError(f"{name} holds NUL characters, so it is not UTF-8 text. {REMEDY}")
     used = np.flatnonzero(counts)
     numbers = np.zeros(len(counts), np.min_scalar_type(len(used)))
     numbers[used] = np.arange(len(used))
