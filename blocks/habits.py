@@ -94,14 +94,16 @@ def _as_on_a_gpu(autocast: torch.dtype | None) -> Iterator[None]:
 class _Widening(TorchFunctionMode):
     """Of the operations that a GPU's autocast runs in float32 and the CPU's does not, those that norms use."""
 
-    NAMES = frozenset(
-        {"layer_norm", "rms_norm", "group_norm", "norm", "normalize", "pow", "square", "reciprocal", "rsqrt", "sum"}
-    )
+    def __init__(self) -> None:
+        super().__init__()
+        self.names = {"layer_norm", "group_norm", "norm", "normalize", "pow", "square", "reciprocal", "rsqrt", "sum"}
+        if torch.ops.aten.rms_norm.default.has_kernel_for_dispatch_key(torch.DispatchKey.AutocastCUDA):  # Not in 2.10.
+            self.names.add("rms_norm")
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         enabled = torch.is_autocast_enabled("cpu") and torch.is_autocast_enabled("cuda")  # A class may turn either off.
-        if enabled and function.__name__.strip("_") in self.NAMES:
+        if enabled and function.__name__.strip("_") in self.names:
             args, kwargs = map(_widened, args), {name: _widened(value) for name, value in kwargs.items()}
         return function(*args, **kwargs)
 
