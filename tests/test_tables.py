@@ -8,9 +8,15 @@ from helpers import contents
 from scipy import stats
 
 LOSSES = {"pre": [2.0, 2.11, 2.2, 2.05], "Früh, früh": [1.91, 2.0, 2.09, 1.96], "=odd<b>": [2.1, 2.0, 2.5, 1.9]}
-TABLE = pd.DataFrame([(name, seed, loss) for name in LOSSES for seed, loss in enumerate(LOSSES[name])])
-TABLE.columns = ["variant", "seed", "val_loss"]
 REPORT = ["experiment=report", "report.runs=my runs (1).csv", "out=stats"]
+
+
+def table_of(losses):
+    rows = [(name, seed, loss) for name in losses for seed, loss in enumerate(losses[name])]
+    return pd.DataFrame(rows, columns=["variant", "seed", "val_loss"])
+
+
+TABLE = table_of(LOSSES)
 
 
 def read(tmp_path, content):
@@ -45,8 +51,7 @@ def test_each_variant_is_taken_at_its_best_rate(addnorm):
 
 
 def answer_for(addnorm, losses, *options):
-    rows = [(name, seed, loss) for name in losses for seed, loss in enumerate(losses[name])]
-    pd.DataFrame(rows, columns=TABLE.columns).to_csv("my runs (1).csv", index=False)
+    table_of(losses).to_csv("my runs (1).csv", index=False)
     return addnorm(*REPORT, *options).succeeded()
 
 

@@ -34,7 +34,7 @@ def verdicts(rows: list[Any], yardsticks: dict[str, float], margin: float) -> li
         sentences.append("No variant learned.")
     for conclusion in "better", "worse", "equal", "undecided", "failed", "untested":
         sentences += [_verdict(row, margin) for row in rows if row.conclusion == conclusion]
-    if detectable := [row.detectable for row in rows if pd.notna(row.p) and not row.low == row.high == 0]:
+    if detectable := [row.detectable for row in rows if pd.notna(row.p) and not _is_twin(row)]:
         sentences.append(_scope(rows, detectable, places))
     sentences += _unshared_seeds(rows)
     if known := [f"{title} {yardsticks[name]:.3f}" for name, title in YARDSTICKS.items() if name in yardsticks]:
@@ -58,6 +58,11 @@ def costs(rows: list[Any], yardsticks: dict[str, float]) -> list[str]:
     return [f"{variant} {_listed(own)}." for variant, own in parts.items() if own]
 
 
+def _is_twin(row: Any) -> bool:
+    """Whether it has the baseline's loss on every seed."""
+    return row.low == row.high == 0
+
+
 def _verdict(row: Any, margin: float) -> str:
     if row.conclusion == "failed":
         return (
@@ -67,7 +72,7 @@ def _verdict(row: Any, margin: float) -> str:
         return f"{row.variant} is untested: {row.errors} of {row.runs} runs ended in an error."
     if row.conclusion == "untested":
         return f"{row.variant} is {row.verdict}."
-    if row.low == row.high == 0:
+    if _is_twin(row):
         return f"{row.variant} has the very same loss as {row.baseline} on every seed. Are they the same model?"
     places = decimals(margin)
     gap = f"{row.difference:+.{places}f}, interval {row.low:+.{places}f} to {row.high:+.{places}f}"

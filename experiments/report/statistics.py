@@ -98,12 +98,17 @@ def _at_best_rates(runs: pd.DataFrame, scores: dict[tuple[str, str, float], Scor
 def _best_rate(by_rate: dict[float, Scores]) -> float:
     """Rates meet on the seeds that they share, or a rate that had only a lucky seed would beat one that had more."""
     best, *others = sorted(by_rate, key=lambda rate: -len(by_rate[rate]))
-    for rate in filter(by_rate.get, others):
-        seeds = sorted(by_rate[rate].keys() & by_rate[best].keys())
-        own, leading = ([by_rate[each][seed] for seed in seeds or by_rate[each]] for each in (rate, best))
-        if np.mean(own) < np.mean(leading):
+    for rate in others:
+        own, leading = by_rate[rate], by_rate[best]
+        if own and _mean_beside(own, leading) < _mean_beside(leading, own):
             best = rate
     return best
+
+
+def _mean_beside(own: Scores, other: Scores) -> float:
+    """Over the seeds that both have, or over all if they share none."""
+    seeds = sorted(own.keys() & other.keys()) or list(own)
+    return np.array([own[seed] for seed in seeds]).mean()
 
 
 def _scores(runs: pd.DataFrame) -> dict[tuple[str, str, float], Scores]:
