@@ -224,7 +224,8 @@ def test_first_calls_at_once_a_fork_among_them_and_calls_at_exit(tmp_path):
     torch.set_num_threads(1)
     def call(who):
         y = blocks.layer_norm(torch.tensor([1.0, 3.0]), None, None, backend="fused")
-        os.write(1, f"{who} {y.round().tolist()}\\n".encode())
+        # Rounded in Python: a fork while another thread is inside `Tensor.round` can hang the child there.
+        os.write(1, f"{who} {[round(value, 0) for value in y.tolist()]}\\n".encode())
     threads = [threading.Thread(target=call, args=["thread"]) for _ in range(3)]
     for thread in threads:
         thread.start()
