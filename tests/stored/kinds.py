@@ -49,12 +49,86 @@ def format1():
     return modules
 
 
-def output(module, x):
+class GemmaLike(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.zeros(8)), 1e-6
+
+    def forward(self, x):
+        return (1 + self.weight) * x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+
+
+class ChannelsFirst(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1).contiguous()
+
+
+class Averaging(blocks.Design):
+    """A user's own design."""
+
+    def __init__(self, at):
+        super().__init__(at)
+        self.share = nn.Parameter(torch.full((at.dim,), 1 / (at.index + 2)))
+
+    def write(self, x, branch):
+        return torch.lerp(x, branch, self.share)
+
+
+def format2():
+    def stack(ordering, norm="layer", depth=1, **options):
+        return blocks.TransformerStack(8, 2, depth, ordering, norm, ff_dim=4, **options)
+
+    scaled = blocks.Ordering(norm_in=True, norm_branch=True, branch_scale=0.5, layer_scale=0.1, gate=2.0)
+    return {
+        "hc": stack(blocks.HyperConnections(streams=2)),
+        "mhc": stack("mhc", "rms", causal=True, positions="rotary", activation="swiglu", bias=False),
+        "attnres": stack("attnres", qk_norm=True),
+        "attnres in groups": stack(blocks.AttentionResiduals(group=2), "rms", depth=2, bias=False),
+        "gated": stack("gated"),
+        "own design": stack(Averaging),
+        "parallel": stack("parallel", blocks.DyT(alpha=0.8)),
+        "post with rms1p": stack("post", "rms1p"),
+        "deepnorm with rms": stack("deepnorm", "rms"),
+        "rezero": stack("rezero"),
+        "every scale": stack(scaled, drop_path=0.5),
+        "a float32 stream": stack("post", stream_dtype=torch.float32, dtype=torch.bfloat16),
+        "block with two gates": blocks.TransformerBlock(8, 2, lambda at: blocks.Ordering(gate=at.sublayer), ff_dim=4),
+        "wrapper of a design": blocks.SublayerWrapper(8, "mhc", layer=0, depth=1, sublayer=0),
+        "converted norms of PyTorch": blocks.convert(nn.Sequential(nn.LayerNorm((3, 8)), nn.RMSNorm(8))),
+        "converted own classes": blocks.convert(nn.Sequential(OwnRMSNorm("weight"), GemmaLike(), ChannelsFirst(3))),
+    }
+
+
+def options():
+    """What a user may keep beside a model, to build it again."""
+    return [
+        blocks.HyperConnections(streams=2),
+        blocks.ManifoldHyperConnections(streams=3),
+        blocks.AttentionResiduals(group=2),
+        blocks.GatedStreams(streams=2),
+        blocks.DyT(alpha=0.8),
+        blocks.Ordering(norm_in=True, layer_scale=0.1),
+    ]
+
+
+def from_transformers():
+    from transformers.models.convnext.modeling_convnext import ConvNextLayerNorm
+    from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    norms = {"Llama": LlamaRMSNorm(8), "Gemma": GemmaRMSNorm(8)}
+    norms["ConvNeXt"] = ConvNextLayerNorm(3, data_format="channels_first")
+    return {name: blocks.convert(norm) for name, norm in norms.items()}
+
+
+def output(module, x, like=None):
+    """`like` is the module that a graph was traced from."""
     module.eval()
-    if isinstance(module, blocks.SublayerWrapper):
+    like = module if like is None else like
+    if isinstance(like, blocks.SublayerWrapper):
         return module(x, torch.sin)
-    if isinstance(module, blocks.PostNormResidual):
+    if isinstance(like, blocks.PostNormResidual):
         return module(x, x.sin())
-    if isinstance(module, (blocks.TransformerBlock, blocks.TransformerStack)):
+    if isinstance(like, (blocks.TransformerBlock, blocks.TransformerStack)):
         return module(x, padding_mask=torch.tensor([[False, False, False], [False, False, True]]))
     return module(x)

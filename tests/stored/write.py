@@ -1,4 +1,4 @@
-"""Writes what a release stores: `python tests/stored/write.py FOLDER`, with that release installed.
+"""Writes what a release stores: `PYTHONPATH=tests python -m stored.write FOLDER`, with that release installed.
 
 FOLDER already holds the inputs, `book.txt` and `mine/`. Once its release is out, nothing in it may change.
 """
@@ -6,118 +6,110 @@ FOLDER already holds the inputs, `book.txt` and `mine/`. Once its release is out
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import kinds
 import torch
+from blocks.experiments.command import added_options
+from blocks.experiments.trained import load_model
+from helpers import run_name
 
 import blocks
+from stored import kinds
 
-SMALL = "data.path=book.txt data.context=8 model.dim=8 model.heads=2 model.depth=2 trainer.max_steps=40"
+SMALL = "data.path=book.txt data.context=8 model.dim=8 model.heads=2 model.ff_dim=8 trainer.max_steps=40"
+SMOOTH = "model.activation=gelu optim.warmup_steps=5"  # At a ReLU's kink, rounding can decide a gradient.
 COMMANDS = {
-    "sweep": f"--config-dir mine experiment=train {SMALL} ordering=pre,leaky optim.lr=1e-2,3e-2 seed=0,1 "
-    "optim.warmup_steps=5 optim.final_lr_fraction=0.5 trainer.checkpoint_seconds=0 hydra/launcher=basic out=sweep",
-    "single": f"experiment=train {SMALL} ordering=pre optim.lr=3e-2 out=single",
-    "toy": "ordering=sandwich norm=rms out=toy",
+    "compare": f"experiment=compare {SMALL} {SMOOTH} model.depth=1 ordering=pre,mhc norm=rms optim.lr=4e-2 "
+    "compare.seeds=2 compare.pilot_seeds=1 trainer.checkpoint_seconds=0 hydra/launcher=basic out=compare",
+    "single": f"experiment=train {SMALL} {SMOOTH} model.depth=2 ordering=gated ordering.streams=2 optim.lr=1e-2 "
+    "out=single",
+    "own": f"--config-dir mine experiment=train {SMALL} architecture=llama model.depth=1 ordering=attnres out=own",
 }
 NAMED = [
-    "experiment=toy",
-    "experiment=benchmark",
-    "experiment=benchmark benchmark=full",
-    "experiment=papers data.path=book.txt",
-    "experiment=train data.path=book.txt",
-    "experiment=nanogpt data.path=book.txt",
-    "experiment=ablation data.path=book.txt seed=2 ordering=pre norm=rms optim.lr=3e-3",
-    "experiment=orderings data.path=book.txt seed=1 ordering=mix model.init=normal optim.lr=3e-4",
+    "experiment=benchmark benchmark=designs",
+    "experiment=compare data.path=book.txt",
+    "experiment=designs data.path=book.txt ordering=hc",
+    "experiment=train data.path=book.txt ordering=parallel norm=rms1p",
+    "experiment=train data.path=book.txt ordering=mhc ordering.streams=2 norm=dyt norm.alpha=0.8",
+    "experiment=train data.path=book.txt ordering=attnres ordering.group=2 logger=tensorboard",
+    "experiment=train data.path=book.txt ordering=gated architecture=transformer",
 ]
 ADDNORM = [sys.executable, "-c", "from blocks.experiments.cli import main; main()"]
 
 
-def write_modules(folder):
+def write_modules(build, x, path):
+    """Each module as a pickle, a state dict and an FX graph, with its output and the weights that seed 0 gives it."""
     torch.manual_seed(0)
-    modules, x = kinds.format1(), torch.randn(2, 3, 8)
-    with torch.no_grad():
-        for parameter in torch.nn.ModuleList(modules.values()).parameters():
-            parameter.add_(0.3 * torch.randn_like(parameter))
-        outputs = {name: kinds.output(module, x) for name, module in modules.items()}
-    states = {name: module.state_dict() for name, module in modules.items()}
-    torch.save(modules, folder / "pickles.pt")
-    torch.save({"x": x, "outputs": outputs, "states": states}, folder / "states.pt")
+    modules, stored = build(), {}
+    for name, module in modules.items():
+        seeded = torch.cat([parameter.detach().flatten() for parameter in module.parameters()])
+        for parameter in module.parameters():
+            parameter.detach().add_(0.3 * torch.randn_like(parameter))
+        output = kinds.output(module, x).detach()
+        stored[name] = {"module": module, "state": module.state_dict(), "seeded": seeded, "output": output}
+        stored[name]["graph"] = torch.fx.symbolic_trace(module)
+    torch.save({"x": x, "kinds": stored}, path)
 
 
-class NormsAndFunction(torch.nn.Sequential):
-    def forward(self, x):
-        return blocks.post_norm_residual(x, self[0](x), None, None)
-
-
-def write_traced(folder):
-    """An FX graph names the functions that it calls, and passes their arguments by position."""
-    torch.manual_seed(0)
-    norms, x = torch.nn.Sequential(blocks.LayerNorm(8), blocks.RMSNorm((3, 8))), torch.randn(2, 3, 8)
-    module = torch.fx.symbolic_trace(NormsAndFunction(norms))
-    torch.save({"module": module, "x": x, "output": module(x).detach()}, folder / "traced.pt")
+def write_other_pickles(folder):
+    model, ids = load_model(folder / "single")[0], torch.arange(8)[None]
+    stored = {"model": model, "ids": ids, "logits": model(ids).detach(), "options": kinds.options()}
+    stored["position"] = blocks.Position(1, 4, 2, 3)
+    stored["exports"] = {name: getattr(blocks, name) for name in blocks.__all__}
+    torch.save(stored, folder / "others.pt")
 
 
 def addnorm(arguments, work):
-    return subprocess.run([*ADDNORM, *arguments.split()], cwd=work, check=True, capture_output=True, text=True).stdout
-
-
-def name_of_run(options, work):
-    """Starts a command only to read the name that it gives its run."""
-    out = Path(tempfile.mkdtemp(dir=work))
-    process = subprocess.Popen([*ADDNORM, *options.split(), f"out={out}"], cwd=work, start_new_session=True)
-    while not (markers := list(out.rglob(".run"))):
-        assert process.poll() in (None, 0)
-        time.sleep(0.01)
-    os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
-    return markers[0].read_text()
+    subprocess.run([*ADDNORM, *arguments.split()], cwd=work, check=True, capture_output=True)
 
 
 def cut_in_its_last_run(work):
-    process = subprocess.Popen([*ADDNORM, *COMMANDS["sweep"].split()], cwd=work)
-    while len(list(work.glob("sweep/*/.run"))) < 8:
-        time.sleep(0.01)
-    (last,) = (marker.parent for marker in work.glob("sweep/*/.run") if not marker.with_name("result.json").exists())
+    """Runs the comparison to its end, and then its last run again until that has a checkpoint."""
+    addnorm(COMMANDS["compare"], work)
+    last = max(work.glob("compare/mhc-*/result.json"), key=lambda path: path.stat().st_mtime).parent
+    (work / "resumed").mkdir()
+    for path in *work.glob("compare/*.csv"), last / "metrics.csv":
+        shutil.copy(path, work / "resumed")
+    shutil.rmtree(last)
+
+    process = subprocess.Popen([*ADDNORM, *COMMANDS["compare"].split()], cwd=work)
     while not (last / "last.ckpt").exists():
         time.sleep(0.01)
     time.sleep(0.3)
     process.kill()
     process.wait()
     assert not (last / "result.json").exists()
-    return last
 
 
 def write_runs(folder, work):
     shutil.copytree(folder, work, dirs_exist_ok=True)
-    cut = cut_in_its_last_run(work)
-    addnorm("experiment=report out=sweep", work)
+    cut_in_its_last_run(work)
+    addnorm("experiment=report out=compare", work)
     addnorm(COMMANDS["single"], work)
-    addnorm(COMMANDS["toy"], work)
-    for name in COMMANDS:
-        shutil.copytree(work / name, folder / name, ignore=shutil.ignore_patterns("*.partial"))
+    addnorm(COMMANDS["own"], work)
+    large = "*.svg", "*.png", "*.html"  # Every report draws them anew.
+    for name in *COMMANDS, "resumed":
+        shutil.copytree(work / name, folder / name, ignore=shutil.ignore_patterns("*.partial", *large))
 
-    addnorm(COMMANDS["sweep"], work)
-    (folder / "resumed").mkdir()
-    for path in work / "sweep/runs.csv", work / "sweep/summary.csv", cut / "metrics.csv":
-        shutil.copy(path, folder / "resumed")
-
-    names = {options: name_of_run(options, work) for options in NAMED}
+    os.chdir(folder)
+    added_options.offer([])
+    names = {options: run_name(*options.split()) for options in NAMED}
     (folder / "commands.json").write_text(json.dumps({"commands": COMMANDS, "names": names}, indent=1) + "\n")
 
+    installed = str(Path(blocks.__file__).parents[1])
     for path in folder.rglob("*"):
-        if path.suffix in (".json", ".yaml", ".html"):  # Leaves out where this machine keeps things.
-            text = path.read_text().replace(str(work), "/lab").replace(str(Path(blocks.__file__).parent), "/blocks")
-            path.write_text(text)
+        if path.suffix in (".json", ".yaml"):  # Leaves out where this machine keeps things.
+            path.write_text(path.read_text().replace(str(work), "/lab").replace(installed, "/installed"))
 
 
 if __name__ == "__main__":
+    folder, x = Path(sys.argv[1]).absolute(), torch.randn(2, 3, 8, generator=torch.Generator().manual_seed(0))
     with tempfile.TemporaryDirectory() as work:
-        write_runs(Path(sys.argv[1]), Path(work))
-    write_modules(Path(sys.argv[1]))
-    write_traced(Path(sys.argv[1]))
+        write_runs(folder, Path(work))
+    write_modules(kinds.format2, x, folder / "modules.pt")
+    write_modules(kinds.from_transformers, x[..., None, :], folder / "transformers.pt")
+    write_other_pickles(folder)

@@ -1,0 +1,2 @@
+_target_: llama.build
+heads: ${model.heads}

@@ -1,0 +1,62 @@
+# addnorm run attnres-layer-b2337c09187d9d71
+task: train
+ordering:
+  name: attnres
+  group: 1
+norm:
+  name: layer
+architecture:
+  name: llama
+  _target_: llama.build
+  heads: 2
+logger: null
+compare: null
+seed: 0
+out: own
+report:
+  baseline: null
+  margin: 0.02
+  runs: null
+data:
+  path: book.txt
+  val_path: null
+  context: 8
+  batch_size: 16
+  val_tokens: 8192
+model:
+  dim: 8
+  heads: 2
+  depth: 1
+  ff_dim: 8
+  activation: relu
+  positions: learned
+  rotary_base: 10000.0
+  init: xavier
+  embed_std: 1.0
+  bias: true
+  tie_head: false
+  qk_norm: false
+  dropout: 0.0
+  eps: 1.0e-05
+  backend: auto
+optim:
+  lr: 0.001
+  warmup_steps: 0
+  schedule: cosine
+  hold_fraction: 0.0
+  final_lr_fraction: 1.0
+  betas:
+  - 0.9
+  - 0.999
+  weight_decay: 0.0
+  clip: null
+trainer:
+  max_steps: 40
+  evaluations: 2
+  diagnostics: true
+  accelerator: cpu
+  devices: 1
+  precision: 32-true
+  threads: null
+  checkpoint_seconds: 30.0
+  keep_checkpoints: false
