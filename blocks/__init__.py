@@ -1,11 +1,14 @@
 """The Transformer's Add & Norm: exact, fused norms, and the orderings that place them."""
 
+from . import _compat  # noqa: F401 (it installs what old pickles need)
 from .conversion import convert, revert
 from .design import Design, Site
 from .functional import add_norm, layer_norm, layer_norm_forward, post_norm_residual, rms_norm
+from .layout import final_norm
 from .norms import DyT, LayerNorm, PostNormResidual, RMSNorm
 from .orderings import Ordering, Position
-from .residual import SublayerWrapper, final_norm
+from .residual import SublayerWrapper
+from .stack import Stack
 from .streams import AttentionResiduals, GatedStreams, HyperConnections, ManifoldHyperConnections
 from .transformer import TransformerBlock, TransformerStack
 
@@ -22,6 +25,7 @@ __all__ = [
     "PostNormResidual",
     "RMSNorm",
     "Site",
+    "Stack",
     "SublayerWrapper",
     "TransformerBlock",
     "TransformerStack",

@@ -107,6 +107,12 @@ def check_finite(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be finite, got {value!r}.")
 
 
+def check_probability(name: str, value: Any) -> None:
+    check_finite(name, value)
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} must be a probability, got {value!r}.")
+
+
 def check_flag(name: str, value: object) -> None:
     """Text or a module would count as True, whatever it says."""
     if isinstance(value, str) or callable(value):

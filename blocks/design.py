@@ -1,13 +1,22 @@
 """The interface of a residual design: an ordering that keeps its own state, or learns how to add to it."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
+from .checks import check_count
 from .norms import NormLike, norm_builder
 from .orderings import Ordering, Position
+
+Sublayers = int | Sequence[int]
+"""The number of sublayers in every block, or a list with the number for each."""
+
+
+def is_a_list(value: Any) -> TypeGuard[Sequence[Any]]:
+    """Whether an option has one value for each block. A tensor or an array serves as well."""
+    return getattr(value, "ndim", 0) > 0 or (isinstance(value, Sequence) and not isinstance(value, str))
 
 
 class Site(Position):
@@ -17,14 +26,23 @@ class Site(Position):
         self,
         dim: int,
         norm: NormLike,
-        eps: float,
-        bias: bool,
-        backend: str,
-        device: Any,
-        dtype: torch.dtype | None,
-        **position: Any,
+        eps: float = 1e-5,
+        bias: bool = True,
+        backend: str = "auto",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        layer: int | None = None,
+        depth: int | None = None,
+        sublayer: int | None = None,
+        sublayers: Any = 2,
     ) -> None:
-        super().__init__(**position)
+        self._counts: tuple[int, ...] | None = None
+        if is_a_list(sublayers):
+            self._counts = _checked_counts(sublayers, depth)
+            depth = len(sublayers)
+            sublayers = sublayers[Position(layer, depth).layer]
+        super().__init__(layer, depth, sublayer, sublayers)
         self.norm = norm_builder(dim, norm, eps, bias, backend, device, dtype)
         self.dim, self.eps, self.backend, self.device, self.dtype = dim, float(eps), backend, device, dtype
 
@@ -34,8 +52,24 @@ class Site(Position):
 
     @property
     def index(self) -> int:
-        """The sublayer's place in the whole stack, from 0."""
-        return self.layer * self.sublayers + (self.sublayer if self.sublayers > 1 else 0)
+        """The step's place in the whole stack, from 0."""
+        return self._steps_before(self.layer) + (self.sublayer if self.sublayers > 1 else 0)
+
+    @property
+    def steps(self) -> int:
+        """The number of steps in the whole stack."""
+        return self._steps_before(self.depth)
+
+    def _steps_before(self, layer: int) -> int:
+        return layer * self.sublayers if self._counts is None else int(sum(self._counts[:layer]))
+
+
+def _checked_counts(counts: Sequence[int], depth: int | None) -> tuple[int, ...]:
+    for count in set(counts):
+        check_count("Each number in sublayers", count)
+    if depth is not None and depth != len(counts):
+        raise ValueError(f"sublayers must have one number for each of depth={depth} blocks, got {len(counts)}.")
+    return tuple(counts)
 
 
 class Design(nn.Module):
@@ -49,6 +83,8 @@ class Design(nn.Module):
     """
 
     terms = Ordering(norm_in=True, final_norm=True)
+    carries: str | None = None
+    """Names the state, such as "4 streams". A stack refuses to mix steps that name different ones."""
 
     def __init__(self, at: Site) -> None:
         super().__init__()

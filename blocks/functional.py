@@ -7,7 +7,7 @@ All take tokens of shape [..., D] and normalize the last axis. `weight` and `bia
 import torch
 from torch import Tensor
 
-from .checks import not_a_tensor
+from .checks import check_flag, not_a_tensor
 from .kernels.choice import normalize
 
 # Pickled FX graphs call `normalize` from this module, with its arguments in their present order.
@@ -66,5 +66,6 @@ def add_norm(
     """
     if sublayer_output is None:
         raise not_a_tensor("sublayer_output", None)
+    check_flag("center", center)
     results = normalize(x, sublayer_output, weight, bias, eps, bool(center), backend, keep_sum=True)
     return results[0], results[1]

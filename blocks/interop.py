@@ -1,6 +1,6 @@
 """What nested tensors, DTensors and ONNX each need of a norm."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -36,6 +36,26 @@ def spread_like(parameter: Any, values: Tensor) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(values, parameter.device_mesh, parameter.placements, src_data_rank=None)
+
+
+@torch.no_grad()
+def scale_rows(weight: Tensor, factors: list[float]) -> None:
+    """Multiply each row by its factor, in place. Slicing would not do: a slice of a sharded weight is a copy."""
+    if weight.is_meta or set(factors) <= {1}:
+        return
+    column = torch.tensor(factors, dtype=torch.promote_types(weight.dtype, torch.float32), device=weight.device)
+    weight.mul_(spread_like(weight, column.view(weight.shape[:1] + (1,) * (weight.dim() - 1)).expand(weight.shape)))
+
+
+def check_not_gathered(weights: Iterable[Any]) -> None:
+    """Slicing a DTensor across its shards gathers a copy, and a change to that would be lost."""
+    for weight in weights:
+        whole = weight._base
+        if hasattr(whole, "placements") and whole.placements != weight.placements:
+            raise ValueError(
+                "A slice of a sharded weight is a copy, so scaling it would change nothing. "
+                "Scale it before you shard, or name its rows in blocks.Stack's scaled_weights."
+            )
 
 
 def onnx_norm(z: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .checks import BACKENDS, check_choice, check_count, check_eps, check_finite, check_memory, not_a_tensor
+from .checks import BACKENDS, check_choice, check_count, check_eps, check_finite, check_flag, check_memory, not_a_tensor
 from .habits import Habits, follow
 from .interop import whole_features
 from .kernels.choice import normalize
@@ -62,6 +62,8 @@ class LayerNorm(_Norm, nn.LayerNorm):
         backend: str = "auto",
     ) -> None:
         check_choice("backend", backend, BACKENDS)
+        check_flag("elementwise_affine", elementwise_affine)
+        check_flag("bias", bias)
         super().__init__(_as_shape(normalized_shape), check_eps(eps), elementwise_affine, bias, device, dtype)
         self.backend = backend
 
@@ -83,6 +85,7 @@ class RMSNorm(_Norm, nn.RMSNorm):
         backend: str = "auto",
     ) -> None:
         check_choice("backend", backend, BACKENDS)
+        check_flag("elementwise_affine", elementwise_affine)
         eps = None if eps is None else check_eps(eps)
         super().__init__(_as_shape(normalized_shape), eps, elementwise_affine, device, dtype)
         self.backend = backend
@@ -91,7 +94,22 @@ class RMSNorm(_Norm, nn.RMSNorm):
         return self._normalize(x, None, None, center=False)
 
 
-class PostNormResidual(LayerNorm):
+class Adding:
+    """A norm that is given x and a sublayer's output, and adds them in the same pass.
+
+    It refuses x alone, or a tool that repeats a call with only the first input, as Opacus does, would go silently
+    wrong. A wrapper sets `is_given_the_sum` where it cannot pass both, because the norm lies inside another module.
+    """
+
+    is_given_the_sum = False
+
+    def _checked(self, sublayer_output: Tensor | None) -> Tensor | None:
+        if sublayer_output is None and not self.is_given_the_sum:
+            raise not_a_tensor("sublayer_output", None)
+        return sublayer_output
+
+
+class PostNormResidual(Adding, LayerNorm):
     """LayerNorm(x + sublayer_output) in one pass: the original Transformer's Add & Norm. Both are [..., dim]."""
 
     def __init__(
@@ -107,17 +125,15 @@ class PostNormResidual(LayerNorm):
     ) -> None:
         super().__init__(dim, eps, elementwise_affine, bias, device, dtype, backend=backend)
 
-    def forward(self, x: Tensor, sublayer_output: Tensor) -> Tensor:  # type: ignore[override]
-        if sublayer_output is None:
-            raise not_a_tensor("sublayer_output", None)
-        return self._normalize(x, sublayer_output, self.bias, center=True)
+    def forward(self, x: Tensor, sublayer_output: Tensor | None = None) -> Tensor:
+        return self._normalize(x, self._checked(sublayer_output), self.bias, center=True)
 
 
-class PostRMSResidual(RMSNorm):
+class PostRMSResidual(Adding, RMSNorm):
     """RMSNorm(x + sublayer_output) in one pass."""
 
-    def forward(self, x: Tensor, sublayer_output: Tensor) -> Tensor:  # type: ignore[override]
-        return self._normalize(x, sublayer_output, None, center=False)
+    def forward(self, x: Tensor, sublayer_output: Tensor | None = None) -> Tensor:
+        return self._normalize(x, self._checked(sublayer_output), None, center=False)
 
 
 class ZeroCenteredNorm(nn.Module):
@@ -163,11 +179,7 @@ class DyT:
 class DynamicTanh(nn.Module):
     """weight * tanh(alpha * x) + bias, a stand-in for a norm that takes no statistics (arXiv 2503.10622)."""
 
-    start = DyT.alpha  # For pickles from before it existed.
-
-    def __init__(
-        self, dim: int, bias: bool = True, device: Any = None, dtype: torch.dtype | None = None, start: float = start
-    ) -> None:
+    def __init__(self, dim: int, bias: bool, device: Any, dtype: torch.dtype | None, start: float) -> None:
         super().__init__()
         self.start = start
         self.alpha = nn.Parameter(torch.empty(1, device=device, dtype=dtype))
@@ -196,6 +208,7 @@ def norm_builder(
     """Checks the options at once, so that a mistake shows even in an ordering that builds no norm."""
     check_count("dim", dim)
     check_eps(eps)
+    check_flag("bias", bias)
     check_choice("backend", backend, BACKENDS)
     if isinstance(norm, nn.Module):
         raise TypeError(f"norm must build a new module for each place, got an instance of {type(norm).__name__}.")

@@ -46,9 +46,6 @@ class Position:
     Reading what the caller did not give raises.
     """
 
-    _sublayer: int | None = None  # For pickles from before these existed.
-    sublayers = 2
-
     def __init__(
         self, layer: int | None = None, depth: int | None = None, sublayer: int | None = None, sublayers: int = 2
     ) -> None:
@@ -86,8 +83,13 @@ def _check_place(name: str, place: int | None, count_name: str, count: int | Non
 
 
 def deepnorm(at: Position) -> Ordering:
-    """Norm(a * x + F(x)), with smaller initial weights (arXiv 2203.00555)."""
-    return Ordering(norm_out=True, residual_scale=(2 * at.depth) ** 0.25, init_scale=(8 * at.depth) ** -0.25)
+    """Norm(a * x + F(x)), with smaller initial weights (arXiv 2203.00555), for blocks of two sublayers."""
+    return deepnorm_for(2 * at.depth)
+
+
+def deepnorm_for(steps: int) -> Ordering:
+    """DeepNet's constants follow the number of residual steps: 2N in an encoder, and 3M with cross-attention."""
+    return Ordering(norm_out=True, residual_scale=steps**0.25, init_scale=(4 * steps) ** -0.25)
 
 
 def mix(at: Position) -> Ordering:

@@ -1,17 +1,17 @@
-"""The residual step around a sublayer, and the norm that ends a stack of them."""
+"""The residual step around one sublayer, in two halves: read the sublayer's input, then write its output back."""
 
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Proxy
 
-from .checks import DTYPES, check_choice, check_tensors, not_a_tensor
-from .design import Design, OrderingLike, Site
-from .norms import NormLike, PostNormResidual, PostRMSResidual, ZeroCenteredNorm
+from . import calls
+from .checks import DTYPES, check_choice, check_probability
+from .design import Design, OrderingLike, Site, Sublayers
+from .interop import check_not_gathered
+from .norms import Adding, NormLike
 from .orderings import ORDERINGS, Ordering
 from .streams import DESIGNS
 
@@ -39,18 +39,41 @@ def resolve(ordering: OrderingLike, at: Site) -> Ordering | Design:
     return step
 
 
+class Kept(NamedTuple):
+    """What `read` hands to `write`."""
+
+    x: Tensor
+    """The tokens before `norm_in`."""
+    for_design: Any
+
+
 class SublayerWrapper(nn.Module):
-    """A residual connection and its norms around any sublayer F, for tokens [..., dim].
+    """A residual connection and its norms around any sublayer F, for tokens of shape [..., dim].
 
         branch = drop_path(dropout(norm_branch(F(input_scale * norm_in(x)))))
         y = norm_out(residual_scale * x + branch_scale * gate * layer_scale * branch)
 
-    `ordering` says which terms exist: a name, an `Ordering`, or a function from `Position` to one.
-    It may also build a `Design`, which then reads x from a state and writes the branch back to it.
-    `norm` is a name, a `DyT`, or a callable that builds a module from `(dim, eps=eps)`.
-    `layer` (from 0) and `depth` count blocks, and `sublayer` and `sublayers` the steps in one.
-    `residual_scale` and `init_scale` replace the ordering's own. `drop_path` drops a whole sample's branch.
-    With `stream_dtype`, x and y have that dtype, and F's input has the dtype of the wrapper's parameters.
+    The ordering says which of these terms exist. If it is a design, such as "mhc", the wrappers of a stack pass on a
+    larger *state*, from which the design reads x and to which it writes the branch. Otherwise the state is x.
+
+    Args:
+        dim: The number of features of a token.
+        ordering: A name, an `Ordering`, or a function from a `Site` to an `Ordering` or a `Design`.
+        norm: A name, a `DyT`, or a callable that builds a module from `(dim, eps=eps)`.
+        eps, bias, backend: Passed to the norms.
+        dropout: The probability of dropping each number of the branch.
+        drop_path: The probability of dropping the whole branch of a sample.
+        layer, depth: The number of this wrapper's block, from 0, and the number of blocks.
+        sublayer, sublayers: The wrapper's place in its block, from 0, and the number of sublayers in a block.
+            If the blocks differ, `sublayers` is a list with the number for each.
+        residual_scale, init_scale: Replace the ordering's own.
+        device, dtype: Those of the parameters.
+        stream_dtype: The dtype of the state, such as float32 in a bfloat16 model. F still gets the model's dtype.
+
+    Example:
+        >>> wrapper, x = SublayerWrapper(64, "pre"), torch.randn(2, 10, 64)
+        >>> wrapper(x, nn.Linear(64, 64)).shape
+        torch.Size([2, 10, 64])
     """
 
     def __init__(
@@ -65,7 +88,7 @@ class SublayerWrapper(nn.Module):
         layer: int | None = None,
         depth: int | None = None,
         sublayer: int | None = None,
-        sublayers: int = 2,
+        sublayers: Sublayers = 2,
         residual_scale: float | None = None,
         init_scale: float | None = None,
         bias: bool = True,
@@ -77,90 +100,79 @@ class SublayerWrapper(nn.Module):
         super().__init__()
         given = {"residual_scale": residual_scale, "init_scale": init_scale}
         scales: dict[str, Any] = {name: scale for name, scale in given.items() if scale is not None}
-        place = {"layer": layer, "depth": depth, "sublayer": sublayer, "sublayers": sublayers}
+        place: dict[str, Any] = {"layer": layer, "depth": depth, "sublayer": sublayer, "sublayers": sublayers}
         at = Site(dim, norm, eps, bias, backend, device, dtype, **place)
-        step = resolve(ordering, at)
+        step = ordering if isinstance(ordering, Design) else resolve(ordering, at)  # A layout has resolved it.
         self.design = step.to(device=device, dtype=dtype) if isinstance(step, Design) else None
         self.ordering = terms = replace(step.terms if isinstance(step, Design) else step, **scales)
         if self.design is not None and (terms.norm_out or terms.parallel or terms.residual_scale != 1):
             raise ValueError("A design writes to its own state, so it takes no residual_scale, norm_out or parallel.")
-        if terms.parallel and sublayers != 1:
+        if terms.parallel and at.sublayers != 1:
             raise ValueError(
                 "A parallel block is one residual step. Wrap the sum of its sublayers once, and pass sublayers=1."
             )
-        if not 0 <= drop_path <= 1:
-            raise ValueError(f"drop_path must be a probability, got {drop_path!r}.")
+        check_probability("drop_path", drop_path)
         if stream_dtype is not None and stream_dtype not in DTYPES:
             raise TypeError(f"stream_dtype must be a floating-point dtype such as torch.float32, got {stream_dtype!r}.")
         self.dim, self.stream_dtype = dim, stream_dtype
+        self.model_dtype: torch.dtype | None = dtype or torch.get_default_dtype()
         self.norm_in = at.norm() if terms.norm_in else None
         self.norm_branch = at.norm() if terms.norm_branch else None
         self.norm_out = at.norm(adds=True) if terms.norm_out else None
         self.dropout = nn.Dropout(dropout) if dropout else None
         self.drop_path = nn.Dropout(drop_path) if drop_path else None
-        self.gate = None if terms.gate is None else nn.Parameter(torch.empty(1, device=device, dtype=dtype))
-        self.layer_scale = None
-        if terms.layer_scale is not None:
-            self.layer_scale = nn.Parameter(torch.empty(dim, device=device, dtype=dtype))
+        self.gate = None if terms.gate is None else at.parameter(1)
+        self.layer_scale = None if terms.layer_scale is None else at.parameter(dim)
         self.reset_parameters()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        # For pickles from before these existed.
-        for name in "design", "dim", "drop_path", "layer_scale", "stream_dtype":
-            if not hasattr(self, name):
-                setattr(self, name, None)
-
-    def reset_parameters(self) -> None:
-        for parameter, start in (self.gate, self.ordering.gate), (self.layer_scale, self.ordering.layer_scale):
-            if parameter is not None and start is not None:
-                nn.init.constant_(parameter, start)
-
-    @torch.no_grad()
-    def scale_init_(self, *weights: Tensor) -> None:
-        """Apply the ordering's initialisation rule, once, to a sublayer's value, output or feed-forward weights."""
-        for weight in weights:
-            weight.mul_(self.ordering.init_scale)
-
     def forward(self, x: Tensor, sublayer: Tensor | Callable[..., Any], *, gate: Tensor | None = None) -> Any:
-        """`sublayer` is a callable of one tensor, or its precomputed output. `gate` replaces the wrapper's own.
+        """Run one residual step on the state `x`, and return the next state.
 
-        If the callable returns a tuple, the residual applies to its first item and the rest pass through.
+        `sublayer` is a function of the tokens, or its precomputed output. If the function returns a tuple, list or
+        dict, the first item is the branch, and the same container comes back with the next state in that place.
+        `gate` multiplies the branch, instead of the wrapper's own gate.
         """
-        terms, design, norm_in, norm_out = self.ordering, self.design, self.norm_in, self.norm_out
-        x = x if self.stream_dtype is None else x.to(self.stream_dtype)
-        if design is not None:
-            x, kept = design.read(_checked_state(x, self.dim))
-        inner = x
-        if callable(sublayer):
-            inner = x if norm_in is None else norm_in(x)
-            inner = inner if terms.input_scale == 1 else inner * terms.input_scale
-            inner = inner if self.stream_dtype is None else _in_dtype_of(next(self.parameters(), gate), inner)
-        if callable(sublayer) and not isinstance(sublayer, Proxy):
-            result = sublayer(inner)
-        else:
-            result = _result_of(
-                sublayer, inner, input_is_x=design is None and norm_in is None and terms.input_scale == 1
-            )
-        fuses = isinstance(norm_out, (PostNormResidual, PostRMSResidual, ZeroCenteredNorm))
-        branch = _branch_of(result, x, check_shape=not fuses)
-        branch = self._weighted(branch, x, gate)
-        if terms.residual_scale != 1:
-            x = terms.residual_scale * x
-        if design is not None:
-            y = design.write(kept, branch)
-        elif norm_out is None:
-            y = x + branch
-        elif fuses:
-            y = norm_out(x, branch)
-        else:
-            y = norm_out(x + branch)
-        return _in_place_of_branch(result, y)
+        tokens, kept = self.read(x, sublayer=sublayer)
+        result = calls.result_of(sublayer, tokens, accepts_output=self.reads_x_unchanged)
+        state = self.write(kept, calls.first_of(result), gate=gate)
+        return calls.with_first(result, state)
+
+    def read(self, state: Tensor, *, sublayer: Any = None) -> tuple[Tensor, Kept]:
+        """The first half of a step. Return the sublayer's input [..., dim], and what to pass on to `write`.
+
+        `sublayer` is not called. With `stream_dtype`, the tokens get the dtype of its parameters.
+        """
+        if self.stream_dtype is not None:
+            state = state.to(self.stream_dtype)
+        x, for_design = state, None
+        if self.design is not None:
+            x, for_design = self.design.read(_checked_state(state, self.dim))
+        tokens = x if self.norm_in is None else self.norm_in(x)
+        if self.ordering.input_scale != 1:
+            tokens = tokens * self.ordering.input_scale
+        if self.stream_dtype is not None:
+            tokens = _in_narrowest_dtype(tokens, self._dtype_sources(sublayer))
+        return tokens, Kept(x, for_design)
+
+    def write(self, kept: Kept, branch: Tensor, *, gate: Tensor | None = None) -> Tensor:
+        """The second half of a step. Add the sublayer's output `branch` [..., dim], and return the next state.
+
+        `gate` multiplies the branch after its norm, instead of the wrapper's own gate. It may broadcast.
+        """
+        if not isinstance(kept, Kept):
+            raise TypeError(f"kept must be the second result of read(), got {type(kept).__name__}.")
+        x, norm_out = kept.x, self.norm_out
+        branch = self._weighted(calls.checked_branch(branch, x, self.stream_dtype), x, gate)
+        if self.design is not None:
+            return self.design.write(kept.for_design, branch)
+        if self.ordering.residual_scale != 1:
+            x = self.ordering.residual_scale * x
+        if norm_out is None:
+            return x + branch
+        return norm_out(x, branch) if isinstance(norm_out, Adding) else norm_out(x + branch)
 
     def _weighted(self, branch: Tensor, x: Tensor, gate: Tensor | None) -> Tensor:
         """What the sublayer's output adds to the stream."""
-        if self.stream_dtype is not None:
-            branch = branch.to(self.stream_dtype)
         if self.norm_branch is not None:
             branch = self.norm_branch(branch)
         if self.dropout is not None:
@@ -171,22 +183,49 @@ class SublayerWrapper(nn.Module):
             branch = self.layer_scale.to(x.dtype) * branch
         if self.ordering.branch_scale != 1:
             branch = self.ordering.branch_scale * branch
-        return _gated(branch, gate, self.gate)
+        return _gated(branch, gate, self.gate, self.ordering.gate is not None)
+
+    @property
+    def reads_x_unchanged(self) -> bool:
+        """Whether the sublayer's input is x itself, so that its output can be computed beforehand."""
+        return self.design is None and self.norm_in is None and self.ordering.input_scale == 1
+
+    def _dtype_sources(self, sublayer: Any) -> list[Tensor | torch.dtype | None]:
+        """They are looked up at each call, because casts and FSDP's mixed precision change them."""
+        theirs = [parameter for parameter in calls.parameters_of(sublayer) if parameter.dtype in DTYPES]
+        if theirs:
+            return [*theirs, *self.parameters()]
+        return [*self.parameters(), self.model_dtype]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Every cast of a module comes through here. `model_dtype` follows, unless only a norm or design is cast."""
+        if self.model_dtype is not None:
+            self.model_dtype = fn(torch.empty(0, dtype=self.model_dtype, device="cpu")).dtype
+        return super()._apply(fn, recurse)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "norm_out" and isinstance(value, nn.Module):
+            # Whatever else stands here is given the sum, and so is our norm if another tool has put it inside that.
+            for module in value.modules():
+                if isinstance(module, Adding):
+                    module.is_given_the_sum = module is not value
+
+    def reset_parameters(self) -> None:
+        for parameter, start in (self.gate, self.ordering.gate), (self.layer_scale, self.ordering.layer_scale):
+            if parameter is not None and start is not None:
+                nn.init.constant_(parameter, start)
+
+    @torch.no_grad()
+    def scale_init_(self, *weights: Tensor) -> None:
+        """Apply the ordering's initialisation rule, once, to a sublayer's value, output or feed-forward weights."""
+        if self.ordering.init_scale != 1:
+            check_not_gathered(weights)
+        for weight in weights:
+            weight.mul_(self.ordering.init_scale)
 
 
 # These depend on what a value turns out to be, so `symbolic_trace` records them as calls.
-@torch.fx.wrap
-def _result_of(sublayer: Any, inner: Tensor, input_is_x: bool) -> Any:
-    if callable(sublayer):
-        return sublayer(inner)
-    if not input_is_x:
-        raise ValueError(
-            "This ordering normalizes, scales or mixes the sublayer's input, so it cannot use a precomputed output. "
-            "Pass the sublayer itself: wrapper(x, sublayer)."
-        )
-    return sublayer
-
-
 @torch.fx.wrap
 def _checked_state(state: Tensor, dim: int) -> Tensor:
     if not isinstance(state, Tensor):
@@ -197,18 +236,14 @@ def _checked_state(state: Tensor, dim: int) -> Tensor:
 
 
 @torch.fx.wrap
-def _branch_of(result: Any, x: Tensor, check_shape: bool) -> Tensor:
-    branch = result[0] if isinstance(result, tuple) else result
-    if not isinstance(branch, Tensor):
-        raise not_a_tensor("The sublayer's output", branch)
-    if check_shape and not (torch.jit.is_tracing() or branch.is_nested):  # `x + branch` would broadcast.
-        check_tensors(x, branch, None, None)
-    return branch
-
-
-@torch.fx.wrap
-def _in_dtype_of(parameter: Tensor | None, inner: Tensor) -> Tensor:
-    return inner if parameter is None else inner.to(parameter.dtype)
+def _in_narrowest_dtype(tokens: Tensor, sources: list[Any]) -> Tensor:
+    """A half model may keep its norms or adapters in float32, so the narrowest dtype is the one it computes in."""
+    dtypes = [source.dtype if isinstance(source, Tensor) else source for source in sources]
+    for itemsize in 2, 4, 8:
+        for dtype in dtypes:
+            if dtype in DTYPES and dtype.itemsize == itemsize:
+                return tokens.to(dtype)
+    return tokens
 
 
 @torch.fx.wrap
@@ -218,40 +253,8 @@ def _one_for_each_sample(branch: Tensor) -> Tensor:
 
 
 @torch.fx.wrap
-def _gated(branch: Tensor, given: Tensor | None, own: Tensor | None) -> Tensor:
+def _gated(branch: Tensor, given: Tensor | None, own: Tensor | None, needs_gate: bool = False) -> Tensor:
     gate = own if given is None else given
+    if gate is None and needs_gate:
+        raise ValueError("This wrapper shares its gate, which its block holds. Pass it: gate=block.gate.")
     return branch if gate is None else gate.to(branch.dtype) * branch
-
-
-@torch.fx.wrap
-def _in_place_of_branch(result: Any, y: Tensor) -> Any:
-    return (y, *result[1:]) if isinstance(result, tuple) else y
-
-
-def final_norm(
-    dim: int,
-    ordering: OrderingLike = "post",
-    norm: NormLike = "layer",
-    *,
-    eps: float = 1e-5,
-    depth: int | None = None,
-    sublayers: int = 2,
-    bias: bool = True,
-    backend: str = "auto",
-    device: Any = None,
-    dtype: torch.dtype | None = None,
-) -> nn.Module:
-    """The module that ends a stack: a norm or an identity, after a design's own `end`. The last sublayer decides.
-
-    Without `depth`, an `Ordering` is that of a single block, and a design raises.
-    """
-    blocks = 1 if depth is None else depth
-    last = {"layer": blocks - 1, "depth": blocks, "sublayer": sublayers - 1, "sublayers": sublayers}
-    at = Site(dim, norm, eps, bias, backend, device, dtype, **last)
-    step = resolve(ordering, at)
-    if isinstance(step, Ordering):
-        return at.norm() if step.final_norm else nn.Identity()
-    if depth is None:
-        raise ValueError("final_norm must know where a design's stack ends. Pass depth=, the number of blocks.")
-    end = step.end(at).to(device=device, dtype=dtype)
-    return nn.Sequential(OrderedDict(design=end, norm=at.norm() if step.terms.final_norm else nn.Identity()))

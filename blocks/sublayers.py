@@ -1,4 +1,4 @@
-"""Self-attention and feed-forward: the F that a residual step wraps."""
+"""Self-attention, cross-attention and feed-forward: the F that a residual step wraps."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,6 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from . import caching, masks
+from .caching import BlockCache, Memory
+from .interop import scale_rows
 
 INITS = ("xavier", "normal")
 
@@ -23,18 +27,19 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": nn.ReLU, "gelu": nn.G
 
 
 @torch.fx.wrap
-def rotate(query: Tensor, key: Tensor, base: float) -> tuple[Tensor, Tensor]:
-    """Rotary positions (arXiv 2104.09864) for [..., tokens, heads, d].
+def rotate(query: Tensor, key: Tensor, base: float, start: int = 0) -> tuple[Tensor, Tensor]:
+    """Rotary positions (arXiv 2104.09864) for [..., tokens, heads, d], whose first token has the place `start`.
 
     Features i and i + d/2 of token t turn by the angle t * base^(-2i/d), so a score depends on the distance alone.
     """
     tokens, half = query.shape[-3], query.shape[-1] // 2
     wide: dict[str, Any] = {"dtype": torch.promote_types(query.dtype, torch.float32), "device": query.device}
-    angles = torch.arange(tokens, **wide)[:, None, None] * base ** (-torch.arange(half, **wide) / half)
+    angles = torch.arange(start, start + tokens, **wide)[:, None, None] * base ** (-torch.arange(half, **wide) / half)
     angles = angles.expand(-1, query.shape[-2], -1)  # Broadcasting over heads would make the products' loops short.
     cos, sin = angles.cos().to(query.dtype), angles.sin().to(query.dtype)
     cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-    return query * cos + query.roll(half, -1) * sin, key * cos + key.roll(half, -1) * sin
+    key_cos, key_sin = cos[:, : key.shape[-2]], sin[:, : key.shape[-2]]  # There may be fewer heads of keys.
+    return query * cos + query.roll(half, -1) * sin, key * key_cos + key.roll(half, -1) * key_sin
 
 
 @dataclass(eq=False)
@@ -44,6 +49,8 @@ class Initialiser:
     parameters: dict[str, Any] = field(repr=False)  # Not the module: a cycle would keep its memory until a collection.
     scales: tuple[float, ...]
     init: str
+    sizes: tuple[int, ...] | None = None
+    """The number of rows in each matrix, if they differ."""
 
     @torch.no_grad()
     def __call__(self) -> None:
@@ -52,42 +59,41 @@ class Initialiser:
             bias.zero_()
         if weight is None:  # Pruning or a parametrization computes it.
             return
-        outputs, inputs = weight.shape[0] // len(self.scales), weight.shape[1]
-        std = 0.02 if self.init == "normal" else (2 / (inputs + outputs)) ** 0.5
-        if len(set(self.scales)) == 1:
-            weight.normal_(std=std).mul_(self.scales[0])
-        else:
-            for matrix, scale in zip(weight.normal_(std=std).split(outputs), self.scales, strict=True):
-                matrix.mul_(scale)
+        rows, inputs = weight.shape
+        sizes = self.sizes or [rows // len(self.scales)] * len(self.scales)
+        deviations = [0.02 if self.init == "normal" else (2 / (inputs + size)) ** 0.5 for size in sizes]
+        factors = []
+        for size, scale, deviation in zip(sizes, self.scales, deviations, strict=True):
+            factors += [float(scale) * (deviation / deviations[0])] * size
+        scale_rows(weight.normal_(std=deviations[0]), factors)
 
 
-class Projection(nn.Linear):
-    """Builds a linear map that knows its initialisation, so `reset_parameters` is right in any order of modules.
+def projection(
+    inputs: int, matrices: list[tuple[int, float]], init: str, bias: bool = True, **placement: Any
+) -> nn.Linear:
+    """Build a linear map from several matrices, each given by its number of outputs and its initial scale.
 
-    The result is a plain `nn.Linear`, because quantization and Opacus look for that exact type.
+    The map knows its initialisation, so calling every module's `reset_parameters` is right in any order.
+    It is a plain `nn.Linear`, because quantization and Opacus look for that exact type.
     """
+    sizes, scales = zip(*matrices, strict=True)
+    linear = nn.Linear(inputs, sum(sizes), bias, device="meta")  # There its own initialisation draws no numbers.
+    for name, parameter in list(linear.named_parameters()):
+        setattr(linear, name, nn.Parameter(torch.empty(parameter.shape, **placement)))
+    initialise_with(linear, scales, init, sizes if len(set(sizes)) > 1 else None)
+    linear.reset_parameters()
+    return linear
 
-    def __init__(self, inputs: int, outputs: int, scales: tuple[float, ...], init: str, **options: Any) -> None:
-        self.scales, self.init = scales, init
-        super().__init__(inputs, outputs * len(scales), **options)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:  # For pickles of format 1.
-        super().__setstate__(state)
-        self._become_plain()
-
-    def reset_parameters(self) -> None:
-        self._become_plain()
-        self.reset_parameters()
-
-    def _become_plain(self) -> None:
-        vars(self)["reset_parameters"] = Initialiser(self._parameters, self.scales, self.init)
-        self.__class__ = nn.Linear  # type: ignore[assignment]
+def initialise_with(linear: nn.Linear, *rule: Any) -> None:
+    vars(linear)["reset_parameters"] = Initialiser(linear._parameters, *rule)
 
 
 class SelfAttention(nn.Module):
-    """Multi-head self-attention over [batch, tokens, dim]. `head_norm` builds the norms of QK-norm."""
+    """Multi-head self-attention over [batch, tokens, dim].
 
-    rotary_base: float | None = None  # For pickles from before it existed.
+    `head_norm` builds the norms of QK-norm. With `kv_heads`, groups of query heads share their keys and values.
+    """
 
     def __init__(
         self,
@@ -97,35 +103,87 @@ class SelfAttention(nn.Module):
         head_norm: Callable[[], nn.Module] | None,
         init_scale: float,
         rotary_base: float | None = None,
+        kv_heads: int | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
-        self.heads, self.causal, self.rotary_base = heads, causal, rotary_base
-        self.qkv = Projection(dim, dim, (1.0, 1.0, init_scale), **options)
-        self.output = Projection(dim, dim, (init_scale,), **options)
+        self.heads, self.kv_heads, self.causal, self.rotary_base = heads, kv_heads, causal, rotary_base
+        kv_dim = dim // heads * (kv_heads or heads)
+        self.qkv = projection(dim, [(dim, 1.0), (kv_dim, 1.0), (kv_dim, init_scale)], **options)
+        self.output = projection(dim, [(dim, init_scale)], **options)
         self.query_norm = head_norm() if head_norm else None
         self.key_norm = head_norm() if head_norm else None
 
-    def forward(self, x: Tensor, padding_mask: Tensor | None = None) -> Tensor:
-        query, key, value = self.qkv(x).chunk(3, -1)
-        query, key, value = (part.unflatten(-1, (self.heads, -1)) for part in (query, key, value))
+    def forward(
+        self,
+        x: Tensor,
+        padding_mask: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+        cache: BlockCache | None = None,
+    ) -> Tensor:
+        masks.check_padding(padding_mask, x)
+        start = caching.first_place(cache, self.causal, attn_mask)
+        kv_heads = self.kv_heads or self.heads
+        all_heads = self.qkv(x).unflatten(-1, (self.heads + 2 * kv_heads, -1))
+        query, key, value = all_heads.split([self.heads, kv_heads, kv_heads], -2)
         if self.query_norm is not None and self.key_norm is not None:
             query, key = self.query_norm(query), self.key_norm(key)
         if self.rotary_base is not None:
-            query, key = rotate(query, key, self.rotary_base)
+            query, key = rotate(query, key, self.rotary_base, start)
         query, key, value = (part.transpose(-3, -2) for part in (query, key, value))
-        mixed = _attend(query, key, value, padding_mask, self.causal)
+        key, value, padding_mask = caching.extend(cache, key, value, padding_mask)
+        mixed = masks.attend(query, key, value, padding_mask, self.causal, attn_mask, start, kv_heads != self.heads)
         return self.output(mixed.transpose(-3, -2).flatten(-2))
 
 
-@torch.fx.wrap
-def _attend(query: Tensor, key: Tensor, value: Tensor, padding_mask: Tensor | None, causal: bool) -> Tensor:
-    if padding_mask is None:
-        return F.scaled_dot_product_attention(query, key, value, is_causal=causal)
-    visible = ~padding_mask[..., None, None, :]
-    if causal:
-        visible = visible & visible.new_ones(query.shape[-2], query.shape[-2]).tril()
-    return F.scaled_dot_product_attention(query, key, value, visible)
+class CrossAttention(nn.Module):
+    """Attention from the tokens [batch, tokens, dim] to a memory [batch, memory tokens, dim], without positions."""
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        head_norm: Callable[[], nn.Module] | None,
+        init_scale: float,
+        kv_heads: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self.heads, self.kv_heads = heads, kv_heads or heads
+        kv_dim = dim // heads * self.kv_heads
+        self.query = projection(dim, [(dim, 1.0)], **options)
+        self.key_value = projection(dim, [(kv_dim, 1.0), (kv_dim, init_scale)], **options)
+        self.output = projection(dim, [(dim, init_scale)], **options)
+        self.query_norm = head_norm() if head_norm else None
+        self.key_norm = head_norm() if head_norm else None
+
+    def forward(
+        self, x: Tensor, memory: Tensor | None, padding_mask: Tensor | None = None, cache: BlockCache | None = None
+    ) -> Tensor:
+        cached = cache.memory if isinstance(cache, BlockCache) else None
+        if memory is None and cached is not None:
+            memory = cached.tokens
+            padding_mask = cached.padding if padding_mask is None else padding_mask
+        memory = masks.checked_memory(memory, padding_mask, x)
+        if cached is not None and memory is cached.tokens:
+            key, value = cached.key, cached.value
+        else:
+            key, value = self._keys_and_values(memory)
+        if isinstance(cache, BlockCache):
+            cache.memory = Memory(memory, key, value, padding_mask)
+
+        query = self.query(x).unflatten(-1, (self.heads, -1))
+        if self.query_norm is not None:
+            query = self.query_norm(query)
+        grouped = self.kv_heads != self.heads
+        mixed = masks.attend(query.transpose(-3, -2), key, value, padding_mask, causal=False, grouped=grouped)
+        return self.output(mixed.transpose(-3, -2).flatten(-2))
+
+    def _keys_and_values(self, memory: Tensor) -> tuple[Tensor, Tensor]:
+        key, value = self.key_value(memory).unflatten(-1, (2 * self.kv_heads, -1)).chunk(2, -2)
+        if self.key_norm is not None:
+            key = self.key_norm(key)
+        return key.transpose(-3, -2), value.transpose(-3, -2)
 
 
 class FeedForward(nn.Module):
@@ -134,9 +192,9 @@ class FeedForward(nn.Module):
     def __init__(self, dim: int, hidden_dim: int, activation: str, init_scale: float, **options: Any) -> None:
         super().__init__()
         matrices = 2 if activation == "swiglu" else 1
-        self.hidden = Projection(dim, hidden_dim, (init_scale,) * matrices, **options)
+        self.hidden = projection(dim, [(hidden_dim, init_scale)] * matrices, **options)
         self.activation = ACTIVATIONS[activation]()
-        self.output = Projection(hidden_dim, dim, (init_scale,), **options)
+        self.output = projection(hidden_dim, [(dim, init_scale)], **options)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.output(self.activation(self.hidden(x)))

@@ -1,4 +1,4 @@
-"""A Transformer block and a stack of them, for every ordering."""
+"""The presets: a Transformer block and a stack of them, with our own attention and feed-forward."""
 
 import math
 from typing import Any
@@ -6,21 +6,47 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .checks import check_choice, check_count, not_a_tensor
+from . import caching
+from .caching import BlockCache
+from .calls import Call
+from .checks import check_choice, check_count, check_flag, not_a_tensor
 from .design import OrderingLike, Site
-from .norms import NormLike, norm_builder
-from .orderings import Ordering
-from .residual import SublayerWrapper, final_norm, resolve
-from .sublayers import ACTIVATIONS, INITS, FeedForward, SelfAttention
+from .layout import norm_options, wrap_block
+from .norms import NormLike
+from .residual import SublayerWrapper
+from .stack import Block, Stack
+from .sublayers import ACTIVATIONS, INITS, CrossAttention, FeedForward, SelfAttention
+
+BLOCK_OPTIONS = ("kv_heads", "ff_dim", "activation", "init", "qk_norm", "positions", "rotary_base")
 
 
-class TransformerBlock(nn.Module):
-    """Self-attention, then feed-forward, each inside a `SublayerWrapper`. Maps [batch, tokens, dim] to the same.
+class TransformerBlock(Block):
+    """Self-attention, cross-attention if asked for, and feed-forward, each inside a `SublayerWrapper`.
 
-    `ff_dim` defaults to 4 * dim. `init` is "xavier" or "normal" (deviation 0.02), before the ordering's scale.
-    `qk_norm` normalizes each head's queries and keys, and `positions="rotary"` then turns them by their place.
-    The other options are `SublayerWrapper`'s. In a parallel block `attention_residual` wraps the sum of both.
+    It maps [batch, tokens, dim] to the same, or a design's state to the next.
+
+    Args:
+        dim, heads: The number of features of a token, and of attention heads.
+        ordering, norm: As for `SublayerWrapper`.
+        causal: Whether a token sees only itself and earlier ones.
+        kv_heads: The number of heads of keys and values, which groups of query heads share. The default is `heads`.
+        cross_attention: Whether the block also attends to a `memory`, as an encoder-decoder's decoder does.
+        ff_dim: The width of the feed-forward. The default is 4 * dim.
+        activation: "relu", "gelu" or "swiglu".
+        init: "xavier", or "normal" with deviation 0.02. The ordering's `init_scale` applies on top.
+        qk_norm: Whether each head's queries and keys are normalized.
+        positions, rotary_base: With "rotary", self-attention turns queries and keys by their place, after QK-norm.
+        layer, depth: The number of this block, from 0, and the number of blocks. Some orderings need them.
+        options: The other options of `SublayerWrapper`. `bias`, `device` and `dtype` apply to the sublayers too.
+
+    Example:
+        >>> TransformerBlock(64, heads=4, ordering="pre")(torch.randn(2, 10, 64)).shape
+        torch.Size([2, 10, 64])
     """
+
+    attention: nn.Module
+    cross_attention: nn.Module
+    feed_forward: nn.Module
 
     def __init__(
         self,
@@ -30,85 +56,77 @@ class TransformerBlock(nn.Module):
         norm: NormLike = "layer",
         *,
         causal: bool = False,
+        kv_heads: int | None = None,
+        cross_attention: bool = False,
         ff_dim: int | None = None,
         activation: str = "relu",
         init: str = "xavier",
         qk_norm: bool = False,
         positions: str | None = None,
         rotary_base: float = 10000.0,
-        eps: float = 1e-5,
-        dropout: float = 0.0,
-        drop_path: float = 0.0,
         layer: int | None = None,
         depth: int | None = None,
-        residual_scale: float | None = None,
-        init_scale: float | None = None,
-        bias: bool = True,
-        backend: str = "auto",
-        device: Any = None,
-        dtype: torch.dtype | None = None,
-        stream_dtype: torch.dtype | None = None,
+        _wrappers: list[SublayerWrapper] | None = None,  # From a stack, which has laid them out.
+        **options: Any,
     ) -> None:
-        super().__init__()
-        check_count("dim", dim)
+        _check_heads(dim, heads, kv_heads)
         ff_dim = 4 * dim if ff_dim is None else ff_dim
-        check_count("heads", heads)
         check_count("ff_dim", ff_dim)
-        if dim % heads:
-            raise ValueError(f"heads must divide dim={dim}, got {heads}.")
         check_choice("activation", activation, ACTIVATIONS)
         check_choice("init", init, INITS)
+        check_flag("causal", causal)
+        check_flag("qk_norm", qk_norm)
         if positions is not None:
             _check_rotary(positions, rotary_base, dim // heads)
-        self.dim = dim
-        shared: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
-        wrapping: dict[str, Any] = dict(shared, eps=eps, backend=backend, stream_dtype=stream_dtype)
-        wrapping.update(dropout=dropout, drop_path=drop_path, residual_scale=residual_scale, init_scale=init_scale)
-        at = Site(dim, norm, eps, bias, backend, device, dtype, layer=layer, depth=depth, sublayer=0)
-        step = resolve(ordering, at)
-        parallel = isinstance(step, Ordering) and step.parallel
-        first = last = SublayerWrapper(dim, lambda _: step, norm, sublayers=1 if parallel else 2, **wrapping)
-        if not parallel:
-            last = SublayerWrapper(dim, ordering, norm, layer=layer, depth=depth, sublayer=1, **wrapping)
-        self.attention_residual, self.feed_forward_residual = first, None if parallel else last
+        count = _count_sublayers(cross_attention)
+        wrappers = _wrappers or wrap_block(dim, ordering, norm, layer=layer, depth=depth, sublayers=count, **options)
 
-        head_norm = norm_builder(dim // heads, norm, eps, bias, backend, device, dtype) if qk_norm else None
+        scales = [wrapper.ordering.init_scale for wrapper in wrappers]
+        head_norm = Site(dim // heads, norm, **norm_options(options)).norm if qk_norm else None
         base = float(rotary_base) if positions == "rotary" else None
-        self.attention = SelfAttention(
-            dim, heads, causal, head_norm, first.ordering.init_scale, base, init=init, **shared
-        )
-        self.feed_forward = FeedForward(dim, ff_dim, activation, last.ordering.init_scale, init=init, **shared)
+        linear = {"init": init} | {name: options[name] for name in ("bias", "device", "dtype") if name in options}
+        sublayers: dict[str, nn.Module] = {}
+        sublayers["attention"] = SelfAttention(dim, heads, causal, head_norm, scales[0], base, kv_heads, **linear)
+        if cross_attention:
+            scale = scales[1] if len(scales) > 1 else scales[0]  # A parallel block has one wrapper.
+            sublayers["cross_attention"] = CrossAttention(dim, heads, head_norm, scale, kv_heads, **linear)
+        sublayers["feed_forward"] = FeedForward(dim, ff_dim, activation, scales[-1], **linear)
+        super().__init__(sublayers, wrappers)
+        self.dim = dim
 
-        self.gate = None
-        if first.ordering.gate == last.ordering.gate:  # The block owns a shared gate, so that it has one key.
-            self.gate = first.gate
-            first.gate = last.gate = None
-
-    def reset_parameters(self) -> None:
-        if self.gate is not None and (start := self.attention_residual.ordering.gate) is not None:
-            nn.init.constant_(self.gate, start)
-
-    def forward(self, x: Tensor, padding_mask: Tensor | None = None) -> Tensor:
-        """`padding_mask` is [batch, tokens], True at padding."""
+    def forward(  # type: ignore[override]
+        self,
+        x: Tensor,
+        padding_mask: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+        memory: Tensor | None = None,
+        memory_padding_mask: Tensor | None = None,
+        cache: BlockCache | None = None,
+    ) -> Tensor:
+        """The arguments are those of `TransformerStack.forward`. Block i takes `cache[i]` of the stack's cache."""
         _check_input(x, self.dim)
-
-        def attend(inner: Tensor) -> Tensor:
-            _check_mask(padding_mask, inner)  # Against the tokens, because x may be a design's state.
-            return self.attention(inner, padding_mask)
-
-        if self.feed_forward_residual is None:
-            return self.attention_residual(x, lambda inner: attend(inner) + self.feed_forward(inner), gate=self.gate)
-        x = self.attention_residual(x, attend, gate=self.gate)
-        return self.feed_forward_residual(x, self.feed_forward, gate=self.gate)
+        calls = [Call(self.attention, padding_mask, **_given(attn_mask=attn_mask, cache=cache))]
+        if "cross_attention" in self.names:
+            calls.append(Call(self.cross_attention, memory, memory_padding_mask, cache))
+        else:
+            _refuse_memory(memory, memory_padding_mask)
+        calls.append(Call(self.feed_forward))
+        return self._run(x, calls)
 
 
-class TransformerStack(nn.Module):
-    """`depth` blocks and the ordering's final norm. It takes `TransformerBlock`'s options, except `layer`.
+class TransformerStack(Stack):
+    """`depth` Transformer blocks and the module that ends them. It maps [batch, tokens, dim] to the same.
 
+    It takes the options of `TransformerBlock`, except `layer`. `drop_path` also takes one rate for each block.
     With `stream_dtype`, the result has the dtype of the input again.
-    """
 
-    restores_dtype = False  # For pickles from before it existed.
+    Example:
+        >>> stack, x = TransformerStack(64, heads=4, depth=2, causal=True), torch.randn(2, 10, 64)
+        >>> cache = stack.new_cache()
+        >>> pieces = [stack(piece, cache=cache) for piece in x.split([7, 1, 2], dim=1)]
+        >>> torch.allclose(torch.cat(pieces, dim=1), stack(x), atol=1e-4)
+        True
+    """
 
     def __init__(
         self,
@@ -119,24 +137,77 @@ class TransformerStack(nn.Module):
         norm: NormLike = "layer",
         *,
         causal: bool = False,
+        cross_attention: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__()
+        # `Stack` is handed finished sublayers. Ours are drawn between the wrappers, as their seeded weights require.
+        nn.Module.__init__(self)
         check_count("depth", depth)
-        self.blocks = nn.ModuleList(
-            TransformerBlock(dim, heads, ordering, norm, causal=causal, layer=layer, depth=depth, **options)
-            for layer in range(depth)
-        )
-        norm_options = {name: options[name] for name in options.keys() & {"eps", "bias", "backend", "device", "dtype"}}
-        self.final_norm = final_norm(dim, ordering, norm, depth=depth, **norm_options)
-        self.restores_dtype = options.get("stream_dtype") is not None
+        own = {name: options.pop(name) for name in BLOCK_OPTIONS if name in options}
+        own |= {"causal": causal, "cross_attention": cross_attention, **norm_options(options)}
 
-    def forward(self, x: Tensor, padding_mask: Tensor | None = None) -> Tensor:
-        stream = x
-        for block in self.blocks:
-            stream = block(stream, padding_mask=padding_mask)
-        y = self.final_norm(stream)
-        return y.to(x.dtype) if self.restores_dtype else y
+        def build_block(layer: int, wrappers: list[SublayerWrapper]) -> TransformerBlock:
+            return TransformerBlock(dim, heads, ordering, norm, _wrappers=wrappers, **own)
+
+        self._lay_out(dim, [_count_sublayers(cross_attention)] * depth, ordering, norm, build_block, options)
+        values = slice(-(dim // heads * (own.get("kv_heads") or heads)), None)
+        self.scaled_weights = {"attention": [("qkv.weight", values), "output.weight"], "feed_forward": ["*.weight"]}
+        if cross_attention:
+            self.scaled_weights["cross_attention"] = [("key_value.weight", values), "output.weight"]
+
+    def new_cache(self) -> list[BlockCache]:
+        """An empty cache for `forward`, with one part for each block. `cache[0].length` counts the tokens fed."""
+        return [BlockCache() for _ in self.blocks]
+
+    def forward(  # type: ignore[override]
+        self,
+        x: Tensor,
+        padding_mask: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+        memory: Tensor | None = None,
+        memory_padding_mask: Tensor | None = None,
+        cache: list[BlockCache] | None = None,
+    ) -> Tensor:
+        """Run the blocks on x, of shape [batch, tokens, dim].
+
+        Args:
+            padding_mask: [batch, tokens], True at padding. It covers x, and the cache remembers the earlier tokens'.
+            attn_mask: [tokens, cached and new tokens], True where a token may not look, or floats to add to the
+                scores. It may have [batch * heads] or [batch, heads] before those axes, and applies on top of `causal`.
+            memory: [batch, memory tokens, dim], for a stack with `cross_attention`.
+            memory_padding_mask: [batch, memory tokens], True at padding.
+            cache: From `new_cache()`. The tokens of x follow those that it has been fed, and are added to it.
+        """
+        arguments = _given(attn_mask=attn_mask, memory=memory, memory_padding_mask=memory_padding_mask)
+        arguments["padding_mask"] = padding_mask
+        if cache is None:
+            return super().forward(x, **arguments)
+        with caching.unchanged_on_error(cache):
+            state = x
+            for layer, block in enumerate(self.blocks):
+                state = block(state, cache=caching.part_for(cache, layer, len(self.blocks)), **arguments)
+            return self._end(state, x)
+
+
+def _given(**arguments: Any) -> dict[str, Any]:
+    """A module that a user has put in the place of ours need not know the keywords that the user does not use."""
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _count_sublayers(cross_attention: bool) -> int:
+    check_flag("cross_attention", cross_attention)
+    return 3 if cross_attention else 2
+
+
+def _check_heads(dim: int, heads: int, kv_heads: int | None) -> None:
+    check_count("dim", dim)
+    check_count("heads", heads)
+    if dim % heads:
+        raise ValueError(f"heads must divide dim={dim}, got {heads}.")
+    if kv_heads is not None:
+        check_count("kv_heads", kv_heads)
+        if heads % kv_heads:
+            raise ValueError(f"kv_heads must divide heads={heads}, got {kv_heads}.")
 
 
 def _check_rotary(positions: str, base: float, head_dim: int) -> None:
@@ -158,14 +229,6 @@ def _check_input(x: Tensor, dim: int) -> None:
 
 
 @torch.fx.wrap
-def _check_mask(padding_mask: Tensor | None, x: Tensor) -> None:
-    if padding_mask is None or torch.jit.is_tracing():
-        return
-    if not isinstance(padding_mask, Tensor):
-        raise not_a_tensor("padding_mask", padding_mask)
-    if padding_mask.dtype != torch.bool:
-        raise TypeError(f"padding_mask must be bool, True at padding, got {padding_mask.dtype}. Try `mask == 0`.")
-    if padding_mask.shape != x.shape[:-1]:
-        raise ValueError(
-            f"padding_mask must be [batch, tokens], {tuple(x.shape[:-1])}, got {tuple(padding_mask.shape)}."
-        )
+def _refuse_memory(memory: Tensor | None, padding_mask: Tensor | None) -> None:
+    if memory is not None or padding_mask is not None:
+        raise ValueError("memory= and memory_padding_mask= need a block that is built with cross_attention=True.")

@@ -8,24 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from blocks import SublayerWrapper, TransformerStack
+from blocks import Stack, SublayerWrapper
+from blocks.calls import with_first
 
-Blocks = TransformerStack | Iterable[nn.Module]
+Blocks = Stack | Iterable[nn.Module]
 
 
 def listed(blocks: Blocks) -> list[nn.Module]:
-    blocks = blocks.blocks if isinstance(blocks, TransformerStack) else blocks
+    blocks = blocks.blocks if isinstance(blocks, Stack) else blocks
     found = list(blocks) if isinstance(blocks, Iterable) else []
     if not found or not all(isinstance(block, nn.Module) for block in found):
         raise TypeError(
-            "Expected a TransformerStack or a sequence of blocks, such as model.transformer.h, "
+            "Expected a Stack, a TransformerStack or a sequence of blocks, such as model.transformer.h, "
             f"got {type(blocks).__name__}."
         )
     return found
 
 
 def wrappers_with_designs(block: nn.Module) -> list[Any]:
-    if any(isinstance(module, TransformerStack) for module in block.modules()):  # It keeps its state to itself.
+    if any(isinstance(module, Stack) for module in block.modules()):  # It keeps its state to itself.
         return []
     return [module for module in block.modules() if isinstance(module, SublayerWrapper) and module.design is not None]
 
@@ -47,15 +48,6 @@ def first_tensor(value: Any) -> Tensor:
     return value
 
 
-def _with_first(result: Any, x: Tensor) -> Any:
-    if isinstance(result, Tensor):
-        return x
-    if isinstance(result, tuple):
-        return result._make([x, *result[1:]]) if hasattr(result, "_make") else (x, *result[1:])
-    result[next(iter(result)) if isinstance(result, Mapping) else 0] = x
-    return result
-
-
 def skip(block: nn.Module, turns: Iterator[bool], hooks: ExitStack) -> list[bool]:
     """Skips the block in the calls for which `turns` says so. It still runs, for the rest of its results.
 
@@ -74,7 +66,7 @@ def skip(block: nn.Module, turns: Iterator[bool], hooks: ExitStack) -> list[bool
         x = inputs.pop()
         fits = x.is_nested or x.shape == first_tensor(result).shape
         skips.append(fits or bool(wrappers))
-        return _with_first(result, x) if fits else result
+        return with_first(result, x) if fits else result
 
     def silence(_: nn.Module, args: Any, kwargs: Any) -> Any:
         """Where a design's state has to change its shape, the sublayers add nothing to it instead."""

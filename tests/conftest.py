@@ -1,4 +1,8 @@
+import functools
+import gc
+import io
 import os
+import pickle
 import shutil
 import sys
 from unittest.mock import patch
@@ -8,6 +12,7 @@ import pytest
 import torch
 from helpers import STORED, Backend, Finished
 from hypothesis import HealthCheck, settings
+from omegaconf import OmegaConf, grammar_parser
 from rerouting import through_triton, without_a_kernel
 
 settings.register_profile(
@@ -16,13 +21,46 @@ settings.register_profile(
 settings.load_profile("seeded")
 # For the processes that tests start: spinning threads crawl when more of them run than there are cores.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+# Torch leaves a million objects, and looking through them for garbage took a fifth of the tests' time.
+gc.set_threshold(100_000)
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has one core. Tests of threads set their own number.
+    torch.set_num_threads(1)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    """A `heavy` test is quick only on the CPU kernel, and takes minutes in Triton's interpreter."""
+    for item in items:
+        if item.get_closest_marker("heavy") and (backend := item.callspec.params["backend"]) != "fused":
+            item.add_marker("rare" if backend == "interpreted" else "slow")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def parse_configs_once():
+    """Hydra parses the same files and interpolations for every job, which is half the time of the lab's tests."""
+    load = OmegaConf.load
+
+    @functools.cache
+    def parsed(text, name):
+        stream = io.StringIO(text)
+        stream.name = name  # For the parser's errors.
+        return pickle.dumps(load(stream))
+
+    def load_once(file):
+        return pickle.loads(parsed(file.read(), getattr(file, "name", ""))) if hasattr(file, "read") else load(file)
+
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr(OmegaConf, "load", staticmethod(load_once))
+        patched.setattr("omegaconf.base.parse", functools.cache(grammar_parser.parse))
+        yield
+
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seed():
     torch.manual_seed(0)
 
 

@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[1]
 ADDNORM = str(Path(sys.executable).parent / "addnorm")
 ORDERINGS = ["post", "pre", "sandwich", "branch", "deepnorm", "mix", "scaled_pre", "rezero"]
 DESIGNS = ["hc", "mhc", "attnres", "gated"]
+EVERY_ORDERING = [*ORDERINGS, "parallel", *DESIGNS]
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 both_norms = pytest.mark.parametrize("center", [True, False], ids=["layer", "rms"])
@@ -27,7 +28,22 @@ TINY = ["model.dim=16", "model.depth=2", "data.context=8", "data.val_tokens=64",
 
 
 HERE = ["experiment=train", *TINY, "hydra/launcher=basic", "out=sweep"]
-STORED = ROOT / "tests/stored/format1"
+STORED, STORED_2 = ROOT / "tests/stored/format1", ROOT / "tests/stored/format2"
+
+
+def sampled(cases, *sample, rest="rare"):
+    """Parameters for a test. Those outside the sample get a marker, and so run in fewer of the checks."""
+    assert all(case in list(cases) for case in sample)
+    marked = getattr(pytest.mark, rest)
+    return [
+        pytest.param(*(case if isinstance(case, tuple) else [case]), marks=[] if case in sample else marked)
+        for case in cases
+    ]
+
+
+def seeded(build, *arguments, seed=0, **options):
+    torch.manual_seed(seed)
+    return build(*arguments, **options)
 
 
 def contents(folder, pattern="**/*"):
@@ -175,7 +191,7 @@ def kernel_calls():
 
 def start_python(code, *arguments, **environment):
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | environment
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "tests"]))} | environment
     return subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
 

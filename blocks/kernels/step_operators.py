@@ -1,10 +1,10 @@
-"""The designs' operators in `torch.ops.addnorm`, for the CPU. Like the norm's, they are private and record no gradient.
+"""The designs' operators in `torch.ops.addnorm`. Like the norm's, they are private and record no gradient.
 
-A tensor's name gives its shape and dtype. That checks the inputs and allocates the results, real or fake.
+Each step has one record here. A tensor's name in it gives the tensor's shape and dtype, which checks the inputs and
+allocates the results, real or fake. A device registers its kernels when it is first used.
 """
 
-import functools
-import importlib
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -13,30 +13,6 @@ from ..checks import DTYPES
 from .operators import library
 
 Form = tuple[tuple[int, ...], torch.dtype]
-
-
-class Signature(NamedTuple):
-    inputs: tuple[str, ...]
-    results: tuple[str, ...]
-    options: tuple[str, ...] = ()
-
-
-_READ = Signature(("streams", "z", "bias", "scale"), ("read", "mixed", "post"))
-_READ_BACKWARD = Signature(
-    (*_READ.inputs, "grad_read", "grad_mixed", "grad_post"), ("grad_streams", "grad_z", "grad_bias", "grad_scale")
-)
-SIGNATURES = {
-    "hc_read": _READ,
-    "hc_read_backward": _READ_BACKWARD,
-    "mhc_read": _READ._replace(options=("eps", "floor", "rounds")),
-    "mhc_read_backward": _READ_BACKWARD._replace(options=("eps", "floor", "rounds")),
-    "write": Signature(("mixed", "post", "branch"), ("streams",)),
-    "write_backward": Signature(("grad_streams", "post", "branch"), ("grad_post", "grad_branch")),
-    "attend": Signature(("rows", "query"), ("read",), ("group", "eps")),
-    "attend_backward": Signature(
-        ("rows", "query", "grad_read", "grad_carried"), ("grad_rows", "grad_query"), ("group", "eps")
-    ),
-}
 
 
 class Sizes(NamedTuple):
@@ -61,46 +37,76 @@ class Sizes(NamedTuple):
         return (stored[name], self.dtype) if name in stored else (numbers[name], self.number)
 
 
-def checked_sizes(name: str, forms: tuple[Form, ...], options: tuple[Any, ...]) -> Sizes:
-    names, (shape, dtype) = SIGNATURES[name].inputs, forms[0]
-    if len(shape) < 2 or dtype not in DTYPES:
-        raise TypeError(f"The state must be floating-point, with two axes or more, got {dtype} and {tuple(shape)}.")
-    *leading, width = shape
-    entries = leading.pop(0 if names[0] == "rows" else -1)
-    if entries < 1 or width < 1 or any(option <= 0 for option in options):
-        raise ValueError(f"{name} needs positive sizes and options, got {tuple(shape)} and {options}.")
-    sizes = Sizes(tuple(leading), entries, width, 3 if name.startswith("mhc") else 2, dtype)
-    for own, (shape, dtype) in zip(names, forms, strict=True):
-        if (found := (tuple(shape), dtype)) != sizes.of(own):
-            raise ValueError(f"For a state of {tuple(forms[0][0])}, {own} must be {sizes.of(own)}, got {found}.")
-    return sizes
+@dataclass(eq=False)
+class Operator:
+    """One direction of a step. Creating it defines the operator, and `call` runs it."""
+
+    name: str
+    inputs: list[str]
+    """The first is the state, or its gradient."""
+    results: list[str]
+    options: dict[str, str]
+    """Each option's type, by its name."""
+    entries_axis: int
+    """The axis of the state that holds its streams or rows."""
+    scales: int
+    """The length of the input `scale`."""
+
+    def __post_init__(self) -> None:
+        typed = [f"Tensor {name}" for name in self.inputs] + [f"{kind} {name}" for name, kind in self.options.items()]
+        library.define(f"{self.name}({', '.join(typed)}) -> ({', '.join(['Tensor'] * len(self.results))})")
+        library.impl(self.name, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(f"addnorm::{self.name}", self._fake, lib=library)
+        self.call = getattr(torch.ops.addnorm, self.name).op
+
+    def checked_sizes(self, forms: tuple[Form, ...], options: tuple[Any, ...]) -> Sizes:
+        state, dtype = forms[0]
+        if len(state) < 2 or dtype not in DTYPES:
+            raise TypeError(f"The state must be floating-point, with two axes or more, got {dtype} and {tuple(state)}.")
+        tokens = list(state)
+        entries, width = tokens.pop(self.entries_axis), tokens.pop()
+        if entries < 1 or width < 1 or any(option <= 0 for option in options):
+            raise ValueError(f"{self.name} needs positive sizes and options, got {tuple(state)} and {options}.")
+        sizes = Sizes(tuple(tokens), entries, width, self.scales, dtype)
+        for name, (shape, dtype) in zip(self.inputs, forms, strict=True):
+            if (found := (tuple(shape), dtype)) != sizes.of(name):
+                raise ValueError(f"For a state of {tuple(state)}, {name} must be {sizes.of(name)}, got {found}.")
+        return sizes
+
+    def _fake(self, *arguments: Any) -> Any:
+        tensors, options = arguments[: len(self.inputs)], arguments[len(self.inputs) :]
+        sizes = self.checked_sizes(tuple((tensor.shape, tensor.dtype) for tensor in tensors), options)
+        results = [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in map(sizes.of, self.results)]
+        return tuple(results) if len(results) > 1 else results[0]
 
 
-@functools.cache
-def _launcher() -> Any:
-    return importlib.import_module(".cpu.step_launch", __package__)  # It loads Numba.
+class Step(NamedTuple):
+    forward: Operator
+    backward: Operator
 
 
-def _define(name: str, signature: Signature) -> Any:
-    inputs, results = len(signature.inputs), len(signature.results)
+def _step(name: str, forward: str, backward: str, *, entries_axis: int = -2, scales: int = 0, **options: str) -> Step:
+    """`forward` and `backward` name their tensors as "inputs -> results"."""
 
-    def on_cpu(*arguments: Any) -> Any:
-        found = _launcher().run(name, arguments[:inputs], arguments[inputs:])
-        return tuple(found[:results]) if results > 1 else found[0]
+    def operator(name: str, tensors: str) -> Operator:
+        inputs, results = tensors.split("->")
+        return Operator(name, inputs.split(), results.split(), options, entries_axis, scales)
 
-    def fake(*arguments: Any) -> Any:
-        forms = tuple((tensor.shape, tensor.dtype) for tensor in arguments[:inputs])
-        sizes = checked_sizes(name, forms, arguments[inputs:])
-        found = [arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in map(sizes.of, signature.results)]
-        return tuple(found) if results > 1 else found[0]
-
-    typed = [f"Tensor {own}" for own in signature.inputs]
-    typed += [f"{'int' if own in ('rounds', 'group') else 'float'} {own}" for own in signature.options]
-    library.define(f"{name}({', '.join(typed)}) -> ({', '.join(['Tensor'] * results)})")
-    library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    library.impl(name, on_cpu, "CPU")
-    torch.library.register_fake(f"addnorm::{name}", fake, lib=library)
-    return getattr(torch.ops.addnorm, name).op
+    return Step(operator(name, forward), operator(f"{name}_backward", backward))
 
 
-OPERATORS = {name: _define(name, signature) for name, signature in SIGNATURES.items()}
+_READ = (
+    "streams z bias scale -> read mixed post",
+    "streams z bias scale grad_read grad_mixed grad_post -> grad_streams grad_z grad_bias grad_scale",
+)
+HC_READ = _step("hc_read", *_READ, scales=2)
+MHC_READ = _step("mhc_read", *_READ, scales=3, eps="float", floor="float", rounds="int")
+WRITE = _step("write", "mixed post branch -> streams", "grad_streams post branch -> grad_post grad_branch")
+ATTEND = _step(
+    "attend",
+    "rows query -> read",
+    "rows query grad_read grad_carried -> grad_rows grad_query",
+    entries_axis=0,
+    group="int",
+    eps="float",
+)

@@ -15,30 +15,30 @@ from ..checks import check_memory, has_memory
 from . import devices
 from .obstacles import obstacle
 from .private import call_backward_directly
-from .step_operators import OPERATORS, SIGNATURES
+from .step_operators import Operator, Step
 
 Tensors = tuple[Tensor, ...]
-_ready: set[tuple[str, torch.dtype]] = set()
+_ready: set[tuple[Operator, torch.dtype]] = set()
 
 
 class Call(NamedTuple):
-    name: str
+    step: Step
     definition: Callable[..., Any]
     options: tuple[Any, ...]
 
 
-def fused(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Decorates the definition of the operator of that name. It gains the keyword `backend`."""
-    count = len(SIGNATURES[name].inputs)
+def fused(step: Step, node: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Decorates a step's definition, which gains the keyword `backend`. `node` is its autograd function below."""
+    count = len(step.forward.inputs)
     # `Function.apply` spends microseconds preparing for torch.func, which is ruled out first.
-    record = super(torch.autograd.Function, {"write": Write, "attend": Attend}.get(name, Step)).apply
+    record = super(torch.autograd.Function, node).apply
 
     def decorate(definition: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(definition)
         def choose(*arguments: Any, backend: str) -> Any:
             tensors = arguments[:count]
-            if backend != "reference" and _has_kernel(name, tensors):
-                return record(Call(name, definition, arguments[count:]), *tensors)
+            if backend != "reference" and _has_kernel(step.forward, tensors):
+                return record(Call(step, definition, arguments[count:]), *tensors)
             _check_memory(tensors)
             return definition(*arguments)
 
@@ -47,13 +47,16 @@ def fused(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return decorate
 
 
-def _has_kernel(name: str, tensors: Tensors) -> bool:
+def _has_kernel(operator: Operator, tensors: Tensors) -> bool:
     if obstacle(*tensors) or not all([tensor.is_cpu for tensor in tensors]):
         return False
-    kernel = name, tensors[0].dtype
-    if kernel not in _ready and kernel[1].is_floating_point and devices.prepare(name, tensors, insist=False) is None:
-        _ready.add(kernel)
-    return kernel in _ready
+    dtype = tensors[0].dtype
+    if (operator, dtype) in _ready:
+        return True
+    if not dtype.is_floating_point or devices.prepare(operator.name, tensors, insist=False) is not None:
+        return False
+    _ready.add((operator, dtype))
+    return True
 
 
 def _check_memory(tensors: Tensors) -> None:
@@ -63,11 +66,12 @@ def _check_memory(tensors: Tensors) -> None:
 
 def _by_kernel(ctx: Any, tensors: Tensors) -> Tensors | None:
     """The inputs' gradients. None for second derivatives, batched gradients and the like."""
-    name, _, options = ctx.call
-    name += "_backward"
-    if is_dynamo_compiling() or is_grad_enabled() or not (_has_kernel(name, tensors) and all(map(has_memory, tensors))):
+    step, _, options = ctx.call
+    if is_dynamo_compiling() or is_grad_enabled():
         return None
-    return OPERATORS[name](*tensors, *options)
+    if not (_has_kernel(step.backward, tensors) and all(map(has_memory, tensors))):
+        return None
+    return step.backward.call(*tensors, *options)
 
 
 def _by_definition(ctx: Any, inputs: Tensors, upstream: Tensors) -> Tensors:
@@ -78,12 +82,12 @@ def _by_definition(ctx: Any, inputs: Tensors, upstream: Tensors) -> Tensors:
 
 
 def _run(ctx: Any, call: Call, tensors: Tensors, kept: Tensors) -> Any:
-    name, _, options = ctx.call = call
+    step, _, options = ctx.call = call
     ctx.save_for_backward(*kept)
-    return OPERATORS[name](*tensors, *options)
+    return step.forward.call(*tensors, *options)
 
 
-class Step(torch.autograd.Function):
+class Read(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: Tensor) -> Tensors:
         return _run(ctx, call, tensors, kept=tensors)
@@ -126,5 +130,5 @@ class Attend(torch.autograd.Function):
         return None, *gradients
 
 
-for _function in Step, Write, Attend:
+for _function in Read, Write, Attend:
     call_backward_directly(_function)

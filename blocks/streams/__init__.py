@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 from ..design import Design, Site
-from .attnres import AttentionResiduals
+from .attnres import AttentionResiduals, SourceStep
 from .gated import GatedStreams
 from .hc import HyperConnections
-from .mhc import ManifoldHyperConnections
+from .mhc import ManifoldHead, ManifoldHyperConnections
+from .shared import Streams
 
 DESIGNS: dict[str, Callable[[Site], Design]] = {
     "hc": HyperConnections(),
@@ -14,3 +15,5 @@ DESIGNS: dict[str, Callable[[Site], Design]] = {
     "attnres": AttentionResiduals(),
     "gated": GatedStreams(),
 }
+WITH_BACKEND = Streams, SourceStep, ManifoldHead
+"""The modules whose `backend` chooses how their own steps and norms run."""

@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from ..checks import check_count
 from ..design import Design, Site
 from ..kernels import steps
+from ..kernels.step_operators import ATTEND
 from . import shared
 from .growing import append
 
@@ -42,7 +43,7 @@ def is_source(rows: Tensor, group: int) -> Tensor:
     return (row % group == 0) | (row == rows.shape[0] - 1)
 
 
-@steps.fused("attend")
+@steps.fused(ATTEND, steps.Attend)
 def attend(rows: Tensor, query: Tensor, group: int, eps: float) -> tuple[Tensor, ...]:
     """The read, and then what `write` takes from the rows: passed on here, the kernel can add to its gradient."""
     scores = (rows * query).sum(-1) * shared.inverse_rms(rows, eps)
@@ -53,10 +54,12 @@ def attend(rows: Tensor, query: Tensor, group: int, eps: float) -> tuple[Tensor,
 
 
 class SourceStep(Design):
+    carries = "a row for each earlier step"
+
     def __init__(self, at: Site, group: int, rows: int) -> None:
         super().__init__(at)
         self.group, self.rows, self.eps, self.backend = group, rows, at.eps, at.backend
-        self.final_rows = at.depth * at.sublayers + 1
+        self.final_rows = at.steps + 1
         self.query = at.parameter(at.dim) if rows > 1 else None
         self.reset_parameters()
 

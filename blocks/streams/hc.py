@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..checks import check_count
 from ..design import Design, Site
 from ..kernels import steps
+from ..kernels.step_operators import HC_READ
 from . import shared
 
 torch.fx.wrap("hyper_read")
@@ -39,7 +40,7 @@ def coefficients(streams: Tensor, z: Tensor, bias: Tensor, scale: Tensor) -> tup
     return pre_and_mix[..., 0], static[:, -1] + scale[1] * dynamic[..., -1], pre_and_mix[..., 1:]
 
 
-@steps.fused("hc_read")
+@steps.fused(HC_READ, steps.Read)
 def hyper_read(streams: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return shared.read_and_mix(streams, *coefficients(streams, *inputs))
 

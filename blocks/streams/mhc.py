@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..checks import check_count
 from ..design import Design, Site
 from ..kernels import steps
+from ..kernels.step_operators import MHC_READ
 from . import shared
 
 E, ROUNDS = 1e-6, 20
@@ -56,7 +57,7 @@ def coefficients(
     return pre, post, sinkhorn((scale[2] * z_mix + b_mix).unflatten(-1, (n, n)), e, rounds)
 
 
-@steps.fused("mhc_read")
+@steps.fused(MHC_READ, steps.Read)
 def manifold_read(streams: Tensor, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
     return shared.read_and_mix(streams, *coefficients(streams, *inputs))
 

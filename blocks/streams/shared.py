@@ -11,6 +11,7 @@ from ..design import Design, Site
 from ..functional import rms_norm
 from ..interop import spread_like
 from ..kernels import steps
+from ..kernels.step_operators import WRITE
 
 for _name in "add_branch", "check_state", "project", "rms", "wide":
     torch.fx.wrap(_name)
@@ -23,6 +24,7 @@ class Streams(Design):
         super().__init__(at)
         self.count, self.eps, self.backend = count, at.eps, at.backend
         self.is_first, self.own_stream = at.index == 0, at.index % count
+        self.carries = f"{count} streams"
 
     def extra_repr(self) -> str:
         return f"streams={self.count}"
@@ -47,7 +49,7 @@ def read_and_mix(streams: Tensor, pre: Tensor, post: Tensor, mix: Tensor) -> tup
     return read.to(streams.dtype), mixed.to(streams.dtype), post
 
 
-@steps.fused("write")
+@steps.fused(WRITE, steps.Write)
 def add_branch(streams: Tensor, post: Tensor, branch: Tensor) -> Tensor:
     """H_j + post_j f."""
     return (streams + post[..., None] * branch[..., None, :]).to(streams.dtype)

@@ -30,7 +30,7 @@ OPTIONS_AS_BEFORE: dict[tuple[str, str], dict[str, Any]] = {
     ("ordering", "hc"): {"streams": 4},
     ("ordering", "mhc"): {"streams": 4},
     ("ordering", "attnres"): {"group": 1},
-    ("ordering", "gated"): {"streams": 4},
+    ("ordering", "gated"): {"streams": 4, "rank": None},
 }
 # These cannot change a run's numbers. The data counts by its content.
 UNNAMED = [

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from blocks import TransformerStack
+from blocks import Stack
 
 from ..diagnostics import BlockMonitor, loss_rises, output_change, quiet_output
 from .batches import Batches
@@ -99,7 +99,7 @@ class Learner(L.LightningModule):
 
     def _start_monitor(self) -> None:
         """A user's own model has blocks that can be measured only if it holds a stack of ours."""
-        if stacks := [module for module in self.model.modules() if isinstance(module, TransformerStack)]:
+        if stacks := [module for module in self.model.modules() if isinstance(module, Stack)]:
             self._monitor = BlockMonitor(stacks[0])
             self._monitor.start()
 

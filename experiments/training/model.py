@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from blocks import SublayerWrapper, TransformerStack
 from blocks.design import OrderingLike
 from blocks.norms import NormLike
-from blocks.sublayers import Initialiser, Projection
+from blocks.sublayers import Initialiser, projection
 
 from .options import Data, Model, Trainer
 
@@ -31,7 +31,7 @@ class LanguageModel(nn.Module):
             positions="rotary" if model.positions == "rotary" else None,
             **model.model_dump(exclude={"init", "positions", "embed_std", "tie_head"}),
         )
-        self.head = Projection(model.dim, vocabulary_size, (1.0,), init, bias=model.bias)
+        self.head = projection(model.dim, [(vocabulary_size, 1.0)], init, bias=model.bias)
 
         # Drawn again, because a user's norm may have used random numbers and variants must start alike.
         torch.manual_seed(seed)

@@ -13,12 +13,11 @@ import time
 from pathlib import Path
 
 import torch
-from blocks.experiments.command import added_options
 from blocks.experiments.trained import load_model
 from helpers import run_name
+from stored import kinds
 
 import blocks
-from stored import kinds
 
 SMALL = "data.path=book.txt data.context=8 model.dim=8 model.heads=2 model.ff_dim=8 trainer.max_steps=40"
 SMOOTH = "model.activation=gelu optim.warmup_steps=5"  # At a ReLU's kink, rounding can decide a gradient.
@@ -96,7 +95,6 @@ def write_runs(folder, work):
         shutil.copytree(work / name, folder / name, ignore=shutil.ignore_patterns("*.partial", *large))
 
     os.chdir(folder)
-    added_options.offer([])
     names = {options: run_name(*options.split()) for options in NAMED}
     (folder / "commands.json").write_text(json.dumps({"commands": COMMANDS, "names": names}, indent=1) + "\n")
 

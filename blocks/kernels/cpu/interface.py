@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from .llvm import I64, inline, stack_space
+from .simd.llvm import I64, inline, stack_space
 
 WORD, INT = types.int64, types.int32
 WORDS = types.CPointer(WORD)

@@ -1,0 +1,60 @@
+"""The class of a converted module: its own, under the same name, with our forward pass."""
+
+import copyreg
+import functools
+import inspect
+import pickle
+from abc import ABCMeta
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..norms import RMSNorm
+
+
+class Converted(ABCMeta):
+    """The type of these classes. Pickle cannot find them by name, so it is told how to build them again."""
+
+    recipe: tuple[type[nn.Module], bool, str | None]
+
+
+@functools.cache  # Pickles call it by this name.
+def converted_class(original: Any, is_rms_norm: bool, eps_alias: str | None) -> Any:
+    """With `is_rms_norm` it is an `RMSNorm` too, whose `eps` may stand for the class's own attribute `eps_alias`."""
+    keywords = {"x", *list(inspect.signature(original.forward).parameters)[1:]}
+
+    @functools.wraps(original.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        inputs = [*args, *kwargs.values()]
+        if len(inputs) == 1 and all(name in keywords for name in kwargs):
+            (x,), formula = inputs, self._formula
+            if not formula.first_axis_ranks or (isinstance(x, Tensor) and x.dim() in formula.first_axis_ranks):
+                return formula(self, x, getattr(self, self._backend_name))
+        return original.forward(self, *args, **kwargs)
+
+    def build_unconverted(self: Any, *args: Any, **kwargs: Any) -> None:
+        """`type(norm)(width)` may compute another formula, as its arguments decide."""
+        self.__class__ = original
+        original.__init__(self, *args, **kwargs)
+
+    members = {"forward": forward, "__init__": build_unconverted, "recipe": (original, is_rms_norm, eps_alias)}
+    members |= {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members["extra_repr"] = nn.Module.extra_repr if original is RMSNorm else original.extra_repr
+    if eps_alias:
+        members["eps"] = property(lambda self: getattr(self, eps_alias), lambda self, to: setattr(self, eps_alias, to))
+    bases = (original, RMSNorm) if is_rms_norm and original is not RMSNorm else (original,)
+    return Converted(original.__name__, bases, members)
+
+
+def _reduce(kind: Converted) -> Any:
+    original, is_rms_norm, eps_alias = kind.recipe
+    try:
+        pickle.dumps(original)
+    except (pickle.PicklingError, AttributeError):
+        if not is_rms_norm:
+            raise
+        original = RMSNorm  # A class without a public name cannot be stored, but what it computes can.
+    return converted_class, (original, is_rms_norm, eps_alias)
+
+
+copyreg.pickle(Converted, _reduce)

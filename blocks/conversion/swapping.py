@@ -1,0 +1,171 @@
+"""Moves the norms of an existing model to our kernels, and back."""
+
+import functools
+import logging
+import warnings
+from collections import Counter
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..checks import BACKENDS, check_choice
+from ..design import Design
+from ..habits import Habits
+from ..kernels.devices import missing_kernel
+from ..norms import DynamicTanh, LayerNorm, PostNormResidual, PostRMSResidual, RMSNorm, ZeroCenteredNorm
+from ..residual import SublayerWrapper
+from ..streams import WITH_BACKEND
+from .converted import Converted, converted_class
+from .formulas import EPS_NAMES, Unlike, is_usable_eps, recognise
+from .probing import observe, probing
+
+log = logging.getLogger("blocks")
+Model = TypeVar("Model", bound=nn.Module)
+Left = dict[tuple[str, str], list[str]]
+OURS: dict[type, type] = {nn.LayerNorm: LayerNorm, nn.RMSNorm: RMSNorm}
+PYTORCHS: dict[type, type] = {LayerNorm: nn.LayerNorm, RMSNorm: nn.RMSNorm}
+ADDING: dict[type, type] = {PostNormResidual: nn.LayerNorm, PostRMSResidual: nn.RMSNorm}
+
+
+def convert(model: Model, *, backend: str | None = None) -> Model:
+    """Run the model's LayerNorms and RMSNorms on our kernels, in place, and return it.
+
+    Each module stays the same object, and an instance of its class. A model's own class is recognised by what it
+    computes. `backend` also applies to the norms and designs that are ours already. Without it, new ones get "auto".
+    """
+    _check_model("convert", model)
+    if backend is not None:
+        check_choice("backend", backend, BACKENDS)
+    taken: list[nn.Module] = []
+    left: Left = {}
+    for name, module in model.named_modules():
+        if _looks_like_a_norm(module):
+            try:
+                _take(module)
+                taken.append(module)
+            except Unlike as reason:
+                left.setdefault((type(module).__name__, str(reason)), []).append(name)
+        if backend is not None and _has_a_backend(module):
+            setattr(module, vars(module).get("_backend_name", "backend"), backend)
+    _summarise("convert", [type(module).__name__ for module in taken], left)
+    if backend != "reference":
+        _warn_if_slower(model, taken)
+    return model
+
+
+def revert(model: Model) -> Model:
+    """Undo `convert`, and make our own norms PyTorch's, in place. Those without a counterpart are left and logged."""
+    _check_model("revert", model)
+    wrappers = [module for module in model.modules() if isinstance(module, SublayerWrapper)]
+    wrapped = {norm for own in wrappers if own.norm_out is not None for norm in own.norm_out.modules()}
+    stream_dtypes = {own.stream_dtype for own in wrappers} - {None}
+    taken: list[str] = []
+    left: Left = {}
+    for name, module in model.named_modules():
+        kind = type(module)
+        original: Any = kind.recipe[0] if isinstance(kind, Converted) and "recipe" in vars(kind) else kind
+        original = PYTORCHS.get(original, original)
+        if module in wrapped:  # A wrapper can do the addition itself.
+            original = ADDING.get(original, original)
+        mixes_dtypes = any(stream_dtypes - {parameter.dtype} for parameter in module.parameters(recurse=False))
+        if isinstance(module, LayerNorm) and mixes_dtypes:
+            left.setdefault((kind.__name__, "PyTorch's would refuse the stream's dtype"), []).append(name)
+        elif original is not kind:
+            _restore(module, original)
+            taken.append(kind.__name__)
+        elif _is_ours(module) or isinstance(module, Design):
+            left.setdefault((kind.__name__, "no class of PyTorch's does exactly the same"), []).append(name)
+    _summarise("revert", taken, left)
+    return model
+
+
+def _restore(module: Any, original: Any) -> None:
+    needed = {name: getattr(module, name) for name in original.__constants__} if original in OURS else {}
+    for name in vars(module).get("_added", ["backend", "is_given_the_sum"]):
+        vars(module).pop(name, None)
+    module.__class__ = original
+    vars(module).update(needed)
+
+
+def _check_model(function: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{function} takes a torch.nn.Module, got {type(model).__name__}.")
+
+
+def _is_ours(module: nn.Module) -> bool:
+    return isinstance(module, (LayerNorm, RMSNorm, ZeroCenteredNorm, DynamicTanh)) or isinstance(
+        type(module), Converted
+    )
+
+
+def _has_a_backend(module: nn.Module) -> bool:
+    return isinstance(module, WITH_BACKEND) or (_is_ours(module) and not isinstance(module, DynamicTanh))
+
+
+def _looks_like_a_norm(module: nn.Module) -> bool:
+    if _is_ours(module) or isinstance(module, Design):
+        return False
+    if isinstance(module, (nn.LayerNorm, nn.RMSNorm)):
+        return True
+    if type(module).__module__.startswith("torch.nn."):
+        return False
+    name, children = type(module).__name__.lower(), list(module.children())
+    if children:  # An adaptive norm, unless it only wraps one.
+        return name.endswith("norm") and not any(_is_ours(child) or _looks_like_a_norm(child) for child in children)
+    return "norm" in name or any(hasattr(module, name) for name in EPS_NAMES)
+
+
+def _take(module: Any) -> None:
+    original: Any = type(module)
+    if "forward" in vars(module):
+        raise Unlike("its forward method has been replaced")
+    added: dict[str, Any]
+    if original in OURS:
+        if not is_usable_eps(module, "eps"):
+            raise Unlike("it has no positive eps")
+        kind = OURS[original]
+        added = {"backend": "auto", "_habits": _pytorchs_habits(original)}
+    else:
+        formula = recognise(module)
+        backend_name = "_addnorm_backend" if hasattr(module, "backend") else "backend"
+        added = {backend_name: "auto", "_backend_name": backend_name, "_formula": formula}
+        # Nothing else gains a base: initialisers fill an nn norm's weight with ones, and trainers do not decay it.
+        is_plain = formula.gain == "weight" and not (formula.center or formula.bias or formula.first_axis_ranks)
+        is_rms_norm = is_plain and formula.eps_name is not None and not isinstance(module, nn.LayerNorm)
+        if is_rms_norm:
+            wanted = {"normalized_shape": formula.shape, "elementwise_affine": True}
+            added |= {name: value for name, value in wanted.items() if not hasattr(module, name)}
+        alias = formula.eps_name if is_rms_norm and not hasattr(module, "eps") else None
+        try:
+            kind = converted_class(original, is_rms_norm, alias)
+        except Exception as error:  # A metaclass or `__init_subclass__` may raise anything.
+            raise Unlike("its class cannot be subclassed") from error
+    module.__class__ = kind
+    vars(module).update(added, _added=[*added, "_added"])
+
+
+@functools.cache
+def _pytorchs_habits(kind: type) -> Habits:
+    def run(x: Tensor, dtype: torch.dtype, affine: bool) -> Tensor:
+        return kind(4, elementwise_affine=affine, device="cpu", dtype=dtype).forward(x)
+
+    with probing():
+        plain, affine = (observe(functools.partial(run, affine=has), (2, 4), has) for has in (False, True))
+    return plain | affine
+
+
+def _summarise(function: str, taken: list[str], left: Left) -> None:
+    counts = ", ".join(f"{count} {name}" for name, count in Counter(taken).items())
+    sentences = [f"{function} took {counts or 'no norm'}."]
+    for (kind, why), names in left.items():
+        sentences.append(f"It left {len(names)} {kind} alone (first: {names[0] or 'the model'}): {why}.")
+    log.log(logging.WARNING if left else logging.INFO, " ".join(sentences))
+
+
+def _warn_if_slower(model: nn.Module, taken: list[nn.Module]) -> None:
+    weights = [next(module.parameters(), next(model.parameters(), None)) for module in taken]
+    reasons = {missing_kernel(weight) for weight in weights if weight is not None and not weight.is_meta}
+    for reason in sorted(filter(None, reasons)):
+        message = f"Expect the converted norms to be slower than before, because {reason}. blocks.revert undoes this."
+        warnings.warn(message, stacklevel=3)

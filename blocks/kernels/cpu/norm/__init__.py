@@ -1,0 +1,1 @@
+"""The norm's CPU kernels, and the operators that launch them."""

@@ -1,0 +1,83 @@
+"""Checks attention's masks, and applies them. As in `nn.Transformer`, True hides a token and a float is added."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .checks import not_a_tensor
+
+
+@torch.fx.wrap
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    padding_mask: Tensor | None,
+    causal: bool,
+    attn_mask: Tensor | None = None,
+    start: int = 0,
+    grouped: bool = False,
+) -> Tensor:
+    """Attention for [..., heads, tokens, d]. The first `start` keys are those of earlier tokens, from a cache."""
+    if padding_mask is None and attn_mask is None and start == 0:
+        return F.scaled_dot_product_attention(query, key, value, is_causal=causal, enable_gqa=grouped)
+    visible = torch.ones(1, key.shape[-2], dtype=torch.bool, device=key.device)
+    if causal:
+        visible = visible.expand(query.shape[-2], -1).tril(start)
+    if padding_mask is not None:
+        visible = visible & ~padding_mask[..., None, None, :]
+    if attn_mask is None:
+        mask = visible
+    elif (attn_mask := _for_each_head(attn_mask, query, key)).dtype == torch.bool:
+        mask = visible & ~attn_mask
+    else:
+        mask = torch.where(visible, attn_mask.to(query.dtype), -math.inf)
+    return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=grouped)
+
+
+def _for_each_head(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    """The mask in a shape that broadcasts to the scores, [..., heads, queries, keys]."""
+    if not isinstance(mask, Tensor):
+        raise not_a_tensor("attn_mask", mask)
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(f"attn_mask must be bool, True where hidden, or a float to add to scores, got {mask.dtype}.")
+    heads, pairs = query.shape[:-2], (query.shape[-2], key.shape[-2])
+    if not torch.jit.is_tracing():
+        leading = mask.shape[:-2]
+        is_flat = len(leading) == 1 and leading[0] == math.prod(heads)
+        broadcasts = len(leading) == len(heads) and all(own in (1, heads[axis]) for axis, own in enumerate(leading))
+        if mask.shape[-2:] != pairs or not (not leading or is_flat or broadcasts):
+            raise ValueError(
+                f"attn_mask must be [tokens, cached and new tokens], {pairs}, got {tuple(mask.shape)}. Before those "
+                f"it may have an axis of batch * heads = {math.prod(heads)}, or axes that broadcast to {tuple(heads)}."
+            )
+    return mask.unflatten(0, heads) if mask.dim() == 3 and len(heads) > 1 else mask
+
+
+@torch.fx.wrap
+def check_padding(mask: Tensor | None, tokens: Tensor, name: str = "padding_mask") -> None:
+    if mask is None or torch.jit.is_tracing():  # Sizes are tensors there, and comparing them warns.
+        return
+    if not isinstance(mask, Tensor):
+        raise not_a_tensor(name, mask)
+    if mask.dtype != torch.bool:
+        raise TypeError(f"{name} must be bool, True at padding, got {mask.dtype}. Try `mask == 0`.")
+    if mask.shape != tokens.shape[:-1]:
+        raise ValueError(f"{name} must be [batch, tokens], {tuple(tokens.shape[:-1])}, got {tuple(mask.shape)}.")
+
+
+@torch.fx.wrap
+def checked_memory(memory: Any, padding_mask: Tensor | None, x: Tensor) -> Tensor:
+    if memory is None:
+        raise ValueError("This block has cross-attention, so it needs memory=, the encoder's output.")
+    if not isinstance(memory, Tensor):
+        raise not_a_tensor("memory", memory)
+    if torch.jit.is_tracing():
+        return memory
+    if memory.dim() != x.dim() or memory.shape[:-2] != x.shape[:-2] or memory.shape[-1] != x.shape[-1]:
+        raise ValueError(f"memory must have the batch and width of x, {tuple(x.shape)}, got {tuple(memory.shape)}.")
+    check_padding(padding_mask, memory, "memory_padding_mask")
+    return memory

@@ -1,0 +1,61 @@
+"""Finds the weights of a user's sublayers that an ordering's `init_scale` multiplies, as `deepnorm`'s does."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from torch import Tensor, nn
+
+ScaledWeights = Mapping[str, Sequence[str | tuple[str, slice]]]
+"""For each sublayer's name, patterns for the names of its parameters. A slice narrows one to some of the rows."""
+
+
+def row_factors(
+    sublayers: list[tuple[str, nn.Module, float]], scaled_weights: ScaledWeights
+) -> dict[Tensor, list[float]]:
+    """The factor for each row of each named weight. `sublayers` holds each one's name, module and `init_scale`.
+
+    A weight that is shared, or named twice, is scaled once. The names are checked even where the scale is 1, so that
+    a model that builds under one ordering builds under all.
+    """
+    if not isinstance(scaled_weights, Mapping):
+        raise TypeError(f"scaled_weights must map each sublayer's name to a list, got {type(scaled_weights).__name__}.")
+    patterns = {name: list(_patterns(name, listed)) for name, listed in scaled_weights.items()}
+    unmatched = {(name, pattern) for name, own in patterns.items() for pattern, _ in own}
+    factors: dict[Tensor, list[float]] = {}
+    for name, module, scale in sublayers:
+        parameters = dict(module.named_parameters(remove_duplicate=False))
+        wanted = patterns.get(name, [])
+        matches = [(key, pattern, rows) for pattern, rows in wanted for key in parameters if fnmatchcase(key, pattern)]
+        unmatched -= {(name, pattern) for _, pattern, _ in matches}
+        if scale == 1:
+            continue
+        if parameters and not matches and patterns.get(name) != []:
+            raise ValueError(
+                f"This ordering scales the initial value, output and feed-forward weights by {scale:.3g}, and none is "
+                f"named for the sublayer {name!r}, which has {', '.join(parameters)}. Pass scaled_weights="
+                f"{{{name!r}: [...], ...}}, or init_scale=1 to keep the weights as they are."
+            )
+        for key, _, rows in matches:
+            weight = parameters[key]
+            own = factors.setdefault(weight, [1.0] * (len(weight) if weight.dim() else 1))
+            if not own[rows]:
+                raise ValueError(f"scaled_weights names no row of {name}.{key}, which has {len(own)}: got {rows}.")
+            own[rows] = [float(scale)] * len(own[rows])
+    if unmatched:
+        name, pattern = min(unmatched)
+        raise ValueError(f"scaled_weights has {pattern!r} for {name!r}, but no sublayer has such a weight.")
+    return factors
+
+
+def _patterns(name: str, listed: object) -> Iterator[tuple[str, slice]]:
+    for entry in listed if isinstance(listed, Sequence) and not isinstance(listed, str) else [listed]:
+        match entry:
+            case str():
+                yield entry, slice(None)
+            case (str(pattern), slice() as rows):
+                yield pattern, rows
+            case _:
+                raise TypeError(
+                    f"scaled_weights[{name!r}] takes names such as 'value.weight', or pairs of a name and a slice of "
+                    f"rows, got {type(entry).__name__}."
+                )

@@ -1,0 +1,199 @@
+"""A stack of any sublayers, under any ordering."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from .calls import Call, Sum
+from .design import OrderingLike
+from .interop import scale_rows
+from .layout import BuildBlock, lay_out
+from .norms import NormLike
+from .residual import SublayerWrapper
+from .scaling import ScaledWeights, row_factors
+
+
+class Block(nn.Module):
+    """Named sublayers, each inside its wrapper `<name>_residual`. It maps a state to the next.
+
+    A parallel block has only its first wrapper, around the sum of the sublayers. `keywords` are the names that
+    `forward` accepts. They are those of the whole stack, so that every block can be called alike.
+    """
+
+    def __init__(
+        self, sublayers: Mapping[str, nn.Module], wrappers: list[SublayerWrapper], keywords: Collection[str] = ()
+    ) -> None:
+        super().__init__()
+        self.names, self.keywords, self.awaits_scaling = tuple(sublayers), tuple(keywords), False
+        self._share_gates(wrappers)
+        for place, name in enumerate(self.names):
+            setattr(self, f"{name}_residual", wrappers[place] if place < len(wrappers) else None)
+        for name, sublayer in sublayers.items():
+            if hasattr(self, name) or name in ("self", "x"):
+                raise ValueError(f"A sublayer cannot be called {name!r}, because its block uses that name.")
+            self.add_module(name, sublayer)
+
+    def _share_gates(self, wrappers: list[SublayerWrapper]) -> None:
+        """Sublayers that ask for the same starting value share one gate. The block holds it, so that it has one key."""
+        self.gate: nn.Parameter | None = None
+        alike: dict[float, dict[str, SublayerWrapper]] = {}
+        for name, wrapper in zip(self.names, wrappers, strict=False):
+            if wrapper.ordering.gate is not None:
+                alike.setdefault(float(wrapper.ordering.gate), {})[name] = wrapper
+        groups = [group for group in alike.values() if len(group) > 1 or len(wrappers) == 1]
+        self.gate_names: dict[str, str] = {} if groups else dict.fromkeys(self.names, "gate")
+        for number, group in enumerate(groups, 1):
+            gate_name = "gate" if number == 1 else f"gate_{number}"
+            setattr(self, gate_name, next(iter(group.values())).gate)
+            for name, wrapper in group.items():
+                wrapper.gate, self.gate_names[name] = None, gate_name
+
+    def reset_parameters(self) -> None:
+        for name in self.names:
+            gate, start = self._gate_of(name), self.wrapper_of(name).ordering.gate
+            if gate is not None and start is not None:
+                nn.init.constant_(gate, start)
+
+    def forward(self, x: Tensor, **arguments: Mapping[str, Any]) -> Tensor:
+        """Each keyword names a sublayer, and holds a dict of keyword arguments for it."""
+        for name, own in arguments.items():
+            if name not in self.keywords:
+                raise TypeError(f"No sublayer is called {name!r}. The names are {', '.join(self.keywords)}.")
+            if not isinstance(own, Mapping):
+                raise TypeError(f"{name}= takes a dict of that sublayer's keyword arguments, got {type(own).__name__}.")
+        if self.awaits_scaling and not x.is_meta:
+            raise RuntimeError(
+                "This stack was built on the meta device, where its ordering could not scale the initial weights. "
+                "Call stack.scale_init_() once you have initialised them, or load a state dict."
+            )
+        return self._run(x, [Call(getattr(self, name), **arguments.get(name, {})) for name in self.names])
+
+    def _run(self, state: Tensor, calls: list[Call]) -> Tensor:
+        is_parallel = getattr(self, f"{self.names[-1]}_residual") is None
+        steps = [Sum(calls)] if is_parallel else calls
+        for name, step in zip(self.names, steps, strict=False):
+            state = getattr(self, f"{name}_residual")(state, step, gate=self._gate_of(name))
+        return state
+
+    def wrapper_of(self, name: str) -> Any:
+        own = getattr(self, f"{name}_residual")
+        return getattr(self, f"{self.names[0]}_residual") if own is None else own
+
+    def _gate_of(self, name: str) -> Tensor | None:
+        return getattr(self, self.gate_names[name]) if name in self.gate_names else None
+
+
+class Stack(nn.Module):
+    """Your own sublayers, each inside a `SublayerWrapper`, and the module that ends them. Maps [..., dim] to the same.
+
+    Args:
+        dim: The number of features of a token.
+        layers: For each block, a dict of its sublayers by name, in the order in which they run. Blocks may differ.
+            A sublayer takes the tokens first, and returns its output alone or first in a tuple, list or dict.
+        ordering, norm: As for `SublayerWrapper`.
+        scaled_weights: The weights that `deepnorm` makes smaller, in place: for each sublayer's name, a list of the
+            names of its value, output or feed-forward weights. A name may hold `*`, or be paired with a slice of rows.
+        options: The other options of `SublayerWrapper`, except those that give its place. `drop_path` also takes
+            one rate for each block. With `stream_dtype`, the result has the dtype of the input again.
+
+    Example:
+        >>> import torch
+        >>> layers = [dict(mix=nn.Bilinear(8, 3, 8), mlp=nn.Linear(8, 8)) for _ in range(2)]
+        >>> stack = Stack(8, layers, ordering="mhc")
+        >>> stack(torch.randn(5, 8), mix=dict(input2=torch.randn(5, 3))).shape
+        torch.Size([5, 8])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        layers: Iterable[Mapping[str, nn.Module]],
+        ordering: OrderingLike = "post",
+        norm: NormLike = "layer",
+        *,
+        scaled_weights: ScaledWeights | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        listed = _checked_layers(layers)
+        keywords = dict.fromkeys(name for sublayers in listed for name in sublayers)
+
+        def build_block(layer: int, wrappers: list[SublayerWrapper]) -> Block:
+            return Block(listed[layer], wrappers, keywords)
+
+        self._lay_out(dim, [len(sublayers) for sublayers in listed], ordering, norm, build_block, options)
+        self.scaled_weights = {} if scaled_weights is None else scaled_weights
+        self.scale_init_()
+
+    def _lay_out(
+        self,
+        dim: int,
+        sublayers: list[int],
+        ordering: OrderingLike,
+        norm: NormLike,
+        build_block: BuildBlock,
+        options: dict[str, Any],
+    ) -> None:
+        self.blocks, self.final_norm = lay_out(dim, sublayers, ordering, norm, build_block, **options)
+        self.restores_dtype = options.get("stream_dtype") is not None
+
+    def forward(self, x: Tensor, **arguments: Any) -> Tensor:
+        """Each keyword holds a dict of keyword arguments, which goes to every sublayer of that name."""
+        state = x
+        for block in self.blocks:
+            state = block(state, **arguments)
+        return self._end(state, x)
+
+    def _end(self, state: Tensor, x: Tensor) -> Tensor:
+        y = self.final_norm(state)
+        return y.to(x.dtype) if self.restores_dtype else y
+
+    def scale_init_(self) -> None:
+        """Multiply the `scaled_weights` by the ordering's `init_scale`, in place.
+
+        Building the stack does this once. Call it again only after you have drawn the weights anew.
+        """
+        blocks = [_innermost(block) for block in self.blocks]
+        sublayers = [
+            (name, getattr(block, name), block.wrapper_of(name).ordering.init_scale)
+            for block in blocks
+            for name in block.names
+        ]
+        factors = row_factors(sublayers, self.scaled_weights)
+        for weight, own in factors.items():
+            scale_rows(weight, own)
+        awaits_scaling = any(weight.is_meta for weight in factors)
+        for block in blocks:
+            block.awaits_scaling = awaits_scaling
+            if awaits_scaling:
+                block.register_load_state_dict_post_hook(_needs_no_scaling)
+
+
+def _innermost(block: nn.Module) -> Block:
+    """The block itself, if checkpointing or a compiler has put a module around it."""
+    return next(module for module in block.modules() if isinstance(module, Block))
+
+
+def _needs_no_scaling(block: Block, _: Any) -> None:
+    block.awaits_scaling = False
+
+
+def _checked_layers(layers: Any) -> list[Mapping[str, nn.Module]]:
+    example = "such as [dict(attention=..., mlp=...), ...]"
+    if isinstance(layers, (Mapping, nn.ModuleDict)) or not isinstance(layers, Iterable):
+        raise TypeError(f"layers must be a list with a dict for each block, {example}, got {type(layers).__name__}.")
+    listed = list(layers)
+    if not listed:
+        raise ValueError(f"layers must hold at least one block, {example}.")
+    for layer, sublayers in enumerate(listed):
+        if not isinstance(sublayers, (Mapping, nn.ModuleDict)):
+            raise TypeError(f"layers[{layer}] must be a dict of sublayers, {example}, got {type(sublayers).__name__}.")
+        if not sublayers:
+            raise ValueError(f"layers[{layer}] must hold at least one sublayer.")
+        for name, sublayer in sublayers.items():
+            if not isinstance(name, str) or not name.isidentifier():
+                raise ValueError(f"A sublayer's name is used as a keyword, so it must be an identifier, got {name!r}.")
+            if not isinstance(sublayer, nn.Module):
+                raise TypeError(f"layers[{layer}][{name!r}] must be a torch.nn.Module, got {type(sublayer).__name__}.")
+    return listed

@@ -1,0 +1,176 @@
+"""Two CPU processes over loopback. Each runs `check_rank`."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from helpers import DESIGNS, disturb, finish, inputs, kernel_calls, oracle, randomize, start_python
+from torch import distributed
+from torch.testing import assert_close
+
+import blocks
+
+
+def check_data_parallel(wrap, whole):
+    torch.manual_seed(0)
+    alone = randomize(blocks.TransformerStack(16, 2, 4, "mix"))
+    (x, upstream), rank = torch.randn(2, 4, 5, 16), distributed.get_rank()
+    shared = wrap(copy.deepcopy(alone))
+    with kernel_calls() as calls:
+        shared(x[rank::2]).backward(upstream[rank::2])
+    assert calls == ["forward"] * 9 + ["backward"] * 9
+    for norm in alone.modules():
+        norm.backend = "reference"
+    alone(x).backward(upstream / 2)
+    assert_close([whole(p.grad) for p in shared.parameters()], [p.grad for p in alone.parameters()])
+
+
+def check_design(build, wrap, whole):
+    torch.manual_seed(0)
+    alone = disturb(build(), 0.1)
+    (x, upstream), rank = torch.randn(2, 4, 5, 16), distributed.get_rank()
+    shared = wrap(copy.deepcopy(alone))
+    for _ in range(2):  # DDP finds an unused parameter only in the second pass.
+        shared(x[rank::2]).backward(upstream[rank::2])
+    alone(x).backward(upstream)
+    found = [whole(p.grad) for p in shared.parameters()]
+    assert_close(found, [p.grad for p in alone.parameters()], rtol=1e-4, atol=1e-4)
+
+
+def reset(model):
+    torch.manual_seed(0)
+    for module in model.modules():
+        getattr(module, "reset_parameters", lambda: None)()
+    return model
+
+
+def check_sharded_start(ordering, shard, **options):
+    """FSDP2's recipe: build on the meta device, shard, and only then initialise."""
+    late = shard(blocks.TransformerStack(128, 2, 8, ordering, device="meta", **options)).to_empty(device="cpu")
+    for parameter in late.parameters():
+        parameter.detach().fill_(torch.nan)
+    early, drawn = reset(blocks.TransformerStack(128, 2, 8, ordering, **options)), reset(late)
+    for name, parameter in drawn.named_parameters():
+        found, expected = parameter.full_tensor(), early.get_parameter(name)
+        if found.dim() == 1 or not expected.any():
+            assert torch.equal(found, expected), name
+        else:  # A shard is drawn on its own, so only the deviation can agree, here for each 64 rows.
+            deviations = [[rows.std().item() for rows in weight.split(64)] for weight in (found, expected)]
+            assert deviations[0] == pytest.approx(deviations[1], rel=0.1), name
+    return late
+
+
+def check_sharded_design(ordering, shard):
+    """A design's own parameters are not drawn shard by shard, so they start exactly as without sharding."""
+    late = shard(blocks.TransformerStack(16, 2, 2, ordering, device="meta")).to_empty(device="cpu")
+    early = blocks.TransformerStack(16, 2, 2, ordering)
+    for stack in late, early:
+        reset(torch.nn.ModuleList(module for name, module in stack.named_modules() if name.endswith("design")))
+    for name, parameter in late.named_parameters():
+        if "design." in name:
+            assert torch.equal(parameter.full_tensor(), early.get_parameter(name))
+
+
+def own_stack(ordering, **options):
+    layers = [{name: torch.nn.Linear(16, 16) for name in names} for names in ("ac", "abc")]
+    scaled_weights = {"a": [("weight", slice(4, None))], "b": ["weight"], "c": []}
+    return blocks.Stack(16, layers, ordering, scaled_weights=scaled_weights, **options)
+
+
+def check_sharded_scaling(shard):
+    with torch.device("meta"):
+        late = shard(own_stack("deepnorm"))
+    before = reset(late.to_empty(device="cpu")).blocks[0].a.weight.full_tensor()
+    late.scale_init_()
+    assert_close(late.blocks[0].a.weight.full_tensor(), torch.cat([before[:4], before[4:] * 20**-0.25]))
+    with pytest.raises(ValueError, match="slice of a sharded weight is a copy"):
+        late.blocks[0].a_residual.scale_init_(late.blocks[0].a.weight[4:])
+
+
+def check_mixed_precision(ordering, shard):
+    """FSDP2 gathers float32 parameters as bfloat16, and the stream stays float32."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    torch.manual_seed(0)
+    alone = disturb(blocks.TransformerStack(16, 2, 2, ordering, causal=True, stream_dtype=torch.float32), 0.1)
+    policy = MixedPrecisionPolicy(torch.bfloat16, cast_forward_inputs=False)
+    blocks.convert(alone, backend="reference")
+    shared, x = shard(copy.deepcopy(alone), mp_policy=policy), torch.randn(2, 5, 16)
+    expected, cache = alone.bfloat16()(x), shared.new_cache()
+    assert torch.equal(shared(x), expected)
+    assert_close(torch.cat([shared(part, cache=cache) for part in x.split(3, 1)], 1), expected, rtol=0.05, atol=0.05)
+
+
+def check_split_features(mesh):
+    """Each rank gets the whole result, as from PyTorch's norms."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module, distribute_tensor
+
+    x, upstream = torch.randn(2, 4, 6, 16)
+    spreads = [distribute_tensor(x, mesh, [Shard(axis)]) for axis in (2, -1, 1)]
+    spreads.append(DTensor.from_local(x / 2, mesh, [Partial()]))
+    for name, shape in ("LayerNorm", 16), ("RMSNorm", 16), ("LayerNorm", (6, 16)):
+        theirs, ours = randomize(getattr(torch.nn, name)(shape)), getattr(blocks, name)(shape)
+        ours.load_state_dict(theirs.state_dict())
+        distribute_module(ours, mesh)
+        whole = x.clone().requires_grad_()
+        expected = theirs(whole)
+        gradients = torch.autograd.grad(expected, [whole, theirs.weight], upstream)
+        for spread in spreads if shape != 16 else spreads[:2] + spreads[3:]:
+            y = ours(spread.requires_grad_())
+            assert y.placements == (Replicate(),)
+            assert_close(y.to_local(), expected)
+            found = torch.autograd.grad(y, [spread, ours.weight], distribute_tensor(upstream, mesh, [Shard(2)]))
+            assert_close([gradient.full_tensor() for gradient in found], list(gradients))
+
+
+def check_rank(rank, store):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+    distributed.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=2)
+    mesh = init_device_mesh("cpu", (2,))
+
+    def shard(stack, **options):
+        for module in *stack.blocks, stack:
+            fully_shard(module, mesh=mesh, **options)
+        return stack
+
+    check_data_parallel(torch.nn.parallel.DistributedDataParallel, lambda gradient: gradient)
+    check_data_parallel(shard, lambda gradient: gradient.full_tensor())
+    for ordering in "rezero", *DESIGNS:
+        preset = functools.partial(blocks.TransformerStack, 16, 2, 2, ordering)
+        for build in preset, functools.partial(own_stack, ordering):
+            check_design(build, torch.nn.parallel.DistributedDataParallel, lambda gradient: gradient)
+            check_design(build, shard, lambda gradient: gradient.full_tensor())
+        check_mixed_precision(ordering, shard)
+    for ordering in DESIGNS:
+        check_sharded_design(ordering, shard)
+    values = check_sharded_start("deepnorm", shard).blocks[0].attention.qkv.weight.full_tensor()[256:]
+    assert values.std().item() == pytest.approx(0.031, abs=0.001)
+    check_sharded_start("deepnorm", shard, kv_heads=1, cross_attention=True, activation="swiglu")
+    check_sharded_scaling(shard)
+
+    tensors, upstream = inputs(2, 6, 16), torch.randn(2, 6, 16)
+    places = [Shard(1), Shard(1), Replicate(), Replicate(), Shard(1)]
+    *spread, spread_upstream = (
+        distribute_tensor(t, mesh, [p]) for t, p in zip([*tensors, upstream], places, strict=True)
+    )
+    for center in True, False:
+        y, expected = blocks.add_norm(*spread, center=center)[0], oracle(*tensors, center=center)
+        gradients = torch.autograd.grad(y, spread, spread_upstream)
+        assert y.placements == gradients[0].placements == (Shard(1),)
+        assert_close(
+            [t.full_tensor() for t in (y, *gradients)], [expected, *torch.autograd.grad(expected, tensors, upstream)]
+        )
+    check_split_features(mesh)
+    distributed.barrier()
+    distributed.destroy_process_group()
+    print("checked")
+
+
+@pytest.mark.slow
+def test_ddp_fsdp2_and_dtensor(tmp_path):
+    code = "import sys; from integration.test_distributed import check_rank; check_rank(*sys.argv[1:])"
+    for process in [start_python(code, rank, tmp_path / "store") for rank in range(2)]:
+        assert "checked" in finish(process)

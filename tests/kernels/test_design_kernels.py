@@ -1,0 +1,146 @@
+"""The designs' CPU kernels against their definitions in float64."""
+
+import pytest
+import torch
+from helpers import DESIGNS, disturb, with_gradients
+from torch.testing import assert_close
+
+import blocks
+from blocks.kernels import devices, steps
+from blocks.kernels.step_operators import ATTEND, HC_READ, MHC_READ, WRITE, Sizes
+from blocks.streams import attnres, hc, mhc, shared
+
+STEPS = {
+    "hc_read": (hc.hyper_read, ()),
+    "mhc_read": (mhc.manifold_read, (1e-5, mhc.E, mhc.ROUNDS)),
+    "write": (shared.add_branch, ()),
+    "attend": (attnres.attend, (2, 1e-5)),
+}
+OPERATORS = {operator.name: operator for step in (HC_READ, MHC_READ, WRITE, ATTEND) for operator in step}
+every_step = pytest.mark.parametrize("name", STEPS)
+
+
+def inputs(name, tokens=(3, 7), n=4, width=40, dtype=torch.float32):
+    sizes = Sizes(tokens, n, width, 3 if name.startswith("mhc") else 2, dtype)
+    return [(0.5 * torch.randn(shape)).to(own) for shape, own in map(sizes.of, OPERATORS[name].inputs)]
+
+
+def results(name, tensors, backend="auto"):
+    (step, options), tensors = STEPS[name], [tensor.detach().requires_grad_() for tensor in tensors]
+    outputs = step(*tensors, *options, backend=backend)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    assert (type(outputs[0].grad_fn).__name__ in ("ReadBackward", "WriteBackward", "AttendBackward")) == (
+        backend == "auto"
+    )
+    generator = torch.Generator().manual_seed(1)
+    upstream = [torch.randint(-8, 9, output.shape, generator=generator).to(output) / 8 for output in outputs]
+    return [*outputs, *torch.autograd.grad(outputs, tensors, upstream)]
+
+
+def assert_matches_the_definition(name, tensors, epsilons=30):
+    expected = results(name, [tensor.double() for tensor in tensors], "reference")
+    for found, exact in zip(results(name, tensors), expected, strict=True):
+        eps = torch.finfo(found.dtype).eps * (epsilons if found.itemsize > 2 else 1)
+        assert_close(found.double(), exact, rtol=0, atol=eps * max(exact.abs().max().item(), 1))
+
+
+@every_step
+@pytest.mark.parametrize("tokens, n, width", [((), 1, 1), ((16,), 2, 8), ((3, 7), 4, 40), ((33,), 7, 131)])
+def test_shapes(name, tokens, n, width):
+    assert_matches_the_definition(name, inputs(name, tokens, n, width))
+
+
+@every_step
+@pytest.mark.parametrize(
+    "dtype",
+    [pytest.param(torch.float64, marks=pytest.mark.slow), pytest.param(torch.bfloat16, marks=pytest.mark.rare)],
+    ids=str,
+)
+def test_dtypes(name, dtype):
+    assert_matches_the_definition(name, inputs(name, width=70, dtype=dtype))
+
+
+@pytest.mark.parametrize("name", ["hc_read", "mhc_read", "attend"])
+def test_saturated_scores_and_zero_tokens(name):
+    tensors = inputs(name)
+    tensors[0][0, 0] = 0
+    tensors[1] *= 200
+    assert_matches_the_definition(name, tensors, epsilons=3000)
+
+
+@every_step
+def test_strides_change_nothing(name):
+    tensors = inputs(name)
+    strided = [torch.stack([tensor, tensor], -1)[..., 1] for tensor in tensors]
+    assert_close(results(name, strided), results(name, tensors), rtol=0, atol=0)
+
+
+@every_step
+def test_a_nan_stays_in_its_token(name):
+    tensors = inputs(name, (20,))
+    clean = results(name, tensors)[0]
+    tensors[0].select(1 if name == "attend" else 0, 19)[0, 0] = torch.nan
+    found = results(name, tensors)[0]
+    assert found[19].isnan().any()
+    assert torch.equal(found[:19], clean[:19])
+
+
+@every_step
+def test_every_thread_count_gives_the_same_bits(name):
+    tensors, found, threads = inputs(name, (1001,), width=100), [], torch.get_num_threads()
+    try:
+        for count in 1, 2, 5:
+            torch.set_num_threads(count)
+            found.append(results(name, tensors))
+    finally:
+        torch.set_num_threads(threads)
+    assert_close(found[1:], [found[0]] * 2, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@every_step
+def test_second_derivatives_and_batched_gradients(name):
+    step, options = STEPS[name]
+    tensors = [tensor.requires_grad_() for tensor in inputs(name, (2,), 3, 3, torch.float64)]
+
+    def run(*tensors):
+        return step(*tensors, *options, backend="auto")
+
+    assert torch.autograd.gradcheck(run, tensors, check_batched_grad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(run, tensors, fast_mode=True)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_the_operators_check_their_tensors(name):
+    options, tensors = STEPS[name.removesuffix("_backward")][1], inputs(name)
+    assert devices.prepare(name, tensors, insist=True) is None
+    operator = getattr(torch.ops.addnorm, name).default
+    torch.library.opcheck(operator, (*tensors, *options), test_utils=("test_schema", "test_faketensor"))
+    for place, tensor in enumerate(tensors):
+        freed = tensor.clone()
+        freed.untyped_storage().resize_(4)
+        for wrong, error in (
+            (tensor[..., None], ValueError),
+            (tensor.int(), (TypeError, ValueError)),
+            (freed, RuntimeError),
+        ):
+            with pytest.raises(error):
+                OPERATORS[name].call(*tensors[:place], wrong, *tensors[place + 1 :], *options)
+
+
+@pytest.mark.parametrize("ordering, read", list(zip(DESIGNS, ["hc_read", "mhc_read", "attend", "write"], strict=True)))
+def test_a_stack_runs_the_kernels_or_falls_back(ordering, read, monkeypatch):
+    stack, x = disturb(blocks.TransformerStack(16, 2, 2, ordering), 0.1), torch.randn(2, 5, 16, requires_grad=True)
+
+    def run():
+        with torch.profiler.profile() as profile:
+            found = with_gradients(stack(x), x)
+        return found, [event.name for event in profile.events()]
+
+    expected, names = run()
+    assert names.count(f"addnorm::{read}") == names.count(f"addnorm::{read}_backward") == 4
+    monkeypatch.setattr(steps, "_ready", set())
+    monkeypatch.setitem(devices.failures, "cpu", "Numba failed")
+    found, names = run()
+    assert f"addnorm::{read}" not in names
+    assert_close(found, expected, rtol=1e-4, atol=1e-4)

@@ -1,0 +1,117 @@
+"""The CPU kernels' cache on disk. Most tests put a function that compiles at once in the place of a kernel."""
+
+import ctypes
+
+import numba
+import pytest
+from helpers import finish, run_python, start_python
+
+from blocks.kernels.cpu import compiler
+
+CHECK = """
+import sys, torch, blocks
+from helpers import inputs, oracle, with_gradients
+torch.manual_seed(0)
+for name in sys.argv[1:]:
+    x, s, weight, bias = tensors = inputs(64, 600, dtype=getattr(torch, name))
+    output = blocks.post_norm_residual(*tensors, backend="fused")
+    upstream = torch.randn_like(output)
+    found = output, *torch.autograd.grad(output, [x, weight, bias], upstream)
+    z, weight, bias = wide = [tensor.detach().double().requires_grad_() for tensor in (x + s, weight, bias)]
+    exact = oracle(z, 0, weight, bias)
+    epsilons = 8 if name == "float32" else 1
+    for value, truth in zip(found, [exact, *torch.autograd.grad(exact, wide, upstream.double())], strict=True):
+        assert (value - truth).abs().max() <= epsilons * torch.finfo(value.dtype).eps * truth.abs().max()
+"""
+
+
+def storing(number):
+    def store(out):
+        out[0] = number
+
+    return store
+
+
+@pytest.fixture
+def compile_and_call(tmp_path, monkeypatch, capsys):
+    """Returns whether the function was saved to the cache, as it is after compiling."""
+
+    def run(number):
+        address = compiler.compiled(storing(number), f"store{number}", numba.types.CPointer(numba.int64))
+        out = ctypes.c_int64()
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)(ctypes.addressof(out))
+        assert out.value == number
+        return "data saved" in capsys.readouterr().out
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(numba.config, "DEBUG_CACHE", 1)
+    return run
+
+
+@pytest.mark.parametrize(
+    "pattern, damage",
+    [
+        ("*store1*.nbi", lambda data: b""),
+        ("*store1*.nbc", lambda data: data[: len(data) // 2]),
+        ("*store1*.nbc", lambda data: data[:256] + bytes(256) + data[512:]),
+        ("store1*.sha256", lambda data: b"\xff"),
+    ],
+    ids=["empty index", "cut code", "zeroed code", "checksum"],
+)
+def test_a_damaged_file_is_compiled_again_and_mended(compile_and_call, tmp_path, pattern, damage):
+    assert [compile_and_call(number) for number in (1, 2, 1)] == [True, True, False]
+    (path,) = tmp_path.rglob(pattern)
+    path.write_bytes(damage(path.read_bytes()))
+    assert [compile_and_call(number) for number in (1, 2, 1)] == [True, False, False]
+
+
+def test_without_a_writable_cache(compile_and_call, tmp_path, monkeypatch):
+    # Root can write anywhere, so the only permitted folder is put below a file.
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "file" / "cache"))
+    monkeypatch.setattr(numba.config, "CACHE_LOCATOR_CLASSES", "UserProvidedCacheLocator")
+    assert not compile_and_call(1)
+
+
+def test_an_edit_in_any_of_the_kernels_folders_makes_a_new_cache(tmp_path, monkeypatch):
+    (tmp_path / "simd").mkdir()
+    monkeypatch.setattr(compiler, "__file__", str(tmp_path / "compiler.py"))
+    fingerprints = set()
+    for source in "a = 1", "a = 2":
+        (tmp_path / "simd/rows.py").write_text(source)
+        fingerprints.add(compiler._fingerprint.__wrapped__())
+    assert len(fingerprints) == 2
+
+
+@pytest.mark.slow
+def test_a_cold_start_from_threads_at_once_a_fork_among_them_and_calls_at_exit(tmp_path):
+    code = """
+    import atexit, os, threading, time
+    atexit.register(lambda: call("exit"))  # So it runs after PyTorch's own handlers.
+    import torch, blocks
+    torch.set_num_threads(1)
+    def call(who):
+        y = blocks.layer_norm(torch.tensor([1.0, 3.0]), None, None, backend="fused")
+        # Rounded in Python: a fork while another thread is inside `Tensor.round` can hang the child there.
+        os.write(1, f"{who} {[round(value, 0) for value in y.tolist()]}\\n".encode())
+    threads = [threading.Thread(target=call, args=["thread"]) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    time.sleep(1)
+    if not os.fork():
+        call("child")
+        os._exit(0)
+    assert os.wait()[1] == 0
+    """
+    lines = run_python(code, NUMBA_CACHE_DIR=str(tmp_path), PYTHONWARNINGS="ignore::DeprecationWarning").splitlines()
+    assert sorted(lines) == [f"{who} [-1.0, 1.0]" for who in ("child", "exit", "thread", "thread", "thread")]
+
+
+@pytest.mark.rare
+def test_processes_share_one_cold_cache(tmp_path):
+    orders = [("float32", "bfloat16"), ("bfloat16", "float32"), ("float32", "float16")]
+    for process in [start_python(CHECK, *order, NUMBA_CACHE_DIR=str(tmp_path)) for order in orders]:
+        finish(process)
+    log = run_python(CHECK, "float16", "bfloat16", "float32", NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1")
+    assert "data loaded" in log
+    assert "data saved" not in log

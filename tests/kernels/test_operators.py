@@ -1,0 +1,228 @@
+"""The operators in `torch.ops.addnorm`, and what happens when they cannot run."""
+
+import ast
+import gc
+import re
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import ROOT, every_dtype, inputs, oracle, run_python, with_gradients
+from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
+
+import blocks
+from blocks.kernels import devices, private
+from blocks.kernels.autograd import AddNorm
+
+OPS = torch.ops.addnorm
+BACKENDS = pytest.mark.parametrize("backend_name", ["auto", "fused", "reference"])
+
+
+@pytest.mark.slow
+@every_dtype
+@pytest.mark.parametrize("parameters", [True, False])
+def test_opcheck(dtype, parameters):
+    x, s, weight, bias = (tensor.detach() for tensor in inputs(3, 5, 8, dtype=dtype))
+    x, s = x.transpose(0, 1), s.transpose(0, 1)
+    weight, bias = (weight, bias) if parameters else (None, None)
+    calls = {
+        "norm": (x, s, weight, bias, 1e-5, parameters),
+        "add_norm": (x, s, weight, bias, 1e-5, True),
+        "backward": (x, s, None, weight, 1e-5, True, parameters, parameters),
+    }
+    for name, arguments in calls.items():
+        devices.run(name, "fused", *arguments)
+        assert set(torch.library.opcheck(getattr(OPS, name).default, arguments).values()) == {"SUCCESS"}
+
+
+def freed(tensor, size=0):
+    tensor.untyped_storage().resize_(size)
+    return tensor
+
+
+MISFITS = {
+    "absent": lambda t: None,
+    "shorter": lambda t: t[..., 1:],
+    "another rank": lambda t: t[None],
+    "a scalar": lambda t: t.sum(),
+    "integers": lambda t: t.to(torch.uint8),
+    "float64": lambda t: t.double(),
+    "freed": lambda t: freed(t.clone()),
+    "a view of freed storage": lambda t: freed(torch.stack([t, t])[1]),
+    "one byte short": lambda t: freed(t.clone(), t.nbytes - 1),
+    "strided past the end": lambda t: freed(torch.stack([t, t], -1)[..., 1], t.nbytes),
+}
+
+
+@pytest.mark.parametrize("misfit", MISFITS)
+def test_the_compiled_operators_check_their_arguments_and_release_them(misfit):
+    x, s, weight, bias = (tensor.detach() for tensor in inputs(4, 8))
+    calls = {"add_norm": [x, s, weight, bias, 1e-5, True], "backward": [x, s, s, weight, 1e-5, True, True, True]}
+    for name, arguments in calls.items():
+        assert devices.run(name, "fused", *arguments)[0].shape == x.shape
+        for place in range(2 if misfit == "absent" else 4):
+            wrong = MISFITS[misfit](arguments[place])
+            results = getattr(OPS, name)(*arguments[:place], wrong, *arguments[place + 1 :])
+            assert all(result is None for result in results), (name, place)
+            if wrong is not None:
+                storage, wrong = weakref.ref(wrong.untyped_storage()), None
+                assert misfit in ("shorter", "another rank") or storage() is None
+
+
+def test_no_memory_stays_allocated():
+    def work():
+        x, s, weight, bias = inputs(30, 40)
+        blocks.post_norm_residual(x.T.contiguous().T, s, weight, bias).sum().backward()
+        assert OPS.norm(x.T, x.T, weight, bias, 1e-5) is None  # It declines after copying two tensors.
+
+    work()
+    gc.collect()
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        work()
+    changes = [event.self_cpu_memory_usage for event in profile.events()]
+    assert max(changes) >= 30 * 40 * 4
+    assert sum(changes) == 0
+
+
+def test_an_output_too_large_to_allocate_raises():
+    blocks.layer_norm(torch.ones(8), None, None)
+    with pytest.raises(RuntimeError, match="allocate"):
+        blocks.layer_norm(torch.ones(8).expand(2**55, 8), None, None)
+
+
+@BACKENDS
+@pytest.mark.parametrize("place, name", list(enumerate(["x", "sublayer_output", "weight", "bias"])))
+@pytest.mark.parametrize("misfit", ["freed", "a view of freed storage", "one byte short", "strided past the end"])
+def test_freed_storage_raises(backend_name, place, name, misfit):
+    tensors = inputs(4, 8)
+    tensors[place] = MISFITS[misfit](tensors[place])
+    with pytest.raises(RuntimeError, match=f"{name} needs [0-9]+ bytes"):
+        blocks.post_norm_residual(*tensors, backend=backend_name)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")
+@pytest.mark.parametrize("disguise", ["negated", "subclass", "wrapper", "vmap", "traced"])
+def test_freed_storage_raises_in_any_disguise(disguise):
+    class Tagged(torch.Tensor):
+        pass
+
+    x = torch.randn(4, 8)
+    blocks.layer_norm(x, None, None)
+    weight = {
+        "negated": torch._neg_view,
+        "subclass": lambda t: t.as_subclass(Tagged),
+        "wrapper": lambda t: TwoTensor(t.clone(), t),
+    }.get(disguise, lambda t: t)(plain := torch.randn(4, 8) if disguise == "vmap" else torch.randn(8))
+    freed(plain)
+    with pytest.raises(RuntimeError, match="weight needs"):
+        if disguise == "vmap":
+            torch.vmap(lambda weight: blocks.layer_norm(x, weight, None))(weight)
+        elif disguise == "traced":
+            torch.jit.trace(lambda x: blocks.layer_norm(x, weight, None), x)
+        else:
+            blocks.layer_norm(x, weight, None)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided], ids=str)
+def test_a_freed_nested_tensor_raises(layout):
+    x = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(3, 8)], layout=layout)
+    freed(x.values())
+    with pytest.raises(RuntimeError, match="x needs|storage"):
+        blocks.post_norm_residual(x, x, None, None)
+
+
+def test_freed_storage_raises_before_it_is_copied():
+    with pytest.raises(RuntimeError, match="freed"):
+        blocks.LayerNorm((3, 8))(freed(torch.randn(2, 8, 3).mT))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("which", ["x", "weight", "gradient"])
+def test_storage_freed_before_the_backward_pass_raises(which, create_graph):
+    x, gradient, weight, bias = inputs(4, 8)
+    y = blocks.layer_norm(x, weight, bias)
+    freed({"x": x, "weight": weight, "gradient": gradient}[which])
+    with pytest.raises(RuntimeError, match=f"{which} needs"):
+        torch.autograd.grad(y, bias, gradient, create_graph=create_graph)
+
+
+def test_more_axes_than_the_operator_takes():
+    x = torch.randn(8).view(*[1] * 64, 8)
+    with pytest.raises(ValueError, match="could not read"):
+        blocks.layer_norm(x, None, None, backend="fused")
+
+
+@pytest.mark.parametrize(
+    "owner, name",
+    [
+        (torch._C, "_are_functorch_transforms_active"),
+        (torch._C, "_len_torch_dispatch_stack"),
+        (private.forward_ad, "_current_level"),
+    ],
+)
+def test_a_renamed_private_name_of_pytorch(owner, name, monkeypatch):
+    tensors = inputs(4, 8)
+    assert not (private.is_in_transform() or private.is_in_forward_mode() or private.is_intercepted())
+    monkeypatch.setattr("blocks.kernels.choice.registered_on_cpu", set())  # As in a new process.
+    with monkeypatch.context() as renamed, pytest.warns(match="PyTorch has changed"):
+        renamed.delattr(owner, name)
+        y = blocks.post_norm_residual(*tensors)
+    assert_close(with_gradients(y, tensors), with_gradients(oracle(*tensors), tensors))
+
+
+def test_attnres_grows_without_the_private_name_that_hides_it(monkeypatch):
+    stack, x = blocks.TransformerStack(8, 2, 2, "attnres"), torch.randn(2, 3, 8)
+    expected = stack(x)
+    monkeypatch.delattr(torch._C, "_DisableTorchDispatch")
+    with pytest.warns(match="PyTorch has changed"):
+        assert torch.equal(stack(x), expected)
+
+
+def test_the_backward_pass_is_called_directly():
+    node = blocks.post_norm_residual(*inputs(4, 8)).grad_fn
+    assert node.apply.__func__ is AddNorm.backward
+    with pytest.warns(match="PyTorch has changed"):
+        private.call_backward_directly(SimpleNamespace(backward=AddNorm.backward))
+
+
+FALLS_BACK = """
+import sys, warnings, pytest, torch, blocks
+from helpers import inputs, oracle, with_gradients
+exec(sys.argv[1])
+tensors = inputs(4, 8)
+with warnings.catch_warnings(record=True, action="always") as caught:
+    for function in blocks.post_norm_residual, lambda *t: blocks.add_norm(*t)[0]:
+        torch.testing.assert_close(*(with_gradients(f(*tensors), tensors) for f in (function, oracle)))
+assert ["cpu kernels failed" in str(warning.message) for warning in caught] == [True], caught
+with pytest.raises(ValueError, match="cpu kernels failed"):
+    blocks.post_norm_residual(*tensors, backend="fused")
+print("fell back")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "breakage",
+    [
+        "sys.modules['numba'] = None",
+        "import os; os.environ['NUMBA_DISABLE_JIT'] = '1'",
+        pytest.param("import numba.core.registry as r; del r.cpu_target", marks=pytest.mark.rare),
+        pytest.param("import llvmlite.ir as ir; del ir.IRBuilder.shuffle_vector", marks=pytest.mark.rare),
+    ],
+)
+def test_a_compiler_that_fails_warns_once_and_falls_back(breakage, tmp_path):
+    assert "fell back" in run_python(FALLS_BACK, breakage, NUMBA_CACHE_DIR=str(tmp_path))
+
+
+def test_private_names_stay_in_one_file():
+    def borrows(path):
+        text = path.read_text()
+        tree = ast.parse(text)
+        imported = [alias.name for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) for alias in node.names]
+        dotted = re.search(r"\b(torch|numba|llvmlite|forward_ad)(\.\w+)*\._[A-Za-z]|numba\.core", text)
+        return dotted or any(re.match("_[a-z]", name) for name in imported if name != "_compat")
+
+    assert [path.name for path in (ROOT / "blocks").rglob("*.py") if borrows(path)] == ["private.py"]

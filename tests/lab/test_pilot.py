@@ -1,0 +1,88 @@
+"""The search for a rate, and the verdicts that follow it, on simulated losses."""
+
+import math
+
+import numpy as np
+import pytest
+from blocks.experiments.benchmark import verdicts
+from blocks.experiments.report import pilot
+from helpers import read_result
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+
+def tune(loss_at, start=(0.01,)):
+    tried = []
+
+    def counted(rate):
+        tried.append(rate)
+        assert len(tried) < 100
+        return loss_at(rate)
+
+    return verdicts.tune(counted, start)
+
+
+@example(-2.0, [1e-4, 1e-1], 0.0, 0)
+@given(
+    st.floats(-5.5, 0),
+    st.sampled_from([[0.01], [1e-5], [0.7], [1e-3, 3e-3, 1e-2], [1e-4, 1e-1]]),
+    st.floats(0, 0.03),
+    st.integers(0, 999),
+)
+def test_the_best_rate_ends_inside_with_neighbours_within_a_factor_of_two(exponent, start, noise, seed):
+    generator = np.random.default_rng(seed)
+
+    def loss_at(rate):  # A valley between two plateaus on which nothing learns.
+        distance = math.log10(rate) - exponent
+        return min(2 + (4 if distance > 0 else 1) * distance**2, 3.3) + generator.normal(0, noise)
+
+    trials = tune(loss_at, start)
+    rates, best = sorted(trials), pilot.best_rate(trials)
+    place = rates.index(best)
+    assert best == min(rates, key=lambda rate: np.mean([trial.loss for trial in trials[rate]]))
+    assert abs(math.log10(best) - exponent) < 0.55
+    if best > pilot.LOWEST_RATE:
+        assert 0 < place < len(rates) - 1
+        assert best / 2 <= rates[place - 1] < rates[place + 1] <= 2 * best
+
+
+@pytest.mark.parametrize("loss", [3.3, math.inf])
+def test_the_search_ends_when_nothing_learns(loss):
+    rates = sorted(tune(lambda rate: loss))
+    assert rates[0] <= pilot.LOWEST_RATE < pilot.HIGHEST_RATE <= rates[-1]
+
+
+@pytest.mark.parametrize(
+    "losses, seeds, cliff",
+    [([2.1, 2.0, 2.1], [1, 1, 1], False), ([2.03, 2.0, 2.1], [2, 2, 1], False), ([2.1, 2.0, 2.4], [1, 2, 1], True)],
+)
+def test_seeds_go_where_the_choice_is_close_or_beside_a_cliff(losses, seeds, cliff):
+    trials = tune(dict(zip([0.005, 0.01, 0.02], losses, strict=True)).get)
+    assert [len(trials[rate]) for rate in sorted(trials)] == seeds
+    assert pilot.beside_a_cliff(trials, 0.01) == cliff
+
+
+@pytest.mark.rare
+def test_about_five_percent_of_sweeps_give_a_false_verdict():
+    assert 0.01 < verdicts.false_share(verdicts.simulate(400, [0, 0, 0, 0])) <= 0.065  # One standard error is 0.011.
+
+
+@pytest.mark.slow
+def test_true_differences_are_found():
+    sweeps = verdicts.simulate(60, [0, 0.08, -0.08, 0.021])
+    large = [conclusion for outcomes in sweeps for conclusion, difference in outcomes if abs(difference) > 0.07]
+    assert verdicts.false_share(sweeps) <= 0.05
+    assert np.isin(large, ["better", "worse"]).mean() > 0.85
+
+
+@pytest.mark.slow
+def test_a_second_pilot_seed_separates_equal_variants_less_often():
+    assert verdicts.separated_share(0.0084, 2, 1000) < verdicts.separated_share(0.0084, 1, 1000)
+
+
+def test_the_benchmark_of_verdicts(addnorm, monkeypatch):
+    monkeypatch.setattr(verdicts, "SWEEPS", 2)
+    monkeypatch.setattr(verdicts, "PAIRS", 10)
+    assert "Of 2 sweeps" in addnorm("experiment=benchmark", "benchmark=verdicts", "out=table").succeeded()
+    shares = read_result("table")["verdicts"]["separated_shares"]
+    assert shares["1"] == [verdicts.separated_share(start, 1, 10) for start in verdicts.STARTS]
