@@ -59,10 +59,9 @@ def main() -> None:
 
 def _run() -> None:
     prepared = arguments.prepare(sys.argv[1:])
-    sys.argv[1:] = prepared.for_hydra
     if prepared.config_dir:
         arguments.make_importable(prepared.config_dir)
-    added_options.offer(prepared.search_path)
+    sys.argv[1:] = added_options.offer(prepared)
     OmegaConf.register_new_resolver("run_name", resolve_run_name, replace=True)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then hands errors to us instead of printing tracebacks.
     try:

@@ -1,42 +1,52 @@
-"""Offers Hydra the options and groups in `configs/added.yaml`, except where the user has their own of that name."""
+"""Puts `added_configs/` last on Hydra's search path, whatever config and search path the user brings."""
 
+import os
 from collections.abc import Iterator
 from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import Any
 
-import yaml
 from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
 
+from .arguments import Arguments, as_string
+
+PLACE = "pkg://blocks.added_configs"
 ADDED_GROUPS = ("architecture", "logger")
 
 
-def read() -> dict[str, dict[str, Any]]:
-    return yaml.safe_load(resources.files("blocks.configs").joinpath("added.yaml").read_bytes())
-
-
-def offer(search_path: list[str]) -> None:
-    store = ConfigStore.instance()
-    for group, options in read().items():
-        theirs = {file.name for file in _users_files(search_path, group)}
-        for name, node in options.items():
-            if f"{name}.yaml" in theirs:  # Hydra would take a stored option for the schema of the user's file.
-                store.repo.get(group, {}).pop(f"{name}.yaml", None)
-            else:
-                store.store(name, node, group, package="_global_" if group == "experiment" else None)
+def offer(arguments: Arguments) -> list[str]:
+    """Return the arguments for Hydra, with the search path among them."""
+    os.environ.update(ADDNORM_SEARCHPATH="null", ADDNORM_GROUPS="groups")  # configs/config.yaml reads these.
+    folders = [arguments.config_path or "pkg://blocks.configs", *filter(None, [arguments.config_dir])]
+    search_path = arguments.search_path
+    if search_path is None:
+        search_path = _search_path_of(arguments.config_name or "config", folders)
+    search_path = [place for place in search_path if place != PLACE]  # A further rank of DDP is given ours too.
 
     # Before we had such a group, a user's could only set other keys, through a package header. It stays theirs.
     free = [
         group
         for group in ADDED_GROUPS
-        if not any(b"@package" in file.read_bytes() for file in _users_files(search_path, group))
+        if not any(b"@package" in file.read_bytes() for file in _files([*folders, *search_path], group))
     ]
-    store.store("groups", {"defaults": [{f"/{group}": None} for group in free]}, "hydra/added")
+    ConfigStore.instance().store("groups", {"defaults": [{f"/{group}": None} for group in free]}, "hydra/added")
+    places = ",".join(map(as_string, [*search_path, PLACE]))
+    return arguments.for_hydra(f"hydra.searchpath=[{places}]")
 
 
-def _users_files(search_path: list[str], group: str) -> Iterator[Traversable]:
-    for place in search_path:
+def _search_path_of(config_name: str, folders: list[str]) -> list[str]:
+    """The search path that the primary config names. Ours, on the command line, would replace it."""
+    group, _, name = config_name.removesuffix(".yaml").rpartition("/")
+    for file in _files(folders, group):
+        if file.name == f"{name}.yaml":
+            with file.open(encoding="utf-8") as text:
+                return list(OmegaConf.select(OmegaConf.load(text), "hydra.searchpath") or [])
+    return []  # Hydra says that it is missing.
+
+
+def _files(places: list[str], group: str) -> Iterator[Traversable]:
+    for place in places:
         folder: Traversable = Path(place.removeprefix("file://"), group)
         if place.startswith("pkg://"):
             try:

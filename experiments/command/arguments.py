@@ -18,10 +18,19 @@ FLAGS = [("--config-dir", "-cd"), ("--config-path", "-cp"), ("--config-name", "-
 
 @dataclass(frozen=True)
 class Arguments:
-    for_hydra: list[str]
+    words: list[str]
+    """The flags and overrides, without hydra.searchpath."""
     config_dir: str | None
-    search_path: list[str]
-    """Every place in which the command line says to look for the user's YAML files."""
+    config_path: str | None
+    config_name: str | None
+    search_path: list[str] | None
+    """The value of hydra.searchpath, if it was typed."""
+
+    def for_hydra(self, override: str) -> list[str]:
+        """The words with one more override. Hydra takes no flag between two overrides, so it joins the others."""
+        is_override = [word.startswith("~") or ("=" in word and not word.startswith("-")) for word in self.words]
+        first = is_override.index(True) if any(is_override) else 0
+        return [*self.words[:first], override, *self.words[first:]]
 
 
 def prepare(typed: list[str]) -> Arguments:
@@ -38,12 +47,14 @@ def prepare(typed: list[str]) -> Arguments:
         flags.append("--multirun")
     known.config_dir = config_dir
     flags += [f"--{name.replace('_', '-')}={value}" for name, value in vars(known).items() if value]
-    search_path = [place for place in (config_dir, known.config_path) if place]
+    search_path = None
     for override in overrides:
-        if override.key_or_group == "hydra.searchpath" and isinstance(places := override.value(), list):
-            search_path += map(str, places)
+        if override.get_key_element() == "hydra.searchpath" and isinstance(places := override.value(), list):
+            search_path = [str(place) for place in places]
+            others.remove(str(override.input_line))
     swept = {override.key_or_group for override in overrides if override.is_sweep_override()}
-    return Arguments([*flags, *(_for_each_job(argument, swept) for argument in others)], config_dir, search_path)
+    words = [*flags, *(_for_each_job(argument, swept) for argument in others)]
+    return Arguments(words, config_dir, known.config_path, known.config_name, search_path)
 
 
 def _for_each_job(argument: str, swept: set[str]) -> str:

@@ -1,0 +1,2 @@
+# Our own model, for a sweep beside a user's.
+name: transformer

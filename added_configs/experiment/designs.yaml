@@ -1,0 +1,11 @@
+# @package _global_
+defaults:
+  - compare
+  - _self_
+
+hydra:
+  sweeper:
+    params:
+      ordering: post,pre,sandwich,branch,deepnorm,mix,scaled_pre,rezero,parallel,hc,mhc,attnres,gated
+      norm: layer
+      model.depth: 2,6

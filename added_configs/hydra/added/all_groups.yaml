@@ -1,0 +1,3 @@
+defaults:
+  - /architecture: null
+  - /logger: null

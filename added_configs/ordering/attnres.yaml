@@ -1,0 +1,2 @@
+name: attnres
+group: 1

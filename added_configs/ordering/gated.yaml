@@ -1,0 +1,3 @@
+name: gated
+streams: 4
+rank: null  # dim / 8

@@ -1,0 +1,2 @@
+name: hc
+streams: 4

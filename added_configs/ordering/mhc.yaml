@@ -1,0 +1,2 @@
+name: mhc
+streams: 4
