@@ -1,20 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-PYTEST := $(BIN)/pytest --numprocesses 2
+# Compiling every installed file takes longer than installing them all. Python compiles those that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: run test test-more lint gpu
+.PHONY: run test test-more test-all lint gpu
 
 run: .venv/.installed
 	$(BIN)/addnorm
 	$(BIN)/addnorm experiment=compare
 
 test: .venv/.installed
-	$(PYTEST) -m "not slow and not triton and not pretrained and not gpu"
+	$(PYTEST) -m "not slow and not triton and not pretrained and not rare and not gpu"
 
-# What `make test` leaves out: processes, compilers, Triton's interpreter and four models from Hugging Face.
+# With `make test`, all but the rare tests: sweeps, processes, compilers and other libraries.
 test-more: .venv/.developer
-	$(PYTEST) -m "slow or triton or pretrained"
+	$(PYTEST) -m "(slow or triton or pretrained) and not rare"
+
+test-all: .venv/.developer
+	$(PYTEST)
 
 lint: .venv/.developer
 	$(BIN)/ruff check .

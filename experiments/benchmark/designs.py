@@ -30,7 +30,13 @@ CELLS = [
 ENTRANTS = ("ours", "tensor operations", "compiled", "transformers")
 
 
-def measure_designs(grid: Benchmark) -> list[dict[str, Any]]:
+def run(grid: Benchmark) -> list[dict[str, Any]]:
+    rows = _measure_all(grid)
+    _print(rows)
+    return rows
+
+
+def _measure_all(grid: Benchmark) -> list[dict[str, Any]]:
     """A row for each cell and entrant, `pre` among them. A CPU uses one core, as a run in a sweep does."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -77,7 +83,7 @@ def _measure(grid: Benchmark, design: str, width: int, heads: int, depth: int) -
     return [cell | {"entrant": name, "seconds": seconds[name], "kept_bytes": kept[name]} for name in stacks]
 
 
-def print_designs(rows: list[dict[str, Any]]) -> None:
+def _print(rows: list[dict[str, Any]]) -> None:
     cells: dict[tuple[Any, ...], dict[str, Any]] = {}
     for row in rows:
         cells.setdefault((row["design"], row["width"], row["blocks"]), {})[row["entrant"]] = row

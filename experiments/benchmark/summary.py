@@ -21,14 +21,15 @@ from ..command.settings import Benchmark, BenchmarkSettings
 from ..display import png, print_table
 from ..errors import UserError
 from ..store import files
+from . import converting, designs, verdicts
 from .accuracy import Norm, hard_tokens, parameter_errors, token_errors
-from .designs import measure_designs, print_designs
 from .model_costs import measure_models
 from .speed import EPS, OURS, PYTORCH, measure_grid
 
 # With glibc's defaults a large freed tensor goes back to the system, and the next one pays page faults.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 CELL = ["allocator", "operation", "direction", "dtype", "tokens", "width"]
+OTHER_TABLES = {"designs": designs.run, "converting": converting.run, "verdicts": verdicts.run}
 
 
 def run(settings: BenchmarkSettings, folder: Path) -> None:
@@ -42,11 +43,9 @@ def run(settings: BenchmarkSettings, folder: Path) -> None:
     result: dict[str, Any] = {"hardware": hardware}
     if "norms" in grid.tables:
         result |= _norms(grid, hardware, folder)
-    if "designs" in grid.tables:
-        result["designs"] = measure_designs(grid)
-        print_designs(result["designs"])
-    else:
-        print("benchmark=designs measures hc, mhc, attnres and gated.")
+    result |= {name: measure(grid) for name, measure in OTHER_TABLES.items() if name in grid.tables}
+    if left_out := [f"benchmark={name}" for name in OTHER_TABLES if name not in grid.tables]:
+        print(f"Further tables: {', '.join(left_out)}.")
     files.write_result(folder, result)
     print(f"Results: {folder} ({'benchmark.csv, benchmark.png, ' if 'norms' in grid.tables else ''}result.json)")
 

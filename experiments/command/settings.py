@@ -64,7 +64,7 @@ class Papers(Section):
 
 
 class Benchmark(Section):
-    tables: Annotated[list[Literal["norms", "designs"]], Field(min_length=1)]
+    tables: Annotated[list[Literal["norms", "designs", "converting", "verdicts"]], Field(min_length=1)]
     device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")]
     shapes: Annotated[list[tuple[PositiveInt, PositiveInt]], Field(min_length=1)]
     dtypes: Annotated[list[Literal["float32", "float64", "bfloat16", "float16"]], Field(min_length=1)]
