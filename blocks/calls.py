@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from .checks import check_tensors, not_a_tensor
+from .checks import DTYPES, check_tensors, not_a_tensor
 
 
 class Call:
@@ -105,6 +105,9 @@ def checked_branch(branch: Any, x: Tensor, dtype: torch.dtype | None = None) -> 
         raise not_a_tensor("The sublayer's output", branch)
     if dtype is not None:
         branch = branch.to(dtype)
-    if not (torch.jit.is_tracing() or branch.is_nested):
-        check_tensors(x, branch, None, None)
+    if torch.jit.is_tracing() or branch.is_nested:
+        return branch
+    alike = isinstance(x, Tensor) and (branch.shape, branch.dtype, branch.device) == (x.shape, x.dtype, x.device)
+    if not (alike and x.dtype in DTYPES):
+        check_tensors(x, branch, None, None)  # It allows some mixes of dtypes, and words the error.
     return branch

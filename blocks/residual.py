@@ -145,9 +145,9 @@ class SublayerWrapper(nn.Module):
         if self.stream_dtype is not None:
             state = state.to(self.stream_dtype)
         x, for_design = state, None
-        if self.design is not None:
-            x, for_design = self.design.read(_checked_state(state, self.dim))
-        tokens = x if self.norm_in is None else self.norm_in(x)
+        if (design := self.design) is not None:
+            x, for_design = design.read(_checked_state(state, self.dim))
+        tokens = x if (norm_in := self.norm_in) is None else norm_in(x)
         if self.ordering.input_scale != 1:
             tokens = tokens * self.ordering.input_scale
         if self.stream_dtype is not None:
@@ -161,10 +161,10 @@ class SublayerWrapper(nn.Module):
         """
         if not isinstance(kept, Kept):
             raise TypeError(f"kept must be the second result of read(), got {type(kept).__name__}.")
-        x, norm_out = kept.x, self.norm_out
+        x, design, norm_out = kept.x, self.design, self.norm_out
         branch = self._weighted(calls.checked_branch(branch, x, self.stream_dtype), x, gate)
-        if self.design is not None:
-            return self.design.write(kept.for_design, branch)
+        if design is not None:
+            return design.write(kept.for_design, branch)
         if self.ordering.residual_scale != 1:
             x = self.ordering.residual_scale * x
         if norm_out is None:
@@ -188,7 +188,7 @@ class SublayerWrapper(nn.Module):
     @property
     def reads_x_unchanged(self) -> bool:
         """Whether the sublayer's input is x itself, so that its output can be computed beforehand."""
-        return self.design is None and self.norm_in is None and self.ordering.input_scale == 1
+        return self.ordering.input_scale == 1 and self.norm_in is None and self.design is None
 
     def _dtype_sources(self, sublayer: Any) -> list[Tensor | torch.dtype | None]:
         """They are looked up at each call, because casts and FSDP's mixed precision change them."""

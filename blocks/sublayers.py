@@ -27,7 +27,7 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": nn.ReLU, "gelu": nn.G
 
 
 @torch.fx.wrap
-def rotate(query: Tensor, key: Tensor, base: float, start: int = 0) -> tuple[Tensor, Tensor]:
+def rotate(query: Tensor, key: Tensor, base: float, start: int = 0, grouped: bool = False) -> tuple[Tensor, Tensor]:
     """Rotary positions (arXiv 2104.09864) for [..., tokens, heads, d], whose first token has the place `start`.
 
     Features i and i + d/2 of token t turn by the angle t * base^(-2i/d), so a score depends on the distance alone.
@@ -38,8 +38,10 @@ def rotate(query: Tensor, key: Tensor, base: float, start: int = 0) -> tuple[Ten
     angles = angles.expand(-1, query.shape[-2], -1)  # Broadcasting over heads would make the products' loops short.
     cos, sin = angles.cos().to(query.dtype), angles.sin().to(query.dtype)
     cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-    key_cos, key_sin = cos[:, : key.shape[-2]], sin[:, : key.shape[-2]]  # There may be fewer heads of keys.
-    return query * cos + query.roll(half, -1) * sin, key * key_cos + key.roll(half, -1) * key_sin
+    query = query * cos + query.roll(half, -1) * sin
+    if grouped:  # The keys have fewer heads.
+        cos, sin = cos[:, : key.shape[-2]], sin[:, : key.shape[-2]]
+    return query, key * cos + key.roll(half, -1) * sin
 
 
 @dataclass(eq=False)
@@ -124,15 +126,16 @@ class SelfAttention(nn.Module):
         masks.check_padding(padding_mask, x)
         start = caching.first_place(cache, self.causal, attn_mask)
         kv_heads = self.kv_heads or self.heads
+        grouped = kv_heads != self.heads
         all_heads = self.qkv(x).unflatten(-1, (self.heads + 2 * kv_heads, -1))
         query, key, value = all_heads.split([self.heads, kv_heads, kv_heads], -2)
         if self.query_norm is not None and self.key_norm is not None:
             query, key = self.query_norm(query), self.key_norm(key)
         if self.rotary_base is not None:
-            query, key = rotate(query, key, self.rotary_base, start)
+            query, key = rotate(query, key, self.rotary_base, start, grouped)
         query, key, value = (part.transpose(-3, -2) for part in (query, key, value))
         key, value, padding_mask = caching.extend(cache, key, value, padding_mask)
-        mixed = masks.attend(query, key, value, padding_mask, self.causal, attn_mask, start, kv_heads != self.heads)
+        mixed = masks.attend(query, key, value, padding_mask, self.causal, attn_mask, start, grouped)
         return self.output(mixed.transpose(-3, -2).flatten(-2))
 
 

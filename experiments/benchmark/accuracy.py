@@ -68,9 +68,8 @@ def parameter_errors(
     terms = upstream.double() * z / (z.square().mean(-1, keepdim=True) + 1e-5).sqrt(), upstream.double()
     errors = []
     for gradient, summands in zip(found, terms, strict=False):
-        exact = torch.tensor(
-            [math.fsum(column.data) for column in summands.T.contiguous().numpy()], dtype=torch.float64
-        )
+        columns = summands.T.contiguous().numpy()
+        exact = torch.tensor([math.fsum(column.data) for column in columns], dtype=torch.float64)
         errors.append(((gradient - exact).abs().max() / exact.abs().max()).item() / torch.finfo(dtype).eps)
     return errors
 

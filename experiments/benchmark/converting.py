@@ -35,8 +35,9 @@ def run(grid: Benchmark) -> dict[str, Any]:
     header = ["model", "dtype", "forward (ms)", "with backward (ms)", "activations kept (MB)", "difference"]
     print_table("Before and after converting, for 128 tokens or one image", header, table)
 
-    norms = norm_classes()
-    taken = sum(type(blocks.convert(copy.deepcopy(norm))) is not type(norm) for norm in norms)
+    norms = nn.ModuleList(norm_classes())
+    pairs = zip(norms, blocks.convert(copy.deepcopy(norms)), strict=True)
+    taken = sum(list(map(type, old.modules())) != list(map(type, new.modules())) for old, new in pairs)
     print(f"convert takes {taken} of the {len(norms)} norm classes in transformers that build from a width.")
     return {"models": rows, "classes": len(norms), "classes_taken": taken}
 
