@@ -74,7 +74,7 @@ ADDED_ATTRIBUTES: dict[Any, dict[str, Any]] = {
         "names": ("attention", "feed_forward"),
         "gate_names": {"attention": "gate", "feed_forward": "gate"},
     },
-    transformer.TransformerStack: {"restores_dtype": False, "scaled_weights": {}},
+    transformer.TransformerStack: {"restores_dtype": False},
 }
 
 

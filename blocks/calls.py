@@ -4,6 +4,7 @@ What depends on the type of a value is marked with `torch.fx.wrap`, so that `sym
 """
 
 import copy
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,6 +38,15 @@ class Sum:
         return total
 
 
+def given(module: nn.Module, **arguments: Any) -> dict[str, Any]:
+    """The arguments that are in use. A module that a user has put in the place of ours need not know the others."""
+    if any(isinstance(value, Proxy) for value in arguments.values()):  # A tracer cannot tell yet which will be.
+        known = inspect.signature(module.forward).parameters
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
+            return {name: value for name, value in arguments.items() if name in known}
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
 def parameters_of(sublayer: Any) -> list[Tensor]:
     """The parameters that a sublayer shows. A plain function shows none."""
     if isinstance(sublayer, Sum):
@@ -46,18 +56,18 @@ def parameters_of(sublayer: Any) -> list[Tensor]:
     return list(sublayer.parameters()) if isinstance(sublayer, nn.Module) else []
 
 
-def result_of(sublayer: Any, tokens: Tensor, accepts_output: bool) -> Any:
+def result_of(sublayer: Any, tokens: Tensor, may_be_precomputed: bool) -> Any:
     """Call the sublayer on the tokens, or return it if it is an output that has been computed already."""
     if callable(sublayer) and not isinstance(sublayer, Proxy):  # A tracer follows this call into the sublayer.
         return sublayer(tokens)
-    return call_or_output(sublayer, tokens, accepts_output)
+    return call_or_output(sublayer, tokens, may_be_precomputed)
 
 
 @torch.fx.wrap
-def call_or_output(sublayer: Any, tokens: Tensor, accepts_output: bool) -> Any:
+def call_or_output(sublayer: Any, tokens: Tensor, may_be_precomputed: bool) -> Any:
     if callable(sublayer):
         return sublayer(tokens)
-    if not accepts_output:
+    if not may_be_precomputed:
         raise ValueError(
             "This ordering normalizes, scales or mixes the sublayer's input, so it cannot use a precomputed output. "
             "Pass the sublayer itself: wrapper(x, sublayer)."

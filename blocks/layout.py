@@ -1,5 +1,6 @@
 """Lays out a stack: a wrapper for each residual step, and the module that ends it."""
 
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from .residual import SublayerWrapper, resolve
 
 BuildBlock = Callable[[int, list[SublayerWrapper]], nn.Module]
 """Builds a block from its number and its wrappers."""
+WRAPPER_OPTIONS = inspect.signature(SublayerWrapper).parameters.keys() - {"layer", "depth", "sublayer", "sublayers"}
 
 
 def lay_out(
@@ -30,6 +32,8 @@ def lay_out(
 
     Each block is built before the next one's wrappers, because seeded weights depend on that order.
     """
+    if unknown := sorted(options.keys() - WRAPPER_OPTIONS):
+        raise TypeError(f"A stack has no option {unknown[0]!r}.")
     depth, steps = len(sublayers), list(sublayers)
     rates = list(drop_path) if is_a_list(drop_path) else [drop_path] * depth
     if len(rates) != depth:

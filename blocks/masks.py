@@ -64,7 +64,8 @@ def check_padding(mask: Tensor | None, tokens: Tensor, name: str = "padding_mask
     if not isinstance(mask, Tensor):
         raise not_a_tensor(name, mask)
     if mask.dtype != torch.bool:
-        raise TypeError(f"{name} must be bool, True at padding, got {mask.dtype}. Try `mask == 0`.")
+        advice = "Pass an encoder's output as memory=" if mask.dim() == tokens.dim() else "Try `mask == 0`"
+        raise TypeError(f"{name} must be bool, True at padding, got {mask.dtype}. {advice}.")
     if mask.shape != tokens.shape[:-1]:
         raise ValueError(f"{name} must be [batch, tokens], {tuple(tokens.shape[:-1])}, got {tuple(mask.shape)}.")
 

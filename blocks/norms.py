@@ -98,15 +98,25 @@ class Adding:
     """A norm that is given x and a sublayer's output, and adds them in the same pass.
 
     It refuses x alone, or a tool that repeats a call with only the first input, as Opacus does, would go silently
-    wrong. A wrapper sets `is_given_the_sum` where it cannot pass both, because the norm lies inside another module.
+    wrong. `is_given_the_sum` lifts that for a norm that lies inside another module, which may pass on only one input.
     """
 
     is_given_the_sum = False
 
     def _checked(self, sublayer_output: Tensor | None) -> Tensor | None:
         if sublayer_output is None and not self.is_given_the_sum:
-            raise not_a_tensor("sublayer_output", None)
+            raise TypeError("sublayer_output must be a torch.Tensor, got None. This norm adds two inputs.")
         return sublayer_output
+
+
+def add_and_normalize(norm: Any, x: Tensor, branch: Tensor) -> Tensor:
+    """norm(x + branch) for any module, in one pass if the module itself can add."""
+    if isinstance(norm, Adding):
+        return norm(x, branch)  # type: ignore[operator]
+    for inner in norm.modules() if isinstance(norm, nn.Module) else ():
+        if isinstance(inner, Adding) and not inner.is_given_the_sum:
+            inner.is_given_the_sum = True
+    return norm(x + branch)
 
 
 class PostNormResidual(Adding, LayerNorm):

@@ -11,7 +11,7 @@ from . import calls
 from .checks import DTYPES, check_choice, check_probability
 from .design import Design, OrderingLike, Site, Sublayers
 from .interop import check_not_gathered
-from .norms import Adding, NormLike
+from .norms import NormLike, add_and_normalize
 from .orderings import ORDERINGS, Ordering
 from .streams import DESIGNS
 
@@ -128,19 +128,20 @@ class SublayerWrapper(nn.Module):
     def forward(self, x: Tensor, sublayer: Tensor | Callable[..., Any], *, gate: Tensor | None = None) -> Any:
         """Run one residual step on the state `x`, and return the next state.
 
-        `sublayer` is a function of the tokens, or its precomputed output. If the function returns a tuple, list or
-        dict, the first item is the branch, and the same container comes back with the next state in that place.
+        `sublayer` is a function of the tokens. Its precomputed output serves too, unless the ordering changes x before
+        the sublayer, as `pre` does. If the function returns a tuple, list or dict, the first item is the branch, and
+        the same container comes back with the next state in that place.
         `gate` multiplies the branch, instead of the wrapper's own gate.
         """
-        tokens, kept = self.read(x, sublayer=sublayer)
-        result = calls.result_of(sublayer, tokens, accepts_output=self.reads_x_unchanged)
+        tokens, kept = self.read(x, dtype_of=sublayer)
+        result = calls.result_of(sublayer, tokens, may_be_precomputed=self.reads_x_unchanged)
         state = self.write(kept, calls.first_of(result), gate=gate)
         return calls.with_first(result, state)
 
-    def read(self, state: Tensor, *, sublayer: Any = None) -> tuple[Tensor, Kept]:
+    def read(self, state: Tensor, *, dtype_of: Any = None) -> tuple[Tensor, Kept]:
         """The first half of a step. Return the sublayer's input [..., dim], and what to pass on to `write`.
 
-        `sublayer` is not called. With `stream_dtype`, the tokens get the dtype of its parameters.
+        `dtype_of` is the sublayer. It matters only with `stream_dtype`, where its parameters decide the tokens' dtype.
         """
         if self.stream_dtype is not None:
             state = state.to(self.stream_dtype)
@@ -151,13 +152,14 @@ class SublayerWrapper(nn.Module):
         if self.ordering.input_scale != 1:
             tokens = tokens * self.ordering.input_scale
         if self.stream_dtype is not None:
-            tokens = _in_narrowest_dtype(tokens, self._dtype_sources(sublayer))
+            tokens = _in_narrowest_dtype(tokens, self._dtype_sources(dtype_of))
         return tokens, Kept(x, for_design)
 
     def write(self, kept: Kept, branch: Tensor, *, gate: Tensor | None = None) -> Tensor:
         """The second half of a step. Add the sublayer's output `branch` [..., dim], and return the next state.
 
-        `gate` multiplies the branch after its norm, instead of the wrapper's own gate. It may broadcast.
+        `gate` multiplies the branch after its norm, instead of the wrapper's own gate. A gate for each sample of a
+        branch [batch, tokens, dim] has the shape [batch, 1, dim].
         """
         if not isinstance(kept, Kept):
             raise TypeError(f"kept must be the second result of read(), got {type(kept).__name__}.")
@@ -169,7 +171,7 @@ class SublayerWrapper(nn.Module):
             x = self.ordering.residual_scale * x
         if norm_out is None:
             return x + branch
-        return norm_out(x, branch) if isinstance(norm_out, Adding) else norm_out(x + branch)
+        return add_and_normalize(norm_out, x, branch)
 
     def _weighted(self, branch: Tensor, x: Tensor, gate: Tensor | None) -> Tensor:
         """What the sublayer's output adds to the stream."""
@@ -195,21 +197,14 @@ class SublayerWrapper(nn.Module):
         theirs = [parameter for parameter in calls.parameters_of(sublayer) if parameter.dtype in DTYPES]
         if theirs:
             return [*theirs, *self.parameters()]
-        return [*self.parameters(), self.model_dtype]
+        is_half = self.model_dtype in (torch.bfloat16, torch.float16)
+        return [*self.parameters(), self.model_dtype if is_half else None]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Every cast of a module comes through here. `model_dtype` follows, unless only a norm or design is cast."""
         if self.model_dtype is not None:
             self.model_dtype = fn(torch.empty(0, dtype=self.model_dtype, device="cpu")).dtype
         return super()._apply(fn, recurse)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name == "norm_out" and isinstance(value, nn.Module):
-            # Whatever else stands here is given the sum, and so is our norm if another tool has put it inside that.
-            for module in value.modules():
-                if isinstance(module, Adding):
-                    module.is_given_the_sum = module is not value
 
     def reset_parameters(self) -> None:
         for parameter, start in (self.gate, self.ordering.gate), (self.layer_scale, self.ordering.layer_scale):
@@ -257,4 +252,9 @@ def _gated(branch: Tensor, given: Tensor | None, own: Tensor | None, needs_gate:
     gate = own if given is None else given
     if gate is None and needs_gate:
         raise ValueError("This wrapper shares its gate, which its block holds. Pass it: gate=block.gate.")
-    return branch if gate is None else gate.to(branch.dtype) * branch
+    if gate is None:
+        return branch
+    gated = (gate.to(branch.dtype) if isinstance(gate, Tensor) else gate) * branch
+    if not (torch.jit.is_tracing() or branch.is_nested) and gated.shape != branch.shape:
+        raise ValueError(f"gate must broadcast to the branch, {tuple(branch.shape)}, got {tuple(gate.shape)}.")
+    return gated

@@ -20,31 +20,41 @@ def row_factors(
     if not isinstance(scaled_weights, Mapping):
         raise TypeError(f"scaled_weights must map each sublayer's name to a list, got {type(scaled_weights).__name__}.")
     patterns = {name: list(_patterns(name, listed)) for name, listed in scaled_weights.items()}
-    unmatched = {(name, pattern) for name, own in patterns.items() for pattern, _ in own}
+    _check_names(sublayers, patterns)
     factors: dict[Tensor, list[float]] = {}
     for name, module, scale in sublayers:
-        parameters = dict(module.named_parameters(remove_duplicate=False))
-        wanted = patterns.get(name, [])
-        matches = [(key, pattern, rows) for pattern, rows in wanted for key in parameters if fnmatchcase(key, pattern)]
-        unmatched -= {(name, pattern) for _, pattern, _ in matches}
         if scale == 1:
             continue
-        if parameters and not matches and patterns.get(name) != []:
+        matches = [(weight, rows) for pattern, rows in patterns.get(name, []) for weight in _matching(module, pattern)]
+        keys = [key for key, _ in module.named_parameters()]
+        if keys and not matches and patterns.get(name) != []:
             raise ValueError(
                 f"This ordering scales the initial value, output and feed-forward weights by {scale:.3g}, and none is "
-                f"named for the sublayer {name!r}, which has {', '.join(parameters)}. Pass scaled_weights="
+                f"named for the sublayer {name!r}, which has {', '.join(keys)}. Pass scaled_weights="
                 f"{{{name!r}: [...], ...}}, or init_scale=1 to keep the weights as they are."
             )
-        for key, _, rows in matches:
-            weight = parameters[key]
+        for weight, rows in matches:
             own = factors.setdefault(weight, [1.0] * (len(weight) if weight.dim() else 1))
             if not own[rows]:
-                raise ValueError(f"scaled_weights names no row of {name}.{key}, which has {len(own)}: got {rows}.")
+                raise ValueError(f"scaled_weights names no row of a weight of {name!r} that has {len(own)}: {rows}.")
             own[rows] = [float(scale)] * len(own[rows])
-    if unmatched:
-        name, pattern = min(unmatched)
-        raise ValueError(f"scaled_weights has {pattern!r} for {name!r}, but no sublayer has such a weight.")
     return factors
+
+
+def _matching(module: nn.Module, pattern: str) -> list[Tensor]:
+    """A pattern takes only matrices, so that `*.weight` leaves out the gain of a norm."""
+    named = module.named_parameters(remove_duplicate=False)
+    return [weight for key, weight in named if key == pattern or (weight.dim() > 1 and fnmatchcase(key, pattern))]
+
+
+def _check_names(sublayers: list[tuple[str, nn.Module, float]], patterns: dict[str, list[tuple[str, slice]]]) -> None:
+    for name, own in patterns.items():
+        modules = [module for other, module, _ in sublayers if other == name]
+        if not modules:
+            raise ValueError(f"scaled_weights has an entry for {name!r}, but no sublayer has that name.")
+        for pattern, _ in own:
+            if not any(_matching(module, pattern) for module in modules):
+                raise ValueError(f"scaled_weights has {pattern!r} for {name!r}, but no sublayer has such a weight.")
 
 
 def _patterns(name: str, listed: object) -> Iterator[tuple[str, slice]]:

@@ -14,25 +14,18 @@ from .residual import SublayerWrapper
 from .scaling import ScaledWeights, row_factors
 
 
-class Block(nn.Module):
-    """Named sublayers, each inside its wrapper `<name>_residual`. It maps a state to the next.
+class Residuals(nn.Module):
+    """The wrappers of one block, each as `<name>_residual`, and the gates that they share.
 
-    A parallel block has only its first wrapper, around the sum of the sublayers. `keywords` are the names that
-    `forward` accepts. They are those of the whole stack, so that every block can be called alike.
+    A parallel block has only its first wrapper, around the sum of the sublayers.
     """
 
-    def __init__(
-        self, sublayers: Mapping[str, nn.Module], wrappers: list[SublayerWrapper], keywords: Collection[str] = ()
-    ) -> None:
+    def __init__(self, names: Iterable[str], wrappers: list[SublayerWrapper]) -> None:
         super().__init__()
-        self.names, self.keywords, self.awaits_scaling = tuple(sublayers), tuple(keywords), False
+        self.names = tuple(names)
         self._share_gates(wrappers)
         for place, name in enumerate(self.names):
             setattr(self, f"{name}_residual", wrappers[place] if place < len(wrappers) else None)
-        for name, sublayer in sublayers.items():
-            if hasattr(self, name) or name in ("self", "x"):
-                raise ValueError(f"A sublayer cannot be called {name!r}, because its block uses that name.")
-            self.add_module(name, sublayer)
 
     def _share_gates(self, wrappers: list[SublayerWrapper]) -> None:
         """Sublayers that ask for the same starting value share one gate. The block holds it, so that it has one key."""
@@ -51,9 +44,40 @@ class Block(nn.Module):
 
     def reset_parameters(self) -> None:
         for name in self.names:
-            gate, start = self._gate_of(name), self.wrapper_of(name).ordering.gate
-            if gate is not None and start is not None:
+            gate, start = self.gate_of(name), self.wrapper_of(name).ordering.gate
+            if isinstance(gate, Tensor) and start is not None:
                 nn.init.constant_(gate, start)
+
+    def wrapper_of(self, name: str) -> Any:
+        own = getattr(self, f"{name}_residual")
+        return getattr(self, f"{self.names[0]}_residual") if own is None else own
+
+    def gate_of(self, name: str) -> Any:
+        """The gate to pass to that sublayer's wrapper."""
+        gate = getattr(self, self.gate_names[name]) if name in self.gate_names else None
+        if gate is not None:
+            return gate
+        wrapper = self.wrapper_of(name)
+        was_removed = wrapper.ordering.gate is not None and wrapper.gate is None  # By `block.gate = None`.
+        return 1 if was_removed else None
+
+
+class Block(Residuals):
+    """Named sublayers, each inside its wrapper. It maps a state to the next.
+
+    `keywords` are the names that `forward` accepts. They are those of the whole stack, so that every block can be
+    called alike.
+    """
+
+    def __init__(
+        self, sublayers: Mapping[str, nn.Module], wrappers: list[SublayerWrapper], keywords: Collection[str] = ()
+    ) -> None:
+        super().__init__(sublayers, wrappers)
+        self.keywords, self.awaits_scaling = tuple(keywords), False
+        for name, sublayer in sublayers.items():
+            if hasattr(self, name) or name in ("self", "x"):
+                raise ValueError(f"A sublayer cannot be called {name!r}, because its block uses that name.")
+            self.add_module(name, sublayer)
 
     def forward(self, x: Tensor, **arguments: Mapping[str, Any]) -> Tensor:
         """Each keyword names a sublayer, and holds a dict of keyword arguments for it."""
@@ -65,7 +89,8 @@ class Block(nn.Module):
         if self.awaits_scaling and not x.is_meta:
             raise RuntimeError(
                 "This stack was built on the meta device, where its ordering could not scale the initial weights. "
-                "Call stack.scale_init_() once you have initialised them, or load a state dict."
+                "Call stack.scale_init_() once you have drawn them. For trained weights, use load_state_dict, "
+                "or build the stack with init_scale=1."
             )
         return self._run(x, [Call(getattr(self, name), **arguments.get(name, {})) for name in self.names])
 
@@ -73,15 +98,8 @@ class Block(nn.Module):
         is_parallel = getattr(self, f"{self.names[-1]}_residual") is None
         steps = [Sum(calls)] if is_parallel else calls
         for name, step in zip(self.names, steps, strict=False):
-            state = getattr(self, f"{name}_residual")(state, step, gate=self._gate_of(name))
+            state = getattr(self, f"{name}_residual")(state, step, gate=self.gate_of(name))
         return state
-
-    def wrapper_of(self, name: str) -> Any:
-        own = getattr(self, f"{name}_residual")
-        return getattr(self, f"{self.names[0]}_residual") if own is None else own
-
-    def _gate_of(self, name: str) -> Tensor | None:
-        return getattr(self, self.gate_names[name]) if name in self.gate_names else None
 
 
 class Stack(nn.Module):
@@ -167,7 +185,7 @@ class Stack(nn.Module):
         for block in blocks:
             block.awaits_scaling = awaits_scaling
             if awaits_scaling:
-                block.register_load_state_dict_post_hook(_needs_no_scaling)
+                block.register_load_state_dict_pre_hook(_note_loading)
 
 
 def _innermost(block: nn.Module) -> Block:
@@ -175,8 +193,10 @@ def _innermost(block: nn.Module) -> Block:
     return next(module for module in block.modules() if isinstance(module, Block))
 
 
-def _needs_no_scaling(block: Block, _: Any) -> None:
-    block.awaits_scaling = False
+def _note_loading(block: Block, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Loaded weights need no scaling."""
+    if all(prefix + key in state for key, _ in block.named_parameters()):
+        block.awaits_scaling = False
 
 
 def _checked_layers(layers: Any) -> list[Mapping[str, nn.Module]]:

@@ -164,14 +164,14 @@ class CrossAttention(nn.Module):
         self, x: Tensor, memory: Tensor | None, padding_mask: Tensor | None = None, cache: BlockCache | None = None
     ) -> Tensor:
         cached = cache.memory if isinstance(cache, BlockCache) else None
-        if memory is None and cached is not None:
+        if cached is not None and (memory is None or memory is cached.tokens):
             memory = cached.tokens
             padding_mask = cached.padding if padding_mask is None else padding_mask
         memory = masks.checked_memory(memory, padding_mask, x)
         if cached is not None and memory is cached.tokens:
             key, value = cached.key, cached.value
         else:
-            key, value = self._keys_and_values(memory)
+            key, value = self._keys_and_values(memory.to(x.dtype))
         if isinstance(cache, BlockCache):
             cache.memory = Memory(memory, key, value, padding_mask)
 

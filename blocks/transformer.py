@@ -1,6 +1,7 @@
 """The presets: a Transformer block and a stack of them, with our own attention and feed-forward."""
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from . import caching
 from .caching import BlockCache
-from .calls import Call
+from .calls import Call, given
 from .checks import check_choice, check_count, check_flag, not_a_tensor
 from .design import OrderingLike, Site
 from .layout import norm_options, wrap_block
@@ -37,7 +38,8 @@ class TransformerBlock(Block):
         qk_norm: Whether each head's queries and keys are normalized.
         positions, rotary_base: With "rotary", self-attention turns queries and keys by their place, after QK-norm.
         layer, depth: The number of this block, from 0, and the number of blocks. Some orderings need them.
-        options: The other options of `SublayerWrapper`. `bias`, `device` and `dtype` apply to the sublayers too.
+        device, dtype: Those of all the parameters.
+        options: The other options of `SublayerWrapper`. `bias` applies to the sublayers too.
 
     Example:
         >>> TransformerBlock(64, heads=4, ordering="pre")(torch.randn(2, 10, 64)).shape
@@ -66,6 +68,8 @@ class TransformerBlock(Block):
         rotary_base: float = 10000.0,
         layer: int | None = None,
         depth: int | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
         _wrappers: list[SublayerWrapper] | None = None,  # From a stack, which has laid them out.
         **options: Any,
     ) -> None:
@@ -78,7 +82,7 @@ class TransformerBlock(Block):
         check_flag("qk_norm", qk_norm)
         if positions is not None:
             _check_rotary(positions, rotary_base, dim // heads)
-        count = _count_sublayers(cross_attention)
+        count, options = _count_sublayers(cross_attention), options | {"device": device, "dtype": dtype}
         wrappers = _wrappers or wrap_block(dim, ordering, norm, layer=layer, depth=depth, sublayers=count, **options)
 
         scales = [wrapper.ordering.init_scale for wrapper in wrappers]
@@ -105,7 +109,8 @@ class TransformerBlock(Block):
     ) -> Tensor:
         """The arguments are those of `TransformerStack.forward`. Block i takes `cache[i]` of the stack's cache."""
         _check_input(x, self.dim)
-        calls = [Call(self.attention, padding_mask, **_given(attn_mask=attn_mask, cache=cache))]
+        attention = self.attention
+        calls = [Call(attention, padding_mask, **given(attention, attn_mask=attn_mask, cache=cache))]
         if "cross_attention" in self.names:
             calls.append(Call(self.cross_attention, memory, memory_padding_mask, cache))
         else:
@@ -150,10 +155,9 @@ class TransformerStack(Stack):
             return TransformerBlock(dim, heads, ordering, norm, _wrappers=wrappers, **own)
 
         self._lay_out(dim, [_count_sublayers(cross_attention)] * depth, ordering, norm, build_block, options)
-        values = slice(-(dim // heads * (own.get("kv_heads") or heads)), None)
-        self.scaled_weights = {"attention": [("qkv.weight", values), "output.weight"], "feed_forward": ["*.weight"]}
-        if cross_attention:
-            self.scaled_weights["cross_attention"] = [("key_value.weight", values), "output.weight"]
+
+    def scale_init_(self) -> None:
+        raise TypeError("A TransformerStack needs no scale_init_(). Each linear map's reset_parameters() scales it.")
 
     def new_cache(self) -> list[BlockCache]:
         """An empty cache for `forward`, with one part for each block. `cache[0].length` counts the tokens fed."""
@@ -178,20 +182,13 @@ class TransformerStack(Stack):
             memory_padding_mask: [batch, memory tokens], True at padding.
             cache: From `new_cache()`. The tokens of x follow those that it has been fed, and are added to it.
         """
-        arguments = _given(attn_mask=attn_mask, memory=memory, memory_padding_mask=memory_padding_mask)
-        arguments["padding_mask"] = padding_mask
-        if cache is None:
-            return super().forward(x, **arguments)
-        with caching.unchanged_on_error(cache):
-            state = x
-            for layer, block in enumerate(self.blocks):
-                state = block(state, cache=caching.part_for(cache, layer, len(self.blocks)), **arguments)
+        optional = {"attn_mask": attn_mask, "memory": memory, "memory_padding_mask": memory_padding_mask}
+        state, blocks = x, list(self.blocks)
+        with nullcontext() if cache is None else caching.unchanged_on_error(cache):
+            for layer, block in enumerate(blocks):
+                own_cache = caching.part_for(cache, layer, len(blocks))
+                state = block(state, padding_mask=padding_mask, **given(block, cache=own_cache, **optional))
             return self._end(state, x)
-
-
-def _given(**arguments: Any) -> dict[str, Any]:
-    """A module that a user has put in the place of ours need not know the keywords that the user does not use."""
-    return {name: value for name, value in arguments.items() if value is not None}
 
 
 def _count_sublayers(cross_attention: bool) -> int:

@@ -7,6 +7,7 @@ from importlib.resources.abc import Traversable
 from pathlib import Path
 
 from hydra.core.config_store import ConfigStore
+from hydra.core.utils import setup_globals
 from omegaconf import OmegaConf
 
 from .arguments import Arguments, as_string
@@ -17,6 +18,8 @@ ADDED_GROUPS = ("architecture", "logger")
 
 def offer(arguments: Arguments) -> list[str]:
     """Return the arguments for Hydra, with the search path among them."""
+    if {"-sc", "--shell-completion"} & set(arguments.words):  # Completion takes no overrides, and composes by itself.
+        return arguments.words
     os.environ.update(ADDNORM_SEARCHPATH="null", ADDNORM_GROUPS="groups")  # configs/config.yaml reads these.
     folders = [arguments.config_path or "pkg://blocks.configs", *filter(None, [arguments.config_dir])]
     search_path = arguments.search_path
@@ -37,6 +40,7 @@ def offer(arguments: Arguments) -> list[str]:
 
 def _search_path_of(config_name: str, folders: list[str]) -> list[str]:
     """The search path that the primary config names. Ours, on the command line, would replace it."""
+    setup_globals()  # Hydra's resolvers, which the path may use.
     group, _, name = config_name.removesuffix(".yaml").rpartition("/")
     for file in _files(folders, group):
         if file.name == f"{name}.yaml":

@@ -10,6 +10,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from ..errors import UserError
+
 PATH_KEYS = ("data.path", "data.val_path", "report.runs", "out")
 
 # Hydra's flags that begin with -c. argparse would take one that it does not know for another.
@@ -34,7 +36,7 @@ class Arguments:
 
 
 def prepare(typed: list[str]) -> Arguments:
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser = argparse.ArgumentParser(add_help=False)
     for names in FLAGS:
         parser.add_argument(*names)
     known, others = parser.parse_known_args([quoted(argument) for argument in typed])
@@ -49,7 +51,9 @@ def prepare(typed: list[str]) -> Arguments:
     flags += [f"--{name.replace('_', '-')}={value}" for name, value in vars(known).items() if value]
     search_path = None
     for override in overrides:
-        if override.get_key_element() == "hydra.searchpath" and isinstance(places := override.value(), list):
+        if override.get_key_element() == "hydra.searchpath":
+            if not isinstance(places := override.value(), list):
+                raise UserError(f"hydra.searchpath takes a list, such as [file://mine], got {places}.")
             search_path = [str(place) for place in places]
             others.remove(str(override.input_line))
     swept = {override.key_or_group for override in overrides if override.is_sweep_override()}

@@ -131,7 +131,7 @@ def test_the_memory_is_projected_once_and_again_when_it_is_another():
     (stack, x, memory), projected = decoder(), []
     expected, cache = stack(x, **memory), stack.new_cache()
     stack.blocks[0].cross_attention.key_value.register_forward_hook(lambda *_: projected.append(1))
-    pieces = [stack(x[:, :2], cache=cache, **memory), stack(x[:, 2:3], cache=cache, **memory)]
+    pieces = [stack(x[:, :2], cache=cache, **memory), stack(x[:, 2:3], cache=cache, memory=memory["memory"])]
     assert_close(torch.cat([*pieces, stack(x[:, 3:4], cache=cache)], 1), expected[:, :4])
     assert len(projected) == 1
     other = stack(x[:, 4:], cache=cache, **memory | {"memory": torch.randn(2, 3, DIM)})
@@ -173,6 +173,11 @@ def test_decoding_under_pytorchs_features(transform):
     assert_close(torch.cat(pieces, 1), stack(x, PADDING, **memory), rtol=0, atol=tolerance)
 
 
+def test_a_half_decoder_takes_a_float32_memory():
+    stack, x, memory = decoder(dtype=torch.bfloat16, stream_dtype=torch.float32, backend="reference")
+    assert torch.equal(stack(x, **memory), stack(x, **memory | {"memory": memory["memory"].bfloat16()}))
+
+
 def test_a_users_own_attention_in_a_block_gets_only_the_padding():
     class Own(nn.Module):
         def forward(self, tokens, mask):
@@ -181,6 +186,7 @@ def test_a_users_own_attention_in_a_block_gets_only_the_padding():
     stack, x = TransformerStack(DIM, HEADS, 1, "rezero"), torch.randn(2, TOKENS, DIM)
     stack.blocks[0].attention = Own()
     assert torch.equal(stack(x, PADDING), x)
+    assert torch.equal(torch.fx.symbolic_trace(stack)(x, PADDING), x)
 
 
 def call(options=None, **keywords):
@@ -204,6 +210,7 @@ NEW = TransformerStack(DIM, HEADS, 2).new_cache
         (lambda: call(attn_mask=FUTURE.long()), "attn_mask must be bool"),
         (lambda: call(attn_mask=FUTURE[:1]), r"\(6, 6\), got \(1, 6\)"),
         (lambda: call(attn_mask=FUTURE.expand(2, -1, -1)), r"batch \* heads = 8"),
+        (lambda: call(padding_mask=MEMORY), "output as memory="),
         (lambda: call(memory=MEMORY), "cross_attention=True"),
         (lambda: call(options=CROSS), "needs memory="),
         (lambda: call(options=CROSS, memory=MEMORY[:1]), "memory must have the batch and width of x"),

@@ -59,6 +59,13 @@ def test_a_wrapper_whose_block_holds_its_gate_asks_for_it():
                 call(x, torch.sin)
 
 
+def test_a_block_whose_gate_is_removed_runs_without_one():
+    block, x = TransformerBlock(DIM, 2, "rezero"), torch.randn(2, 5, DIM)
+    block.gate = None
+    middle = x + block.attention(x)
+    assert_close(block(x), middle + block.feed_forward(middle))
+
+
 class Pair(tuple):
     def __new__(cls, first, second):
         return super().__new__(cls, (first, second))
@@ -100,7 +107,7 @@ def test_the_last_norm_may_be_wrapped(wrap, norm):
     wrapper, x = randomize(SublayerWrapper(DIM, "post", norm)), torch.randn(3, DIM, requires_grad=True)
     tensors = [x, *wrapper.parameters()]
     expected = with_gradients(wrapper(x, torch.sin), tensors)
-    wrapper.norm_out = wrap(wrapper.norm_out)
+    wrapper.add_module("norm_out", wrap(wrapper.norm_out))
     assert_close(with_gradients(wrapper(x, torch.sin), tensors), expected)
     unwrapped = copy.deepcopy(wrapper)
     (unwrapped.norm_out,) = unwrapped.norm_out.children()
@@ -160,6 +167,12 @@ def test_a_stack_follows_parameters_that_were_swapped_without_a_cast(built, load
 def test_a_float64_stream_in_a_float32_model():
     stack, x = TransformerStack(DIM, 2, 2, "rezero", stream_dtype=torch.float64), torch.randn(2, 5, DIM)
     assert torch.equal(stack(x), x)
+    bare = SublayerWrapper(DIM, blocks.Ordering(), stream_dtype=torch.float64)
+    assert bare.read(x)[0].dtype == torch.float64
+
+
+def test_skip_init_builds_a_block():
+    assert nn.utils.skip_init(TransformerBlock, DIM, 2).attention.qkv.weight.is_cpu
 
 
 @pytest.mark.parametrize("ordering", ["mhc", "gated"])
@@ -176,6 +189,7 @@ def test_convert_moves_the_norms_inside_a_design_too(ordering):
     [
         (lambda: SublayerWrapper(4, norm="rms").norm_out(torch.ones(4)), "sublayer_output must be"),
         (lambda: blocks.PostNormResidual(4)(torch.ones(4)), "sublayer_output must be"),
+        (lambda: SublayerWrapper(4)(torch.ones(4), torch.sin, gate=torch.ones(2, 4)), "gate must broadcast"),
         (lambda: SublayerWrapper(4).write(torch.ones(2, 4), torch.ones(4)), "second result of read"),
         (lambda: SublayerWrapper(4, blocks.Ordering(norm_out=True, layer_scale=1))(*ONE_FEATURE), "is broadcast"),
         (lambda: SublayerWrapper(4)(torch.ones(4), lambda x: ()), "output must be a torch.Tensor, got tuple"),

@@ -74,7 +74,7 @@ def test_the_presets_sublayers_in_a_stack_are_the_preset(ordering):
         torch.randn(2, 2, 4, DIM),
     )
     own = [{name: copy.deepcopy(getattr(block, name)) for name in block.names} for block in preset.blocks]
-    stack = Stack(DIM, own, ordering, scaled_weights=preset.scaled_weights)
+    stack = Stack(DIM, own, ordering, init_scale=1)
     stack.load_state_dict(preset.state_dict())
     assert list(stack.state_dict()) == list(preset.state_dict())
     assert torch.equal(stack(x, cross_attention={"memory": memory}), preset(x, memory=memory))
@@ -171,6 +171,12 @@ def test_a_shared_weight_that_is_named_twice_is_scaled_once():
     assert_close(shared.weight, before / 2)
 
 
+def test_a_pattern_leaves_out_the_gain_of_a_norm():
+    mlp = nn.Sequential(nn.Linear(DIM, DIM), nn.LayerNorm(DIM))
+    Stack(DIM, [dict(mlp=mlp)], "deepnorm", scaled_weights={"mlp": ["*.weight"]})
+    assert mlp[1].weight.tolist() == [1] * DIM
+
+
 def test_deepnorm_is_never_half_applied_in_silence():
     own = layers()
     before = copy.deepcopy(own[0]["mix"].state_dict())
@@ -188,6 +194,7 @@ def test_deepnorm_on_the_meta_device_waits_for_its_weights(loads):
         late = Stack(DIM, layers(), "deepnorm", scaled_weights=SCALED)
     for key, parameter in late.to_empty(device="cpu").named_parameters():
         parameter.detach().copy_(plain.get_parameter(key))
+    late.load_state_dict({}, strict=False)
     with pytest.raises(RuntimeError, match=r"Call stack.scale_init_\(\)"):
         late(x, **keywords)
     if loads:
@@ -198,13 +205,11 @@ def test_deepnorm_on_the_meta_device_waits_for_its_weights(loads):
     assert late(x, **keywords).isfinite().all()
 
 
-def test_the_preset_names_the_weights_that_it_scales():
+def test_the_preset_takes_a_decoders_constants():
     options = {"cross_attention": True, "kv_heads": 1, "activation": "swiglu"}
     deep, plain = (seeded(TransformerStack, DIM, 2, 2, own, **options) for own in ("deepnorm", "post"))
-    again = TransformerStack(DIM, 2, 2, "deepnorm", **options)
-    again.load_state_dict(plain.state_dict())
-    again.scale_init_()
-    assert_close(again.state_dict(), deep.state_dict())
+    with pytest.raises(TypeError, match="reset_parameters"):  # It would scale them a second time.
+        deep.scale_init_()
     assert scaled_by(deep, plain)["blocks.1.cross_attention.key_value.weight"] == pytest.approx(
         [1] * 4 + [24**-0.25] * 4
     )
@@ -279,10 +284,11 @@ def one(**options):
         (lambda: Stack(DIM, [dict(a=Mix(), b=nn.Linear(DIM, 1))], "parallel")(torch.ones(2, DIM)), "is broadcast"),
         (lambda: one(drop_path=[0.1, 0.2]), "one for each of the 1 blocks, got 2"),
         (lambda: one(drop_path=[2]), "drop_path must be a probability"),
-        (lambda: one(heads=2), "unexpected keyword argument 'heads'"),
+        (lambda: one(heads=2), "no option 'heads'"),
+        (lambda: one(depth=2), "no option 'depth'"),
         (lambda: one(scaled_weights=["linear.weight"]), "must map each sublayer's name"),
         (lambda: one(scaled_weights={"mix": ["liner.weight"]}), "'liner.weight' for 'mix', but no sublayer"),
-        (lambda: one(scaled_weights={"mixx": ["linear.weight"]}), "for 'mixx', but no sublayer"),
+        (lambda: one(scaled_weights={"mixx": []}), "for 'mixx', but no sublayer"),
         (lambda: one(scaled_weights={"mix": [torch.ones(2)]}), "takes names such as"),
         (lambda: one(init_scale=2, scaled_weights={"mix": [("*", slice(99, None))]}), "names no row"),
         (lambda: SublayerWrapper(DIM, sublayers=COUNTS), "Pass layer="),

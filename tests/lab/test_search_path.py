@@ -40,7 +40,7 @@ def test_a_users_config_may_build_on_ours_and_have_its_own_search_path(addnorm, 
     (tmp_path / "top/own.yaml").write_text(
         "defaults: [config, _self_]\nseed: 5\nhydra: {searchpath: ['file://mine']}\n"
     )
-    output = shown(addnorm, "-cd", "top", "-cn", "own", "ordering=parallel", "norm=rms1p")
+    output = shown(addnorm, "-cd", "top", "--config-na", "own", "ordering=parallel", "norm=rms1p")
     assert all(line in output for line in ("seed: 5", "name: theirs", "name: rms1p"))
 
 
@@ -58,3 +58,12 @@ def test_a_users_copy_of_a_releases_config(addnorm, tmp_path, flags, release):
 
 def test_flags_may_stand_on_either_side_of_the_overrides(addnorm):
     assert "alpha" not in addnorm("--resolve", "~norm.alpha", "norm=dyt", "--cfg", "job").succeeded()
+
+
+def test_the_shell_completes_an_added_option(addnorm, monkeypatch):
+    monkeypatch.setenv("COMP_LINE", "addnorm experiment=compare ordering=m")
+    assert "ordering=mhc" in addnorm("-sc", "query=bash").succeeded()
+
+
+def test_a_search_path_that_is_no_list_is_named(addnorm):
+    assert "takes a list" in addnorm("hydra.searchpath=mine").refused()
