@@ -1,7 +1,7 @@
 """The Transformer's Add & Norm: exact, fused norms, and the orderings that place them."""
 
 from . import _compat  # noqa: F401 (it installs what old pickles need)
-from .conversion import convert, revert
+from .conversion import convert, from_pretrained, revert, rewire
 from .design import Design, Site
 from .functional import add_norm, layer_norm, layer_norm_forward, post_norm_residual, rms_norm
 from .layout import final_norm
@@ -32,9 +32,11 @@ __all__ = [
     "add_norm",
     "convert",
     "final_norm",
+    "from_pretrained",
     "layer_norm",
     "layer_norm_forward",
     "post_norm_residual",
     "revert",
+    "rewire",
     "rms_norm",
 ]

@@ -86,14 +86,14 @@ def first_of(result: Any) -> Any:
 
 
 @torch.fx.wrap
-def with_first(result: Any, item: Any) -> Any:
-    """A container of the same type as `result`, with `item` in the place of what `first_of` finds."""
+def with_first(result: Any, item: Any, place: int = 0) -> Any:
+    """A container of the same type as `result`, with `item` in the place of its first item, or of a later one."""
     if isinstance(result, Tensor):
         return item
     if isinstance(result, tuple):
-        return _tuple_like(result, [item, *result[1:]])
+        return _tuple_like(result, [*result[:place], item, *result[place + 1 :]])
     changed = copy.copy(result)
-    changed[next(iter(result)) if isinstance(result, Mapping) else 0] = item
+    changed[list(result)[place] if isinstance(result, Mapping) else place] = item
     return changed
 
 

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
@@ -14,7 +15,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from blocks import TransformerBlock
 
-from .any_block import Blocks, first_tensor, input_of, listed, skip, wrappers_with_designs
+from .any_block import Blocks, Passage, StreamNames, checked_names, end_of_design, listed, skip, wrappers_with_designs
 
 MEASURES = ["variance", "angular_distance", "grad_norm", "median_variance", "peak_over_median"]
 
@@ -24,12 +25,16 @@ class BlockMonitor:
 
     `monitor.rows` then holds the `MEASURES` for each `block`, with NaN for what the pass did not give. Of a design's
     state it measures the `summary`. `padding_mask` is True at the tokens to leave out; our own blocks bring theirs.
+    Blocks are numbered from 0.
+
+    A block's stream is its first argument and its first result. Otherwise `stream` maps each argument that carries it
+    to its place among the results. Several are added, as in `{"x": 0, "residual": 1}`.
     """
 
-    def __init__(self, stack: Blocks, *, padding_mask: Tensor | None = None) -> None:
+    def __init__(self, stack: Blocks, *, padding_mask: Tensor | None = None, stream: StreamNames | None = None) -> None:
         if padding_mask is not None and getattr(padding_mask, "dtype", None) != torch.bool:
             raise TypeError("padding_mask must be a bool tensor, True at padding. Try `attention_mask == 0`.")
-        self.blocks, self.padding_mask = listed(stack), padding_mask
+        self.blocks, self.padding_mask, self.stream = listed(stack), padding_mask, checked_names(stream)
         self._hooks = ExitStack()
         self._clear()
 
@@ -37,7 +42,8 @@ class BlockMonitor:
         self.rows: list[dict[str, float]] = [
             {"block": index} | dict.fromkeys(MEASURES, math.nan) for index in range(len(self.blocks))
         ]
-        self._inputs: dict[nn.Module, Tensor] = {}
+        self._inputs: dict[nn.Module, Passage] = {}
+        self._last_states: dict[nn.Module, Tensor] = {}
         self._earlier_gradients: dict[int, list[Tensor | None]] = {}
 
     def __enter__(self) -> Self:
@@ -57,6 +63,8 @@ class BlockMonitor:
             after = partial(self._after, places, itertools.cycle(places))  # A block may be used several times.
             self._hooks.enter_context(block.register_forward_pre_hook(self._before, with_kwargs=True))
             self._hooks.enter_context(block.register_forward_hook(after, with_kwargs=True))
+            if (end := end_of_design(block)) is not None:
+                self._hooks.enter_context(end.register_forward_pre_hook(partial(self._before_the_end, block)))
 
     def stop(self) -> None:
         self._hooks.close()
@@ -65,21 +73,25 @@ class BlockMonitor:
             added = [now if old is None else now - old for now, old in pairs if now is not None]
             if added:
                 self.rows[index]["grad_norm"] = nn.utils.get_total_norm(added).item()
-        self._inputs, self._earlier_gradients = {}, {}
+        self._inputs, self._last_states, self._earlier_gradients = {}, {}, {}
 
     def _before(self, block: nn.Module, args: Any, kwargs: Any) -> None:
-        if not ModuleTracker().is_bw:
-            self._inputs[block] = input_of(block, args, kwargs).detach().clone()  # The block may work in place.
+        self._inputs[block] = Passage(block, args, kwargs, self.stream)
+
+    def _before_the_end(self, block: nn.Module, end: nn.Module, args: Any) -> None:
+        self._last_states[block] = args[0]
 
     def _after(self, places: list[int], turns: Any, block: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
-        output, repeated = first_tensor(result), ModuleTracker().is_bw  # Checkpointing repeats a pass.
+        passage, repeated = self._inputs.pop(block), ModuleTracker().is_bw  # Checkpointing repeats a pass.
         if not repeated:
             index, mask = next(turns), self.padding_mask
             if mask is None and isinstance(block, TransformerBlock):
                 mask = args[1] if len(args) > 1 else kwargs.get("padding_mask")
+            output = self._last_states.pop(block) if block in self._last_states else passage.stream_out(result)
             self._earlier_gradients.pop(index, None)
             self.rows[index].update(dict.fromkeys(MEASURES, math.nan))
-            self.rows[index].update(_measure(block, index, self._inputs.pop(block), output.detach(), mask))
+            self.rows[index].update(_measure(block, index, passage.stream_in(), output.detach(), mask))
+        output = next(iter(passage.outputs(result).values()))
         if output.requires_grad:
             self._hooks.enter_context(output.register_hook(partial(self._note_gradients, places, repeated)))
 
@@ -127,19 +139,42 @@ def _tokens(stream: Tensor, mask: Tensor | None) -> Tensor:
     return stream.reshape(-1, stream.shape[-1]).float()
 
 
-def loss_rises(model: nn.Module, blocks: Blocks, loss: Callable[[], Tensor]) -> list[float]:
+def loss_rises(
+    model: nn.Module,
+    blocks: Blocks,
+    loss: Callable[[], Tensor],
+    groups: Iterable[Iterable[int]] | None = None,
+    *,
+    stream: StreamNames | None = None,
+) -> list[float]:
     """For each block, how much `loss()` rises when that block alone passes its input on. It runs without dropout.
 
-    It is NaN for a block that was not called, or whose output has another shape than its input.
+    With `groups`, there is one rise for each group, all of whose blocks are skipped at once. Blocks count from 0.
+    A rise is NaN if a block was not called, or if its output has another shape than its input.
+    `stream` is as for `BlockMonitor`.
     """
-    blocks, whole, rises = listed(blocks), float(quiet_output(model, loss)), []
-    for index, block in enumerate(blocks):
-        turns = [place == index for place, other in enumerate(blocks) if other is block]
+    blocks, stream = listed(blocks), checked_names(stream)
+    chosen = [{number} for number in range(len(blocks))] if groups is None else _checked_groups(groups, len(blocks))
+    whole, rises = float(quiet_output(model, loss)), []
+    for group in chosen:
         with ExitStack() as hooks:
-            skips = skip(block, itertools.cycle(turns), hooks)
+            skips = []
+            for block in dict.fromkeys(blocks[number] for number in group):
+                turns = [number in group for number, other in enumerate(blocks) if other is block]
+                skips.append(skip(block, itertools.cycle(turns), stream, hooks))
             rise = float(quiet_output(model, loss)) - whole
-        rises.append(rise if skips and all(skips) else math.nan)
+        rises.append(rise if all(own and all(own) for own in skips) else math.nan)
     return rises
+
+
+def _checked_groups(groups: Any, depth: int) -> list[set[int]]:
+    try:
+        checked = [set(map(operator.index, group)) for group in groups]
+    except TypeError:
+        raise TypeError("groups must be lists of block numbers, such as [[3], [3, 4]].") from None
+    if outside := [number for group in checked for number in group if not 0 <= number < depth]:
+        raise ValueError(f"groups holds {outside[0]}, but the blocks are numbered from 0 to {depth - 1}.")
+    return checked
 
 
 def quiet_output(model: nn.Module, compute: Callable[[], Tensor]) -> Tensor:

@@ -1,5 +1,7 @@
 """The errors that the command words itself."""
 
+import importlib.util
+
 
 class UserError(Exception):
     """A mistake in the command or its files. The message is all the user sees."""
@@ -13,3 +15,8 @@ class Damaged(UserError):
 
     def __str__(self) -> str:
         return "{} is damaged ({})".format(*self.args)
+
+
+def require_transformers(what: str) -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise UserError(f"{what} needs transformers. Run `pip install transformers`.")

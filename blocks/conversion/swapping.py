@@ -4,6 +4,7 @@ import functools
 import logging
 import warnings
 from collections import Counter
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -71,21 +72,38 @@ def revert(model: Model) -> Model:
         mixes_dtypes = any(stream_dtypes - {parameter.dtype} for parameter in module.parameters(recurse=False))
         if isinstance(module, LayerNorm) and mixes_dtypes:
             left.setdefault((kind.__name__, "PyTorch's would refuse the stream's dtype"), []).append(name)
-        elif original is not kind:
-            _restore(module, original)
+        elif original is not kind and _restore(module, original):
             taken.append(kind.__name__)
+        elif original is not kind:
+            left.setdefault((kind.__name__, "its forward method has been replaced"), []).append(name)
         elif _is_ours(module) or isinstance(module, Design):
             left.setdefault((kind.__name__, "no class of PyTorch's does exactly the same"), []).append(name)
     _summarise("revert", taken, left)
     return model
 
 
-def _restore(module: Any, original: Any) -> None:
+def change_class(module: Any, kind: Any) -> bool:
+    """Give the module another class, unless a `forward` on the instance would go on calling that of the old one.
+
+    accelerate's hooks keep the old method in an attribute, and that we can replace.
+    """
+    old_forward = MethodType(type(module).forward, module)
+    holders = [name for name, value in vars(module).items() if isinstance(value, MethodType) and value == old_forward]
+    if "forward" in vars(module) and not holders:
+        return False
+    module.__class__ = kind
+    vars(module).update(dict.fromkeys(holders, MethodType(kind.forward, module)))
+    return True
+
+
+def _restore(module: Any, original: Any) -> bool:
     needed = {name: getattr(module, name) for name in original.__constants__} if original in OURS else {}
+    if not change_class(module, original):
+        return False
     for name in vars(module).get("_added", ["backend", "is_given_the_sum"]):
         vars(module).pop(name, None)
-    module.__class__ = original
     vars(module).update(needed)
+    return True
 
 
 def _check_model(function: str, model: object) -> None:
@@ -97,6 +115,11 @@ def _is_ours(module: nn.Module) -> bool:
     return isinstance(module, (LayerNorm, RMSNorm, ZeroCenteredNorm, DynamicTanh)) or isinstance(
         type(module), Converted
     )
+
+
+def is_a_norm(module: nn.Module) -> bool:
+    """Whether the module is one of ours, or by its class, name or eps looks like a norm of each token."""
+    return _is_ours(module) or (_looks_like_a_norm(module) and all(own.dim() <= 1 for own in module.parameters()))
 
 
 def _has_a_backend(module: nn.Module) -> bool:

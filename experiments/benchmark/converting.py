@@ -2,7 +2,7 @@
 
 import copy
 import functools
-import importlib.util
+import importlib
 import re
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import blocks
 
 from ..command.settings import Benchmark
 from ..display import print_table, progress
-from ..errors import UserError
+from ..errors import require_transformers
 from .model_costs import saved_bytes
 from .timing import median_seconds
 
@@ -24,8 +24,7 @@ TEXT = "Each token is normalized on its own, after the sublayer's output has bee
 
 
 def run(grid: Benchmark) -> dict[str, Any]:
-    if importlib.util.find_spec("transformers") is None:
-        raise UserError("this table converts models from transformers. Run `pip install transformers`.")
+    require_transformers("this table")
     rows = [_measure(grid, name, dtype) for name, dtype in progress("Models", CELLS)]
     units = {"forward": 1e-3, "with_backward": 1e-3, "kept_bytes": 1e6}
     table = []
@@ -36,8 +35,8 @@ def run(grid: Benchmark) -> dict[str, Any]:
     print_table("Before and after converting, for 128 tokens or one image", header, table)
 
     norms = nn.ModuleList(norm_classes())
-    pairs = zip(norms, blocks.convert(copy.deepcopy(norms)), strict=True)
-    taken = sum(list(map(type, old.modules())) != list(map(type, new.modules())) for old, new in pairs)
+    twins = zip(norms, blocks.convert(copy.deepcopy(norms)), strict=True)
+    taken = sum(list(map(type, old.modules())) != list(map(type, new.modules())) for old, new in twins)
     print(f"convert takes {taken} of the {len(norms)} norm classes in transformers that build from a width.")
     return {"models": rows, "classes": len(norms), "classes_taken": taken}
 

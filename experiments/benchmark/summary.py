@@ -21,7 +21,7 @@ from ..command.settings import Benchmark, BenchmarkSettings
 from ..display import png, print_table
 from ..errors import UserError
 from ..store import files
-from . import converting, designs, verdicts
+from . import converting, designs, rewiring, verdicts
 from .accuracy import Norm, hard_tokens, parameter_errors, token_errors
 from .model_costs import measure_models
 from .speed import EPS, OURS, PYTORCH, measure_grid
@@ -29,7 +29,12 @@ from .speed import EPS, OURS, PYTORCH, measure_grid
 # With glibc's defaults a large freed tensor goes back to the system, and the next one pays page faults.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 CELL = ["allocator", "operation", "direction", "dtype", "tokens", "width"]
-OTHER_TABLES = {"designs": designs.run, "converting": converting.run, "verdicts": verdicts.run}
+OTHER_TABLES = {
+    "designs": designs.run,
+    "converting": converting.run,
+    "rewiring": rewiring.run,
+    "verdicts": verdicts.run,
+}
 
 
 def run(settings: BenchmarkSettings, folder: Path) -> None:

@@ -6,7 +6,7 @@ The jobs come in rounds. Each round follows from the stored results alone, so th
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..errors import UserError
 from ..report import pilot
@@ -40,7 +40,7 @@ class Comparison:
             raise UserError("a comparison's jobs have no fixed numbers, so hydra.sweep.subdir cannot use them.")
         plan.tunings |= {name: Tuning() for name in alike}
         for name in alike:
-            if self.searches[name].variant == baseline:
+            if self.searches[name].variant in (baseline, replace(baseline, norm="")):
                 self._add_one_block(name)
 
     def rounds(self) -> Iterator[list[Job]]:

@@ -3,6 +3,7 @@
 import torch
 
 from ..errors import UserError
+from ..report.variants import Variant
 from ..training import architecture, hardware
 from ..training.model import least_training_bytes
 from . import assembly, user_code
@@ -54,5 +55,6 @@ def check_architecture(settings: TrainSettings, device: torch.device) -> None:
     try:
         architecture.check(assembly.build_model(settings, size), size, settings.data.context, device)
     except Exception as error:  # The user's code may raise anything.
-        where = f"architecture={settings.architecture.name} with {settings.ordering.name}/{settings.norm.name}"
+        variant = Variant(settings.ordering.name, settings.norm.name)
+        where = f"architecture={settings.architecture.name} with {variant.name}"
         raise UserError(f"{where}: {user_code.describe(error)}") from error

@@ -64,7 +64,7 @@ class Papers(Section):
 
 
 class Benchmark(Section):
-    tables: Annotated[list[Literal["norms", "designs", "converting", "verdicts"]], Field(min_length=1)]
+    tables: Annotated[list[Literal["norms", "designs", "converting", "rewiring", "verdicts"]], Field(min_length=1)]
     device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")]
     shapes: Annotated[list[tuple[PositiveInt, PositiveInt]], Field(min_length=1)]
     dtypes: Annotated[list[Literal["float32", "float64", "bfloat16", "float16"]], Field(min_length=1)]
@@ -132,6 +132,8 @@ def read_settings(config: DictConfig) -> Settings:
     elif isinstance(values.get("architecture"), dict):
         chosen = HydraConfig.get().runtime.choices.get("architecture") if HydraConfig.initialized() else None
         values["architecture"].setdefault("name", chosen or "own")
+        if _has_its_own_norm(values):  # So a sweep over norms is one variant.
+            values["norm"] = {"name": ""}
     try:
         settings = TASKS[values["task"]].model_validate(names.filled(values))
     except ValidationError as error:
@@ -142,7 +144,7 @@ def read_settings(config: DictConfig) -> Settings:
         ]
         raise UserError("; ".join(problems) + ".") from None
     for group, known in ("ordering", NAMED), ("norm", NORMS):
-        if (choice := getattr(settings, group)).is_ours:
+        if (choice := getattr(settings, group)).is_ours and not (group == "norm" and _has_its_own_norm(values)):
             _check_ours(group, choice, known)
     if isinstance(settings, TrainSettings):
         if settings.report.runs:
@@ -152,6 +154,10 @@ def read_settings(config: DictConfig) -> Settings:
         else:
             _check_sizes(settings)
     return settings
+
+
+def _has_its_own_norm(values: dict[str, Any]) -> bool:
+    return (values.get("architecture") or {}).get("_target_") == "blocks.experiments.huggingface.build"
 
 
 def _check_ours(group: str, choice: Choice, known: Collection[str]) -> None:

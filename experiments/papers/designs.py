@@ -33,7 +33,7 @@ def bounded_outputs(settings: PapersSettings) -> Iterator[Finding]:
     yield Finding(
         "Attention Residuals",
         "A block's output stays bounded over depth, where pre-LN's grows",
-        f"variance of block 1 and the largest of {depth}: attnres {attnres[0]:.1f} and {attnres.max():.1f}; "
+        f"variance of block 0 and the largest of {depth}: attnres {attnres[0]:.1f} and {attnres.max():.1f}; "
         f"pre {pre[0]:.1f} and {pre.max():.1f}; what pre's blocks add, {added[0]:.1f} and {added.max():.1f}",
         "the largest is under twice the first for attnres, and over it for pre",
         attnres.max() < 2 * attnres[0] and pre.max() > 2 * pre[0],

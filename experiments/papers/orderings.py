@@ -157,7 +157,7 @@ def curse_of_depth(settings: PapersSettings) -> Iterator[Finding]:
     yield Finding(
         source,
         "Pre-LN's stream variance grows with depth and with training",
-        f"block 1: {first:.1f}; block {depth}: {last:.1f}, from {start[-1]:.1f} at the start",
+        f"block 0: {first:.1f}; block {depth - 1}: {last:.1f}, from {start[-1]:.1f} at the start",
         "the last block's is twice the first's, and above its start",
         last > 2 * first and last > start[-1],
     )
@@ -171,7 +171,7 @@ def curse_of_depth(settings: PapersSettings) -> Iterator[Finding]:
     yield Finding(
         source,
         "LayerNorm Scaling slows the variance's growth",
-        f"block {depth}: {scaled_last:.1f}",
+        f"block {depth - 1}: {scaled_last:.1f}",
         "below pre-LN's",
         scaled_last < last,
     )

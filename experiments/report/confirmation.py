@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from .variants import Variant
+
 FRESH_SEEDS, LEADERS = 8, 2
 REPLACED = ("seed=", "out=", "report.baseline=")
 
@@ -24,6 +26,6 @@ def commands(out: Path, runs: pd.DataFrame, summary: pd.DataFrame) -> list[str]:
             run = example[row.setting, row.variant, row.lr]
             words = [word for word in run.arguments if not word.lstrip("+").startswith(REPLACED)]
             if row.variant == row.baseline:
-                words.append(f"report.baseline={run.ordering}/{run.norm}")
+                words.append(f"report.baseline={Variant(run.ordering, run.norm).name}")
             found.append(shlex.join(["addnorm", *words, f"seed={seeds}", f"out={out / 'confirm'}"]))
     return found

@@ -61,6 +61,9 @@ def _table(out: Path, runs: list[Run], labelled: dict[Variant, str], plan: Plan)
     rows = []
     for run, flat in zip(runs, settings, strict=True):
         values = _setting_values(flat, named, file_names)
+        # `model.init` does not reach another architecture. If it was swept, its label has to tell the settings apart.
+        is_labelled = "architecture.name" not in flat or "model.init" in swept
+        in_label = {key: value for key, value in values.items() if key != "model.init" or is_labelled}
         rows.append(
             {
                 "ordering": flat["ordering.name"],
@@ -73,7 +76,7 @@ def _table(out: Path, runs: list[Run], labelled: dict[Variant, str], plan: Plan)
                 "warmup_steps": flat["optim.warmup_steps"],
                 **{key: value for key, value in values.items() if key not in ALWAYS_NAMED},
                 "variant": labelled[Variant.of(run.result.settings)],
-                "setting": ", ".join(f"{short(key)}={value}" for key, value in values.items()),
+                "setting": ", ".join(f"{short(key)}={value}" for key, value in in_label.items()),
                 "run": os.path.relpath(run.folder, out),
                 **_part_in_a_comparison(run, plan),
                 "parameters": run.result.parameters,

@@ -38,12 +38,13 @@ def cells(runs: pd.DataFrame) -> pd.DataFrame:
     ).reset_index()
 
 
-def summarize(runs: pd.DataFrame, baseline: str) -> pd.DataFrame:
+def summarize(runs: pd.DataFrame, chosen_baseline: str) -> pd.DataFrame:
     """One row for each setting and variant, best first."""
     scores, differences = _scores(runs), {}
     rows: list[dict[str, Any]] = []
     for setting, table in _at_best_rates(runs, scores).groupby("setting", sort=False):
         own = table.sort_values("loss", kind="stable").to_dict("records")
+        baseline = _baseline_among([row["variant"] for row in own], chosen_baseline)
         base = next((row for row in own if row["variant"] == baseline), None)
         for row in own:
             if row["variant"] == baseline:
@@ -65,6 +66,12 @@ def summarize(runs: pd.DataFrame, baseline: str) -> pd.DataFrame:
         verdict = direction if corrected < ALPHA else "not distinguishable"
         rows[index] |= test | {"p_holm": corrected, "verdict": verdict}
     return pd.DataFrame(rows, columns=[*COLUMNS.split(), "detectable", "verdict", "pairs", "errors"])
+
+
+def _baseline_among(variants: list[str], chosen: str) -> str:
+    """An architecture with a norm of its own has variants that are named by their ordering alone."""
+    ordering = str(chosen).partition("/")[0]
+    return ordering if chosen not in variants and ordering in variants else chosen
 
 
 def tested_runs(runs: pd.DataFrame) -> pd.DataFrame:

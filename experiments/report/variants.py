@@ -73,7 +73,9 @@ def choose_baseline(wanted: str | None, newest_first: list[Variant]) -> Variant:
     exact = [variant for variant in variants if name in (labelled[variant], variant.name)]
     by_ordering = [variant for variant in variants if variant.ordering == name]
     with_layer_norm = [variant for variant in by_ordering if variant.norm == "layer"]
-    if matches := exact or with_layer_norm or by_ordering:
+    if not wanted:  # Beside `pre/layer`, a plain `pre` is an architecture's with a norm of its own.
+        exact = []
+    if matches := exact or with_layer_norm or [variant for variant in by_ordering if variant.norm] or by_ordering:
         return matches[0]
     if wanted:
         choices = ", ".join(sorted(labelled.values()))

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from blocks import Stack
-
+from ..any_block import first_stack
 from ..diagnostics import BlockMonitor, loss_rises, output_change, quiet_output
 from .batches import Batches
 from .model import LanguageModel, mean_loss
@@ -98,9 +97,9 @@ class Learner(L.LightningModule):
         return mean_loss(self.model, windows)
 
     def _start_monitor(self) -> None:
-        """A user's own model has blocks that can be measured only if it holds a stack of ours."""
-        if stacks := [module for module in self.model.modules() if isinstance(module, Stack)]:
-            self._monitor = BlockMonitor(stacks[0])
+        """A user's own model has blocks that can be measured only if it holds a stack of ours, or is rewired."""
+        if blocks := first_stack(self.model):
+            self._monitor = BlockMonitor(blocks)
             self._monitor.start()
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:

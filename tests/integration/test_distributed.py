@@ -102,6 +102,27 @@ def check_mixed_precision(ordering, shard):
     assert_close(torch.cat([shared(part, cache=cache) for part in x.split(3, 1)], 1), expected, rtol=0.05, atol=0.05)
 
 
+def check_rewired(ordering, mesh):
+    from conversion.own_models import GPT
+    from torch.distributed.fsdp import fully_shard
+
+    def shard(model):
+        for module in *model.transformer.h, model:
+            fully_shard(module, mesh=mesh)
+        return model
+
+    torch.manual_seed(0)
+    ids, upstream, rank = torch.randint(20, (4, 5)), torch.randn(4, 5, 20), distributed.get_rank()
+    alone = disturb(blocks.rewire(GPT(depth=2), ordering, example=(ids,)), 0.1)
+    copies = [torch.nn.parallel.DistributedDataParallel(copy.deepcopy(alone)), shard(copy.deepcopy(alone))]
+    alone(ids).backward(upstream)
+    for shared in copies:
+        for _ in range(2):
+            shared(ids[rank::2]).backward(upstream[rank::2])
+        found = [p.grad.full_tensor() if hasattr(p.grad, "placements") else p.grad for p in shared.parameters()]
+        assert_close(found, [p.grad for p in alone.parameters()], rtol=1e-4, atol=1e-4)
+
+
 def check_split_features(mesh):
     """Each rank gets the whole result, as from PyTorch's norms."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module, distribute_tensor
@@ -150,6 +171,8 @@ def check_rank(rank, store):
     assert values.std().item() == pytest.approx(0.031, abs=0.001)
     check_sharded_start("deepnorm", shard, kv_heads=1, cross_attention=True, activation="swiglu")
     check_sharded_scaling(shard)
+    for ordering in "post", "rezero", "mhc", "attnres":
+        check_rewired(ordering, mesh)
 
     tensors, upstream = inputs(2, 6, 16), torch.randn(2, 6, 16)
     places = [Shard(1), Shard(1), Replicate(), Replicate(), Shard(1)]

@@ -154,3 +154,26 @@ def test_peft_and_activation_checkpointing_may_wrap_the_last_norm():
         assert_close(y, stack(x))
         gradients = [p.grad for name, p in model.named_parameters() if "norm_out" in name and p.requires_grad]
         assert_close(gradients, [p.grad for name, p in stack.named_parameters() if "norm_out" in name])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("still_hooked", [True, False])
+def test_revert_after_accelerates_offloading(still_hooked):
+    from accelerate import cpu_offload
+    from accelerate.hooks import remove_hook_from_submodules
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    plain, x = randomize(nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), LlamaRMSNorm(8))), torch.randn(3, 8)
+    model = cpu_offload(blocks.convert(copy.deepcopy(plain)), "cpu")
+    if not still_hooked:
+        remove_hook_from_submodules(model)
+    assert torch.equal(blocks.revert(model)(x), plain(x))
+    assert list(map(type, model)) == list(map(type, plain))
+
+
+def test_revert_leaves_a_norm_whose_forward_is_held_by_a_closure(caplog):
+    model, x = converted(), torch.randn(3, 8)
+    expected, forward = model(x), model[1].forward
+    model[1].forward = lambda x: forward(x)
+    assert_close(blocks.revert(model)(x), expected)
+    assert "left 1 LayerNorm alone (first: 1): its forward method has been replaced" in caplog.text

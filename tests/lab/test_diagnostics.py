@@ -1,4 +1,5 @@
 import copy
+import functools
 import math
 
 import pandas as pd
@@ -179,3 +180,80 @@ def test_mistakes_are_named():
     with pytest.raises(ValueError, match=r"leading axes of a block's output, \(3, 5, 16\), got \(5, 3\)"):
         measured(stack, lambda: stack(x), padding_mask=torch.zeros(5, 3, dtype=torch.bool))
     assert not stack.blocks[0]._forward_hooks
+
+
+def test_a_group_of_blocks_is_skipped_at_once():
+    stack, (x, upstream) = TransformerStack(16, 2, 4, "pre"), torch.randn(2, 3, 5, 16)
+
+    def without(group):
+        return nn.Sequential(*(block for k, block in enumerate(stack.blocks) if k not in group), stack.final_norm)
+
+    groups = [[2], [0, 3], range(4), []]
+    expected = [((without(group)(x) - stack(x)) * upstream).mean().item() for group in groups]
+    assert loss_rises(stack, stack, lambda: (stack(x) * upstream).mean(), groups) == pytest.approx(expected, abs=1e-5)
+    for groups, message in (
+        ([[4]], "numbered from 0 to 3"),
+        ([[-1]], "numbered from 0 to 3"),
+        ([1, 2], "lists of block"),
+    ):
+        with pytest.raises((ValueError, TypeError), match=message):
+            loss_rises(stack, stack, lambda: stack(x).sum(), groups)
+
+
+class Fused(nn.Module):
+    """Its stream is the sum of a branch and a residual, as `add_norm` invites."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(16, 16)
+
+    def forward(self, x, residual=None):
+        residual = x if residual is None else x + residual
+        return 0.01 * self.linear(residual), residual
+
+
+class TextFirst(Fused):
+    """It takes (image, text) and returns (text, image), as Flux's blocks do."""
+
+    def forward(self, image, text):
+        return text.sin(), image + 0.01 * self.linear(image)
+
+
+@pytest.mark.parametrize("text_tokens", [5, 3])
+@pytest.mark.parametrize("kind, stream", [(Fused, {"x": 0, "residual": 1}), (TextFirst, {"image": 1})])
+def test_a_stream_that_is_not_the_first_result_is_refused_until_it_is_named(kind, stream, text_tokens):
+    model, x, text = nn.ModuleList(kind() for _ in range(3)), torch.randn(2, 5, 16), torch.randn(2, text_tokens, 16)
+
+    def run(blocks=model):
+        """The stream after these blocks."""
+        first, second = (x, None) if kind is Fused else (x, text)
+        for block in blocks:
+            first, second = block(first, second) if kind is Fused else block(first, second)[::-1]
+        return first + second if kind is Fused and second is not None else first
+
+    for measure in measured, functools.partial(loss_rises, model):
+        with pytest.raises(ValueError, match="could be the stream. Name the stream .* stream={'x': 0"):
+            measure(model[:1], lambda: run().sum())
+    rows = measured(model, run, stream=stream)
+    for number in range(3):
+        before, after = run(model[:number]).double(), run(model[: number + 1]).double()
+        angle = torch.cosine_similarity(before, after, -1).acos().mean().item() / math.pi
+        assert rows.angular_distance[number] == pytest.approx(angle, rel=1e-3)
+        assert rows.variance[number] == pytest.approx(after.var(-1, correction=0).mean().item(), rel=1e-4)
+    expected = [(run([own for own in model if own is not block]) - run()).sum().item() for block in model]
+    assert loss_rises(model, model, lambda: run().sum(), stream=stream) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "stream, message",
+    [
+        ({"h": 0}, "Fused takes x, residual"),
+        ({"x": 2}, "no tensor there"),
+        (1, "must be a dict"),
+        ({"residual": 1}, "without"),
+    ],
+)
+def test_a_wrongly_named_stream_is_refused(stream, message):
+    block = Fused()
+    with pytest.raises((ValueError, TypeError), match=message):
+        measured([block], lambda: block(torch.ones(2, 16)), stream=stream)

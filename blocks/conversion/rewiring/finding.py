@@ -1,0 +1,52 @@
+"""Finds the stacks of blocks in a model, by their names."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from ..swapping import is_a_norm
+
+
+def candidates(model: nn.Module, prefix: str = "") -> list[list[str]]:
+    """The outermost lists of modules that could be blocks: each holds a matrix and a norm."""
+    children = [(prefix + name, child) for name, child in model.named_children()]
+    if isinstance(model, (nn.ModuleList, nn.Sequential, nn.ModuleDict)):
+        blocks = [name for name, child in children if _could_be_a_block(child)]
+        if blocks and all(name.rpartition(".")[2].isdigit() or isinstance(model, nn.Sequential) for name in blocks):
+            return [blocks]
+    return [stack for name, child in children for stack in candidates(child, f"{name}.")]
+
+
+def _could_be_a_block(module: nn.Module) -> bool:
+    if isinstance(module, (nn.ModuleList, nn.ModuleDict)):
+        return False
+    return any(map(is_a_norm, module.modules())) and any(parameter.dim() > 1 for parameter in module.parameters())
+
+
+def named(model: nn.Module, layers: Any) -> list[list[str]]:
+    """The stacks that `layers` stands for. One stack is a list of blocks or its name, and `layers` may list several."""
+    names = {module: name for name, module in model.named_modules()}
+
+    def is_a_stack(value: Any) -> bool:
+        return isinstance(value, (list, tuple, nn.ModuleList))
+
+    def looked_up(value: Any) -> Any:
+        try:
+            return model.get_submodule(value) if isinstance(value, str) else value
+        except AttributeError:
+            raise ValueError(f"layers names {value!r}, but the model has no such module.") from None
+
+    def items(value: Any) -> list[Any]:
+        value = looked_up(value)
+        if isinstance(value, nn.ModuleDict):
+            value = value.values()
+        if not isinstance(value, Iterable) or not (listed := [looked_up(item) for item in value]):
+            raise TypeError(f"layers must be a list of blocks, such as model.layers, got {type(value).__name__}.")
+        return listed
+
+    stacks = [items(item) for item in items(layers)] if all(map(is_a_stack, items(layers))) else [items(layers)]
+    for block in (block for stack in stacks for block in stack):
+        if not isinstance(block, nn.Module) or not names.get(block):
+            raise ValueError(f"layers holds a {type(block).__name__} that is not a module inside the model.")
+    return [[names[block] for block in stack] for stack in stacks]

@@ -1,0 +1,244 @@
+"""`blocks.rewire`: trace one call, check that the wiring is understood, and then install the ordering."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ...calls import first_of
+from ...design import OrderingLike
+from ...interop import scale_rows
+from ...residual import SublayerWrapper
+from ...scaling import row_factors
+from . import finding, pretrained
+from .installing import Installation
+from .plan import Plan
+from .running import Rewiring
+from .tracing import Refusal, Trace
+
+log = logging.getLogger("blocks")
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def rewire(
+    model: Model,
+    ordering: OrderingLike,
+    *,
+    example: tuple[Any, ...] | Mapping[str, Any] | None = None,
+    layers: Any = None,
+    scaled_weights: Sequence[str | tuple[str, slice]] | None = None,
+) -> Model:
+    """Give the blocks of an existing model another ordering, in place, and return the model.
+
+    The model's own code goes on running its sublayers. Its norms keep their keys and weights, and move to where the
+    ordering puts a norm. First the model is rewired to the ordering that it has already, and must then give its old
+    outputs. If it does not, or cannot be followed, this raises a `ValueError` and leaves the model as it was.
+
+    Args:
+        model: A model whose blocks take the tokens [..., dim] first, and return them alone or first.
+        ordering: A name, an `Ordering` or a design, as for `SublayerWrapper`.
+        example: The arguments of one call, as a tuple or a dict. The text models of transformers need none.
+        layers: The list of blocks, or its name, where they are not obvious. Several stacks go into a list.
+        scaled_weights: For a new model under `deepnorm`, the value, output and feed-forward weights to make smaller,
+            by their names within a block. A name may hold `*`, or be paired with a slice of rows.
+
+    Example:
+        >>> layer = nn.TransformerEncoderLayer(16, 2, batch_first=True)
+        >>> model, x = nn.TransformerEncoder(layer, 3), torch.randn(2, 5, 16)
+        >>> rewire(model, "mhc", example=(x,))(x).shape
+        torch.Size([2, 5, 16])
+    """
+    _check_model(model)
+    run = _runner(model, example)
+    stacks = finding.candidates(model) if layers is None else finding.named(model, layers)
+    installation = Installation(model)
+    with installation.undo as undo:
+        installation.prepare(stacks)
+        before = _tensors(run())
+        trace = _traced(model, stacks, run)
+        left = [] if layers is not None else [own for own in stacks if not any(map(trace.adds_to_its_input, own))]
+        plans = [trace.plan(stack) for stack in stacks if stack not in left]
+        if not plans:
+            raise _nothing_found(trace, left)
+        _check_own_ordering(model, plans, trace, run, before)
+
+        for plan in plans:
+            installation.install(plan, ordering)
+            if any(wrapper.design is not None for wrapper in _wrappers(model, plan)):
+                trace.check_untouched_between(list(plan.blocks))
+        with _as_a_refusal(_first_block(plans), "with the new ordering"):
+            moved = _distance(_tensors(run()), before)
+        factors = _initial_scales(model, plans, scaled_weights)
+        pretrained.adapt(installation, plans, ordering)
+        installation.undo = undo.pop_all()
+    for weight, own in factors.items():
+        scale_rows(weight, own)
+    is_half_applied = scaled_weights is None and any(
+        wrapper.ordering.init_scale != 1 for plan in plans for wrapper in _wrappers(model, plan)
+    )
+    _summarise(plans, installation, left, moved, is_half_applied)
+    return model
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"rewire takes a torch.nn.Module, got {type(model).__name__}.")
+    if any(isinstance(module, Rewiring) for module in model.modules()):
+        raise ValueError("This model is rewired already. Keep a copy of the original for each ordering.")
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ValueError("rewire runs the model, so it needs real weights. Rewire it before you offload it.")
+    if any(hasattr(parameter, "placements") for parameter in model.parameters()):
+        raise ValueError("rewire adds parameters to the blocks, so call it before you shard the model.")
+
+
+def _runner(model: nn.Module, example: Any) -> Callable[[], Any]:
+    """A function that runs the example in the same way every time, in eval mode and without gradients."""
+    example = pretrained.example_for(model) if example is None else example
+    if example is None:
+        raise TypeError("rewire needs the inputs of one call of this model. Pass example=(x,) or example=dict(...).")
+    if not isinstance(example, (tuple, Mapping)):
+        raise TypeError(f"example must be a tuple or a dict of arguments, such as (x,), got {type(example).__name__}.")
+
+    def run() -> Any:
+        training = [module for module in model.modules() if module.training]
+        args, kwargs = ((), example) if isinstance(example, Mapping) else (example, {})
+        args, kwargs = tuple(map(_cloned, args)), {name: _cloned(value) for name, value in kwargs.items()}
+        try:
+            for module in training:
+                module.training = False
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                return model(*args, **kwargs)
+        finally:
+            for module in training:
+                module.training = True
+
+    return run
+
+
+def _cloned(value: Any) -> Any:
+    """The model may change its input in place."""
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+@contextmanager
+def _as_a_refusal(block: str, when: str) -> Iterator[None]:
+    try:
+        yield
+    except Refusal:
+        raise
+    except Exception as error:  # The model's code may raise anything.
+        raise Refusal(block, f"{when}, the model raised {type(error).__name__}: {str(error).rstrip('.')}") from error
+
+
+def _traced(model: nn.Module, stacks: list[list[str]], run: Callable[[], Any]) -> Trace:
+    blocks = [block for stack in stacks for block in stack]
+    for block in blocks:
+        if any(isinstance(module, SublayerWrapper) for module in model.get_submodule(block).modules()):
+            raise Refusal(block, "it is built on SublayerWrapper, so pass the ordering where you build it")
+    with _as_a_refusal(blocks[0] if blocks else "this model", "while its stream was followed"):
+        return Trace(model, blocks, run)
+
+
+def _nothing_found(trace: Trace, left: list[list[str]]) -> ValueError:
+    if called := [block for stack in left for block in stack if trace.calls[block]]:
+        return Refusal(called[0], "it adds no branch to its first argument. If it is no block, pass layers=")
+    return Refusal("this model", "the example ran no list of modules that each hold a norm. Pass the blocks as layers=")
+
+
+def _check_own_ordering(
+    model: nn.Module, plans: list[Plan], trace: Trace, run: Callable[[], Any], before: list[Tensor]
+) -> None:
+    """Most models then give the same bits. A parallel block may add its branches in another order."""
+    outputs: dict[str, Tensor] = {}
+
+    def note(name: str, block: nn.Module, args: Any, result: Any) -> None:
+        outputs[name] = first_of(result).clone()
+
+    trial = Installation(model)
+    with trial.undo, ExitStack() as hooks:
+        blocks = [name for plan in plans for name in plan.blocks]
+        for plan in plans:
+            trial.install(plan, plan.own_ordering)
+        for name in blocks:
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(note, name)))
+        try:
+            after = _tensors(run())
+        except Exception as error:
+            with _as_a_refusal(next((name for name in blocks if name not in outputs), blocks[-1]), "as a check"):
+                raise error
+    expected: Any = {name: trace.calls[name][0].output for name in blocks}
+    tolerance = max(1e-4, *(8 * torch.finfo(output.dtype).eps for output in outputs.values()))
+    distances = [(name, _distance([outputs[name]], [expected[name]])) for name in blocks]
+    for name, distance in *distances, (blocks[-1], _distance(after, before)):
+        if math.isnan(distance):
+            raise Refusal(name, "the example gives numbers that are not finite, so the result cannot be checked")
+        if distance > tolerance:
+            raise Refusal(name, f"rewired to its own ordering, the output differs from the old one by {distance:.2g}")
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value] if value.is_floating_point() else []
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, (tuple, list)) else []
+    return [tensor for item in items for tensor in _tensors(item)]
+
+
+def _distance(found: list[Tensor], expected: list[Tensor]) -> float:
+    """The largest norm of a difference, over the norm of the expected tensor. Masked logits may be infinite."""
+    distances = [0.0]
+    if [tensor.shape for tensor in found] != [tensor.shape for tensor in expected]:
+        return math.inf
+    for new, old in zip(found, expected, strict=True):
+        new, old = new.float(), old.float()
+        difference = torch.where(new == old, 0, new - old).norm()
+        distances.append((difference / old.nan_to_num(0, 0, 0).norm().clamp(min=1e-30)).item())
+    return math.nan if any(map(math.isnan, distances)) else max(distances)
+
+
+def _wrappers(model: nn.Module, plan: Plan) -> list[SublayerWrapper]:
+    modules = (module for name in plan.blocks for module in model.get_submodule(name).modules())
+    return [module for module in modules if isinstance(module, SublayerWrapper)]
+
+
+def _first_block(plans: list[Plan]) -> str:
+    return next(iter(plans[0].blocks))
+
+
+def _initial_scales(model: nn.Module, plans: list[Plan], scaled_weights: Any) -> dict[Tensor, list[float]]:
+    if scaled_weights is None:
+        return {}
+    blocks: list[tuple[str, nn.Module, float]] = []
+    for name in (name for plan in plans for name in plan.blocks):
+        block = model.get_submodule(name)
+        scales = {module.ordering.init_scale for module in block.modules() if isinstance(module, SublayerWrapper)}
+        if len(scales) > 1:
+            raise Refusal(name, "scaled_weights needs one init_scale for all the steps of a block")
+        own = nn.ModuleDict({key: child for key, child in block.named_children() if key != "rewiring"})
+        blocks.append(("block", own, scales.pop()))
+    return row_factors(blocks, {"block": scaled_weights})
+
+
+def _summarise(
+    plans: list[Plan], installation: Installation, left: list[list[str]], moved: float, is_half_applied: bool
+) -> None:
+    kinds = {"norm_in": "pre-LN", "norm_branch": "branch-norm", "norm_out": "post-LN"}
+    found = []
+    for plan in plans:
+        sources = " and ".join(dict.fromkeys(kinds[place] for step in plan.steps for place in step.norms))
+        found.append(f"{len(plan.steps)} {sources} steps in {len(plan.blocks)} blocks from {_first_block([plan])}")
+    norms = installation.norms
+    sentences = [
+        f"rewire found {', and '.join(found)}.",
+        f"It kept {norms['kept']} norms in place, moved {norms['moved']}, added {norms['added']}, and left "
+        f"{norms['frozen']} unused and frozen.",
+        *(f"It left the list from {stack[0]} alone, which added no branch on the example." for stack in left),
+        f"On the example, the outputs moved by {moved:.2g} of their size.",
+    ]
+    if is_half_applied:
+        sentences.append("The ordering's initial scale was not applied. For a new model, pass scaled_weights=.")
+    log.log(logging.WARNING if left or is_half_applied else logging.INFO, " ".join(sentences))
