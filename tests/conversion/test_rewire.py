@@ -141,17 +141,42 @@ def test_a_parallel_block_is_one_step_and_stays_parallel(ordering, step):
     assert_close(rewired(plain, ordering)(IDS), plain.lm_head(plain.transformer.ln_f(x)))
 
 
-def test_a_norm_on_the_branch_stays_beside_another_norm_or_ahead_of_dropout():
-    def both(block, x):
-        x = x + block.ln_2(block.attn(block.ln_1(x)))
-        return x + block.attn.dropout(block.extra(block.mlp(x)))
+def test_a_norm_on_the_branch_stays_beside_another_norm():
+    plain = GPT(lambda block, x: x + block.ln_2(block.attn(block.ln_1(x))), depth=1)
+    block, x = plain.transformer.h[0], plain.transformer.wte(IDS)
+    assert_close(rewired(plain, "post")(IDS), plain.lm_head(block.ln_1(x + block.ln_2(block.attn(x)))))
 
-    plain = GPT(both, depth=1)
-    block = plain.transformer.h[0]
-    block.extra = randomize(LayerNorm())
-    x = plain.transformer.wte(IDS)
-    x = block.ln_1(x + block.ln_2(block.attn(x)))
-    assert_close(rewired(plain, "post")(IDS), plain.lm_head(F.layer_norm(x + block.extra(block.mlp(x)), (DIM,))))
+
+def test_a_branch_that_broadcasts_is_a_step_at_any_batch_size():
+    plain = GPT(lambda block, x: pre(block, x) + block.ln_1.shift.sin().expand(1, 7, -1))
+    model = rewired(plain, "pre")
+    for ids in IDS, IDS[:1]:
+        assert_close(model(ids), plain(ids))
+
+
+def test_under_one_stream_a_block_may_keep_its_last_sum():
+    def keeping(block, x):
+        block.kept = pre(block, x)
+        return block.kept
+
+    plain = GPT(keeping)
+    model, design = rewired(plain, "pre"), rewired(plain, "mhc")
+    plain(IDS), model(IDS), design(IDS)
+    assert torch.equal(model.transformer.h[0].kept.mean(), plain.transformer.h[0].kept.mean())
+    with pytest.raises(RuntimeError, match="has no values"):
+        design.transformer.h[0].kept.mean()
+
+
+def test_a_final_norm_that_cannot_be_bypassed_gets_a_warning(caplog):
+    rewired(GPT(between=torch.tanh), "post")
+    assert "any later one still applies" in caplog.text
+
+
+def test_a_design_without_its_last_block_raises():
+    model = rewired(GPT(), "mhc")
+    del model.transformer.h[-1]
+    with pytest.raises(RuntimeError, match="Remove blocks before you rewire"):
+        model(IDS)
 
 
 def test_one_line_says_what_was_done(caplog):
@@ -293,7 +318,9 @@ def returns_the_branch(block, x):
         (lambda: GPT(takes_a_share), "post", "adds no branch"),
         (lambda: GPT(returns_the_branch), "post", "first result is not its first argument with branches added"),
         (lambda: GPT(reads_twice), "post", "both through a norm and directly"),
-        (lambda: GPT(adds_aside), "pre", "the sum does not become the stream"),
+        (lambda: GPT(adds_aside), "pre", "does not go on with the result"),
+        (lambda: GPT(lambda block, x: block.ln_1(x + block.attn(x + torch.ones(DIM)))), "pre", "does not go on with"),
+        (lambda: GPT(lambda block, x: x + block.attn.dropout(block.ln_1(block.mlp(x)))), "pre", "dropout or another"),
         (lambda: GPT(lambda block, x: pre(block, block.ln_1(x))), "post", "at another place than right after"),
         (lambda: GPT(lambda block, x: x + block.mlp(x)), "post", "no norm module"),
         (lambda: GPT(lambda block, x: x + block.mlp(block.ln_1(x)) * torch.nan), "post", "not finite"),
@@ -327,11 +354,13 @@ def test_another_path_than_on_the_example_raises():
     model = rewired(GPT(), "mhc")
     for wiring, message in (
         (lambda block, x: x + block.attn(block.ln_1(x)), "did not return the sum of all its steps"),
-        (lambda block, x: pre(block, x) + block.mlp(block.ln_1(x)), "added more branches"),
+        (lambda block, x: x + block.mlp(block.ln_2(x)), "in another step"),
+        (lambda block, x: pre(block, x) + torch.ones(DIM), "added more branches"),
+        (lambda block, x: (x + torch.ones(DIM), pre(block, x))[1], "two sums of one stream"),
         (lambda block, x: pre(block, F.dropout(x)), "without the norm"),
     ):
         model.transformer.h[1].wiring = wiring
-        with pytest.raises(RuntimeError, match=f"transformer.h.1 took another path .*{message}"):
+        with pytest.raises(RuntimeError, match=f"(transformer.h.1|ln_1) took another path .*{message}"):
             model(IDS)
 
 
@@ -350,6 +379,7 @@ def twice():
         (lambda: rewired(GPT(), "prenorm"), "got 'prenorm'"),
         (lambda: rewired(rewired(GPT(), "post"), "pre"), "rewired already"),
         (lambda: rewired(GPT().to("meta"), "pre"), "needs real weights"),
+        (lambda: rewired(GPT(), "pre", layers=["transformer.h.1", "transformer.h.0"]), "in another order"),
         (lambda: rewired(twice(), "pre"), "it ran 2 times"),
         (lambda: rewired(nn.Embedding(20, DIM), "pre"), "Pass the blocks as layers="),
         (lambda: rewired(GPT(), "pre", layers="transformer.layers"), "no such module"),

@@ -163,6 +163,22 @@ def test_compiling_with_hidden_states_and_checkpointing():
     assert_close(*(with_gradients(own.logits, weight) for own in (found, expected)), rtol=1e-4, atol=1e-4)
 
 
+def test_layerdrop_is_refused_under_a_design_and_an_examples_cache_stays_empty(transformers):
+    model, cache = tiny("opt"), transformers.DynamicCache()
+    model.model.decoder.layerdrop = 0.3
+    with pytest.raises(ValueError, match="LayerDrop"):
+        blocks.rewire(model, "mhc")
+    with pytest.raises(ValueError, match="before torch.compile"):
+        blocks.rewire(torch.compile(model), "post")
+    blocks.rewire(model, "post", example={"input_ids": IDS, "past_key_values": cache})
+    assert cache.get_seq_length() == 0
+
+
+def test_a_family_that_builds_some_parameters_off_the_meta_device_loads(transformers, tmp_path):
+    (model := blocks.rewire(tiny("diffllama"), "mhc")).save_pretrained(tmp_path)
+    assert torch.equal(logits(blocks.from_pretrained(transformers.AutoModelForCausalLM, tmp_path)), logits(model))
+
+
 def test_the_trainer_trains_saves_and_resumes(transformers, tmp_path):
     def train(model, folder, **options):
         arguments = transformers.TrainingArguments(

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...checks import DTYPES
 from ...design import OrderingLike
 from ...layout import lay_out
 from ...residual import SublayerWrapper
@@ -30,6 +31,7 @@ class Installation:
     def __init__(self, model: nn.Module) -> None:
         self.model, self.undo, self.norms = model, ExitStack(), Counter[str]()
         self.unused: list[nn.Module] = []
+        self.warnings: list[str] = []
 
     def prepare(self, stacks: list[list[str]]) -> None:
         """In eval mode nn.TransformerEncoder would hand its layers nested tensors, and drop their padding mask."""
@@ -55,10 +57,16 @@ class Installation:
         dtype = _first_weight(self.model.get_submodule(names[0])).dtype
         rewirings: Any
         rewirings, end = lay_out(plan.dim, counts, ordering, new_norm, build_block, eps=eps or 1e-5, dtype=dtype)
-        last = rewirings[-1].wrapper_of(rewirings[-1].names[-1])
+        last = rewirings[-1].last_wrapper
         rewirings[-1].end = self._end(plan, last, end)
         for name, rewiring in zip(names, rewirings, strict=True):
             self._install_block(self.model.get_submodule(name), rewiring)
+        for name, rewiring in zip(names[:-1], rewirings, strict=False):
+            if rewiring.last_wrapper.design is not None:
+                self.undo.enter_context(self.model.get_submodule(name).register_forward_hook(running.mark_state))
+        if last.design is not None and plan.final_norm is not None:
+            final_norm = self.model.get_submodule(plan.final_norm)
+            self.undo.enter_context(final_norm.register_forward_pre_hook(running.refuse_a_state))
 
     def _install_block(self, block: Any, rewiring: Rewiring) -> None:
         for name, step in zip(rewiring.names, rewiring.steps, strict=True):
@@ -88,7 +96,7 @@ class Installation:
             self._freeze(block.get_submodule(name))
 
     def _hook_norms(self, block: nn.Module, step: Step) -> None:
-        hooks: list[tuple[Any, Any]] = [(name, partial(running.give_tokens, k)) for k, name in enumerate(step.norms_in)]
+        hooks: list[tuple[Any, Any]] = [(name, partial(running.give_tokens, name)) for name in step.norms_in]
         hooks += [(step.norm_out, running.give_stream), (step.norm_branch, running.keep_input)]
         for name, hook in hooks:
             if name is not None:
@@ -109,6 +117,8 @@ class Installation:
             self._freeze(norm)
         elif own is not None:
             self.norms["kept"] += 1
+        elif plan.needs_final_norm and not wanted:
+            self.warnings.append("It found no norm right after the last block, so any later one still applies.")
         if last.design is None:
             return None
         del end.norm
@@ -131,9 +141,9 @@ class Installation:
 
 
 def _first_weight(block: nn.Module) -> Tensor:
-    """The narrowest floating-point one, because a half model may keep its norms in float32."""
-    weights = [weight for weight in block.parameters() if weight.is_floating_point() and weight.itemsize > 1]
-    return min(weights, key=lambda weight: weight.itemsize, default=torch.empty(0))
+    """The first matrix of the narrowest dtype, because a half model may keep some parts in float32."""
+    weights = [weight for weight in block.parameters() if weight.dtype in DTYPES]
+    return min(weights, key=lambda weight: (weight.dim() < 2, weight.itemsize), default=torch.empty(0))
 
 
 def _first_norm(model: nn.Module, plan: Plan) -> nn.Module:

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...calls import first_of
-from ...design import OrderingLike
+from ...design import Design, OrderingLike
 from ...orderings import Ordering
 from ...residual import SublayerWrapper
 from ...streams import DESIGNS
@@ -67,7 +66,8 @@ def adapt(installation: Installation, plans: list[Plan], ordering: OrderingLike)
         own = [plan for plan in plans if all(block.startswith(prefix) for block in plan.blocks)]
         if not (own and _is_pretrained(module)):
             continue
-        _summarise_hidden_states(installation, module, own)
+        if any(isinstance(part, Design) for part in module.modules()):
+            installation.undo.enter_context(module.register_forward_hook(_with_summaries))
         if own := [plan for plan in own if plan in left]:
             left = [plan for plan in left if plan not in own]
             _record(installation, module, [plan.renamed(prefix, "") for plan in own], ordering)
@@ -116,26 +116,8 @@ def _fields(options: Any) -> dict[str, Any]:
     return {name: value.item() if hasattr(value, "item") else value for name, value in changed.items()}
 
 
-def _summarise_hidden_states(installation: Installation, model: nn.Module, plans: list[Plan]) -> None:
-    """transformers collects what each block returns, which under a design is the state."""
-    blocks: list[Any] = [installation.model.get_submodule(name) for plan in plans for name in list(plan.blocks)[:-1]]
-    blocks = [block for block in blocks if _last_design(block) is not None]
-    for block in blocks:
-        if _mark_state not in block._forward_hooks.values():
-            installation.undo.enter_context(block.register_forward_hook(_mark_state))
-    if blocks:
-        installation.undo.enter_context(model.register_forward_hook(_with_summaries))
-
-
-def _last_design(block: Any) -> Any:
-    return block.rewiring.wrapper_of(block.rewiring.names[-1]).design
-
-
-def _mark_state(block: nn.Module, args: Any, result: Any) -> None:
-    first_of(result).state_of = _last_design(block)
-
-
 def _with_summaries(model: nn.Module, args: Any, output: Any) -> Any:
+    """transformers collects what each block returns, which under a design is the state."""
     if isinstance(output, Mapping):
         for key, value in list(output.items()):
             if type(value) is tuple:

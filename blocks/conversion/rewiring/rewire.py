@@ -1,9 +1,10 @@
 """`blocks.rewire`: trace one call, check that the wiring is understood, and then install the ordering."""
 
+import copy
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -71,6 +72,7 @@ def rewire(
             installation.install(plan, ordering)
             if any(wrapper.design is not None for wrapper in _wrappers(model, plan)):
                 trace.check_untouched_between(list(plan.blocks))
+                _check_no_layerdrop(model, plan)
         with _as_a_refusal(_first_block(plans), "with the new ordering"):
             moved = _distance(_tensors(run()), before)
         factors = _initial_scales(model, plans, scaled_weights)
@@ -78,10 +80,11 @@ def rewire(
         installation.undo = undo.pop_all()
     for weight, own in factors.items():
         scale_rows(weight, own)
-    is_half_applied = scaled_weights is None and any(
-        wrapper.ordering.init_scale != 1 for plan in plans for wrapper in _wrappers(model, plan)
-    )
-    _summarise(plans, installation, left, moved, is_half_applied)
+    scales = {wrapper.ordering.init_scale for plan in plans for wrapper in _wrappers(model, plan)}
+    if scaled_weights is None and scales != {1}:
+        installation.warnings.append("The initial scale was not applied. For a new model, pass scaled_weights=.")
+    installation.warnings += [f"It left the list from {own[0]} alone, which added no branch." for own in left]
+    _summarise(plans, installation, moved)
     return model
 
 
@@ -90,6 +93,8 @@ def _check_model(model: Any) -> None:
         raise TypeError(f"rewire takes a torch.nn.Module, got {type(model).__name__}.")
     if any(isinstance(module, Rewiring) for module in model.modules()):
         raise ValueError("This model is rewired already. Keep a copy of the original for each ordering.")
+    if any(hasattr(module, "_orig_mod") for module in model.modules()):
+        raise ValueError("rewire follows the model's own code, so call it before torch.compile.")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("rewire runs the model, so it needs real weights. Rewire it before you offload it.")
     if any(hasattr(parameter, "placements") for parameter in model.parameters()):
@@ -121,8 +126,12 @@ def _runner(model: nn.Module, example: Any) -> Callable[[], Any]:
 
 
 def _cloned(value: Any) -> Any:
-    """The model may change its input in place."""
-    return value.clone() if isinstance(value, Tensor) else value
+    """The model may change its input in place, or fill a cache."""
+    if isinstance(value, Tensor):
+        return value.clone()
+    with suppress(Exception):  # Not everything can be copied. If it then changes, the check refuses the model.
+        return copy.deepcopy(value)
+    return value
 
 
 @contextmanager
@@ -148,6 +157,15 @@ def _nothing_found(trace: Trace, left: list[list[str]]) -> ValueError:
     if called := [block for stack in left for block in stack if trace.calls[block]]:
         return Refusal(called[0], "it adds no branch to its first argument. If it is no block, pass layers=")
     return Refusal("this model", "the example ran no list of modules that each hold a norm. Pass the blocks as layers=")
+
+
+def _check_no_layerdrop(model: nn.Module, plan: Plan) -> None:
+    """It acts only in training, so the example cannot show it."""
+    for name, module in model.named_modules():
+        if _first_block([plan]).startswith(name) and getattr(module, "layerdrop", False):
+            raise Refusal(
+                _first_block([plan]), "LayerDrop skips blocks, and a design needs them all. Set layerdrop to 0"
+            )
 
 
 def _check_own_ordering(
@@ -223,9 +241,7 @@ def _initial_scales(model: nn.Module, plans: list[Plan], scaled_weights: Any) ->
     return row_factors(blocks, {"block": scaled_weights})
 
 
-def _summarise(
-    plans: list[Plan], installation: Installation, left: list[list[str]], moved: float, is_half_applied: bool
-) -> None:
+def _summarise(plans: list[Plan], installation: Installation, moved: float) -> None:
     kinds = {"norm_in": "pre-LN", "norm_branch": "branch-norm", "norm_out": "post-LN"}
     found = []
     for plan in plans:
@@ -236,9 +252,6 @@ def _summarise(
         f"rewire found {', and '.join(found)}.",
         f"It kept {norms['kept']} norms in place, moved {norms['moved']}, added {norms['added']}, and left "
         f"{norms['frozen']} unused and frozen.",
-        *(f"It left the list from {stack[0]} alone, which added no branch on the example." for stack in left),
         f"On the example, the outputs moved by {moved:.2g} of their size.",
     ]
-    if is_half_applied:
-        sentences.append("The ordering's initial scale was not applied. For a new model, pass scaled_weights=.")
-    log.log(logging.WARNING if left or is_half_applied else logging.INFO, " ".join(sentences))
+    log.log(logging.WARNING if installation.warnings else logging.INFO, " ".join([*sentences, *installation.warnings]))

@@ -21,7 +21,7 @@ from .stream import Stream, stream_at, without_streams
 
 OTHER_PATH = (
     "The rewired block {name} took another path than on the example: {what}. "
-    "Rewire the model with an example that uses it in this way."
+    "A block must take the same path in every call, and in training as in eval mode."
 )
 
 
@@ -32,6 +32,10 @@ class Rewiring(Residuals):
         super().__init__([f"step{number}" for number in range(len(steps))], wrappers)
         self.name, self.steps = name, steps
         self.end: nn.Module | None = None
+
+    @property
+    def last_wrapper(self) -> SublayerWrapper:
+        return self.wrapper_of(self.names[-1])
 
     def forward(self, state: Tensor, run_block: Callable[[Tensor], Any]) -> Any:
         result = run_block(Reading(self, 0, state).stream())
@@ -52,24 +56,33 @@ class Reading:
         has_several = tokens.dim() > self.kept.x.dim()  # From a `Borrowed` with a norm for each parallel branch.
         self.tokens = list(tokens.unbind()) if has_several else [tokens] * max(len(self.step.norms_in), 1)
         self.branches: list[Tensor] = []
+        self.was_added_to = False
 
     def stream(self, like: Tensor | None = None) -> Stream:
         return stream_at(self, self.tokens[0] if like is None else _shaped(self.tokens[0], like))
 
     def add(self, stream: Stream, branch: Tensor) -> Tensor:
+        if self.was_added_to:  # One of the two sums was not meant as a step, and the first has been written already.
+            raise RuntimeError(OTHER_PATH.format(name=self.rewiring.name, what="it made two sums of one stream"))
+        self.was_added_to = True
         if self.step.norm_branch is not None:
             if not hasattr(branch, "before_its_norm"):
                 raise RuntimeError(OTHER_PATH.format(name=self.rewiring.name, what="it changed a normalized branch"))
             branch = branch.before_its_norm
-        branches = [*self.branches, _shaped(without_streams(branch), self.kept.x)]
+        branch = without_streams(branch)
+        if branch.shape != stream.plain.shape:
+            branch = branch.expand_as(stream.plain)
+        branches = [*self.branches, _shaped(branch, self.kept.x)]
         if len(branches) < self.step.additions:
             waiting = copy.copy(self)
-            waiting.branches = branches
+            waiting.branches, waiting.was_added_to = branches, False
             return stream_at(waiting, stream.plain)
         gate = self.rewiring.gate_of(self.rewiring.names[self.number])
         state = self.wrapper.write(self.kept, sum(branches[1:], branches[0]), gate=gate)
         if self.number + 1 == len(self.rewiring.steps):
-            return stream_at(Written(self.rewiring.name, state), stream.plain)
+            holds_tokens = self.wrapper.design is None
+            values = _shaped(state, stream.plain) if holds_tokens else stream.plain
+            return stream_at(Written(self.rewiring.name, state, holds_tokens), values)
         return Reading(self.rewiring, self.number + 1, state).stream(like=stream.plain)
 
     def carry(self, plain: Tensor) -> Tensor:
@@ -81,10 +94,10 @@ class Reading:
 
 
 class Written:
-    """The place of the stream after a block's last step. Its values mean nothing, and `state` is the result."""
+    """The place of the stream after a block's last step. It cannot hold a design's state."""
 
-    def __init__(self, name: str, state: Tensor) -> None:
-        self.name, self.state = name, state
+    def __init__(self, name: str, state: Tensor, holds_tokens: bool) -> None:
+        self.name, self.state, self.holds_tokens = name, state, holds_tokens
 
     def add(self, stream: Stream, branch: Tensor) -> Tensor:
         raise RuntimeError(OTHER_PATH.format(name=self.name, what="it added more branches"))
@@ -93,8 +106,10 @@ class Written:
         return stream_at(self, plain)
 
     def note(self, reads_values: bool) -> None:
-        if reads_values:
-            raise RuntimeError(OTHER_PATH.format(name=self.name, what="it ran more sublayers"))
+        if reads_values and not self.holds_tokens:
+            raise RuntimeError(
+                f"Under a design, the last sum inside {self.name} has no values. Use the block's result."
+            )
 
 
 def _shaped(tensor: Tensor, like: Tensor) -> Tensor:
@@ -153,11 +168,14 @@ def stand_aside(norm: nn.Module, args: Any) -> Any:
     return (token, *args[1:])
 
 
-def give_tokens(number: int, norm: nn.Module, args: Any, output: Tensor) -> Tensor | None:
-    """For the norms ahead of a sublayer, counted within their step."""
+def give_tokens(name: str, norm: nn.Module, args: Any, output: Tensor) -> Tensor | None:
+    """For a norm ahead of a sublayer."""
     if (stream := getattr(args[0], "stands_for", None)) is None:
         return None
-    return _shaped(stream.place.tokens[number], stream.plain).to(output.dtype)
+    place = stream.place
+    if not isinstance(place, Reading) or name not in place.step.norms_in:
+        raise RuntimeError(OTHER_PATH.format(name=f"that holds {name}", what="it called that norm in another step"))
+    return _shaped(place.tokens[place.step.norms_in.index(name)], stream.plain).to(output.dtype)
 
 
 def give_stream(norm: nn.Module, args: Any, output: Tensor) -> Tensor | None:
@@ -173,3 +191,14 @@ def keep_input(norm: nn.Module, args: Any, output: Any) -> None:
 def give_input(norm: nn.Module, args: Any, output: Tensor) -> Tensor:
     """For a final norm that the ordering has no place for."""
     return args[0].to(output.dtype)
+
+
+# The hooks under a design. A state can be told from tokens only by this mark, since its shape could be that of tokens.
+def mark_state(block: Any, args: Any, result: Any) -> None:
+    first_of(result).state_of = block.rewiring.last_wrapper.design
+
+
+def refuse_a_state(norm: nn.Module, args: Any) -> None:
+    """For the final norm."""
+    if hasattr(args[0], "state_of"):
+        raise RuntimeError("The last block, which ends the design, did not run. Remove blocks before you rewire.")

@@ -41,7 +41,7 @@ class Stream(Tensor):
         kwargs = kwargs or {}
         if function in ADDITIONS and len(args) == 2 and not kwargs:
             stream, branch = args if isinstance(args[0], Stream) else reversed(args)
-            if isinstance(branch, Tensor) and without_streams(branch).shape == stream.plain.shape:
+            if isinstance(branch, Tensor) and _broadcasts(without_streams(branch).shape, stream.plain.shape):
                 return stream.place.add(stream, branch)
 
         used: list[Stream] = []
@@ -72,6 +72,15 @@ def without_streams(value: Any, found: list[Stream] | None = None) -> Any:
     if type(value) is dict:
         return {key: without_streams(item, found) for key, item in value.items()}
     return value
+
+
+def _broadcasts(shape: torch.Size, to: torch.Size) -> bool:
+    """Were only equal shapes to count, a batch of one could make an addition of what was none on the example."""
+    if shape == to:
+        return True
+    return 0 < len(shape) <= len(to) and all(
+        size in (1, full) for size, full in zip(shape[::-1], to[::-1], strict=False)
+    )
 
 
 def _is_still_the_stream(function: Any, before: Tensor, after: Any) -> bool:

@@ -87,6 +87,8 @@ class Call:
     end: Version | None = None
     output: Tensor | None = None
     changes_in_place: bool = False
+    inner_norms: set[str] = field(default_factory=set)
+    """The norms that gave a result like the stream, from something else than the stream."""
     result: Version = field(default_factory=Version)
     """What the model gets in the place of `end`, so that its uses after the block are noted apart."""
 
@@ -96,6 +98,7 @@ class Trace:
 
     def __init__(self, model: nn.Module, blocks: list[str], run: Callable[[], Any]) -> None:
         self.calls: dict[str, list[Call]] = {name: [] for name in blocks}
+        self.order: list[str] = []
         self._norm_inputs: list[Version | None] = []
         with ExitStack() as hooks:
             for name, module in model.named_modules():
@@ -127,12 +130,16 @@ class Trace:
             return None
         if source.lineage()[0] in self._roots():
             return source.child(without_streams(output), norm=name)
+        for block, calls in self.calls.items():
+            if name.startswith(f"{block}.") and calls and getattr(calls[-1].tokens, "shape", None) == output.shape:
+                calls[-1].inner_norms.add(name.removeprefix(f"{block}."))
         return stream_at(Version(norm=name), without_streams(output))
 
     def _roots(self) -> list[Version]:
         return [root for calls in self.calls.values() for call in calls[-1:] for root in (call.start, call.result)]
 
     def _enter(self, name: str, block: nn.Module, args: Any, kwargs: Any) -> Any:
+        self.order.append(name)
         given = args[0] if args else kwargs.get(input_name(block))
         if not isinstance(given, Tensor):
             self.calls[name].append(Call(Version(), given, None))
@@ -163,6 +170,8 @@ class Trace:
         for name in blocks:
             if len(self.calls[name]) != 1:
                 raise Refusal(name, f"it ran {len(self.calls[name])} times on the example, and must run once")
+        if (order := [name for name in self.order if name in blocks]) != blocks:
+            raise Refusal(order[0], "the blocks run in another order than they are listed. Pass layers= in their order")
         steps = {name: _steps(name, self.calls[name][0]) for name in blocks}
         dim = self.calls[blocks[0]][0].tokens.shape[-1]
         for name in blocks:
@@ -185,7 +194,7 @@ class Trace:
 
 
 def _before_any_module(module: nn.Module, args: Any) -> None:
-    """A module between a norm and the addition, such as dropout, may act only in training. Then the norm must stay."""
+    """A module between a norm and the addition, such as dropout, may act only in training, unseen by the trace."""
     if args and isinstance(args[0], Stream) and args[0].place.is_a_branch:
         args[0].place.note(reads_values=True)
 
@@ -213,7 +222,7 @@ def _steps(block: str, call: Call) -> tuple[Step, ...]:
     def norms_reading(version: Version) -> list[str]:
         aside = [child for child in version.children if child not in way]
         if any(child.norm is None for child in aside):
-            raise Refusal(block, "it adds to its stream, and the sum does not become the stream")
+            raise Refusal(block, "it adds to its stream, and does not go on with the result of that addition")
         return list(dict.fromkeys(inside(child.norm) for child in aside if child.norm))
 
     pieces: list[list[Version]] = []
@@ -237,4 +246,7 @@ def _steps(block: str, call: Call) -> tuple[Step, ...]:
         # Beside another norm, one on the branch counts as part of the sublayer, as in Gemma 2.
         on_branch = sums[0].branch_norm if len(sums) == 1 and not norms_in and norm_out is None else None
         steps.append(Step(len(sums), tuple(norms_in), inside(on_branch) if on_branch else None, norm_out))
+    unplaced = call.inner_norms - {step.norm_branch for step in steps}
+    if unplaced and not all(step.norms for step in steps):
+        raise Refusal(block, "dropout or another operation lies between a branch's only norm and its addition")
     return tuple(steps)
