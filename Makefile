@@ -31,11 +31,13 @@ gpu: .venv/.installed
 	$(BIN)/pytest -m gpu
 	$(BIN)/addnorm experiment=benchmark benchmark=gpu
 
-.venv/.installed: pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) --editable ".[test]"
 	touch $@
 
-.venv/.developer: .venv/.installed
+.venv/.developer: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) --editable ".[test,dev]"
-	touch $@
+	touch $@ .venv/.installed

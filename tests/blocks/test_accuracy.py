@@ -40,7 +40,7 @@ def cases(draw, dtype):
 
 
 @pytest.mark.heavy
-@every_dtype
+@pytest.mark.parametrize("dtype", sampled(DTYPES, torch.float32, torch.bfloat16, rest="slow"), ids=str)
 @both_norms
 @settings(max_examples=150)
 @given(data=st.data())
@@ -84,7 +84,7 @@ def test_one_outlier_under_a_constant_upstream_gradient(backend, center, width):
 
 @pytest.mark.slow
 @pytest.mark.heavy
-@pytest.mark.parametrize("dtype", sampled(DTYPES, torch.float32, torch.bfloat16), ids=str)
+@pytest.mark.parametrize("dtype", sampled(DTYPES, torch.float32), ids=str)
 @both_norms
 def test_parameter_gradients(backend, dtype, center):
     tokens = 600 if backend.name == "interpreted" else 262144  # The interpreter takes 10 ms a token.

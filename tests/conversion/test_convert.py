@@ -171,6 +171,7 @@ def test_our_own_modules_keep_their_rule_for_dtypes():
         blocks.convert(blocks.RMSNorm(8, dtype=torch.float16))(torch.randn(8).bfloat16())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["rms", "llama", "gemma", "cohere", "olmo"])
 @pytest.mark.parametrize("frozen_input", [False, True])
 def test_a_stream_changed_in_place_trains_and_keeps_less(kind, frozen_input):

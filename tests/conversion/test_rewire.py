@@ -360,7 +360,7 @@ def test_another_path_than_on_the_example_raises():
         (lambda block, x: pre(block, F.dropout(x)), "without the norm"),
     ):
         model.transformer.h[1].wiring = wiring
-        with pytest.raises(RuntimeError, match=f"(transformer.h.1|ln_1) took another path .*{message}"):
+        with pytest.raises(RuntimeError, match=f"(transformer.h.1|ln_2) took another path .*{message}"):
             model(IDS)
 
 

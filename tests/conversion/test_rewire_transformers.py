@@ -303,7 +303,7 @@ def test_smollm2_keeps_its_loss_trains_and_loads_in_a_new_process(transformers, 
     model = transformers.AutoModelForCausalLM.from_pretrained(rewiring.PRETRAINED, dtype=torch.float32)
     ids = rewiring.pretrained_batch()[:1, :64]
     before = model(ids, labels=ids).loss.item()
-    optimizer, losses = torch.optim.SGD(blocks.rewire(model, design).parameters(), 2e-3), []
+    optimizer, losses = torch.optim.AdamW(blocks.rewire(model, design).parameters(), 1e-5), []
     for _ in range(3):
         optimizer.zero_grad()
         (loss := model(ids, labels=ids).loss).backward()

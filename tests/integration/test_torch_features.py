@@ -181,9 +181,9 @@ def test_symbolic_trace_of_the_wrapper(ordering):
     [
         (False, 17, "auto", 3, 0),
         (False, 17, "reference", 0, 0),
-        pytest.param(True, 18, "auto", 3, 0, marks=pytest.mark.slow),
-        pytest.param(True, 23, "auto", 3, 2, marks=pytest.mark.slow),
-        pytest.param(True, 23, "reference", 0, 0, marks=pytest.mark.slow),
+        pytest.param(True, 18, "auto", 3, 0, marks=pytest.mark.rare),
+        pytest.param(True, 23, "auto", 3, 2, marks=pytest.mark.rare),
+        pytest.param(True, 23, "reference", 0, 0, marks=pytest.mark.rare),
     ],
 )
 def test_onnx(dynamo, opset, backend, layer_norms, rms_norms, tmp_path):

@@ -208,7 +208,7 @@ print("fell back")
     "breakage",
     [
         "sys.modules['numba'] = None",
-        "import os; os.environ['NUMBA_DISABLE_JIT'] = '1'",
+        pytest.param("import os; os.environ['NUMBA_DISABLE_JIT'] = '1'", marks=pytest.mark.rare),
         pytest.param("import numba.core.registry as r; del r.cpu_target", marks=pytest.mark.rare),
         pytest.param("import llvmlite.ir as ir; del ir.IRBuilder.shuffle_vector", marks=pytest.mark.rare),
     ],

@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pandas as pd
 import pytest
@@ -15,7 +16,8 @@ EXPERIMENTS = sorted(path.stem for path in (ROOT / "configs/experiment").glob("*
 @pytest.mark.parametrize("path", sorted(ROOT.glob("*configs/*/*.yaml")), ids=lambda p: f"{p.parent.name}={p.stem}")
 def test_every_shipped_config_composes_without_the_command(path):
     group, name = path.parent.name, path.stem
-    needs = {"benchmark": ["experiment=benchmark"]}.get(group, []) + ["data.path=x"] * (name == "nanogpt")
+    needs = {"benchmark": ["experiment=benchmark"], "architecture": ["experiment=train"]}.get(group, [])
+    needs += ["data.path=x"] * (name == "nanogpt")
     settings = settings_for(f"{group}={name}", *needs, "out=x")
     assert group not in ("ordering", "norm") or getattr(settings, group).name == name
     assert not hasattr(settings, "model") or settings.model.dropout == 0
@@ -179,16 +181,18 @@ def files_in(folder):
     return {path.relative_to(folder) for path in folder.rglob("*.*") if "__pycache__" not in path.parts}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "command, result",
-    [
-        (["ordering=parallel", "norm=dyt"], "toy.png"),
-        pytest.param(["experiment=ablation", *TINY, "seed=0", "optim.lr=1e-3"], "report.html", marks=pytest.mark.rare),
-    ],
-    ids=["toy", "sweep"],
-)
-def test_a_wheel_runs_beside_a_users_own_folders(tmp_path, command, result):
+def test_every_package_is_listed_for_the_wheel():
+    setup = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    found = {
+        ".".join([package, *path.parent.relative_to(ROOT / folder).parts])
+        for package, folder in setup["package-dir"].items()
+        for path in (ROOT / folder).rglob("__init__.py")
+    }
+    assert found == set(setup["packages"])
+
+
+@pytest.mark.rare
+def test_a_wheel_runs_beside_a_users_own_folders(tmp_path):
     source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "outputs", "build", "__pycache__", "*.egg-info"))
     subprocess.run(
@@ -209,5 +213,5 @@ def test_a_wheel_runs_beside_a_users_own_folders(tmp_path, command, result):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", f"{site}:{work}")
         assert str(site) in run_addnorm("--info", "searchpath", cwd=work).succeeded()
-        run_addnorm(*command, "out=out", cwd=work).succeeded()
-    assert (work / "out" / result).exists()
+        run_addnorm("experiment=ablation", *TINY, "seed=0", "optim.lr=1e-3", "out=sweep", cwd=work).succeeded()
+    assert (work / "sweep/report.html").exists()

@@ -15,6 +15,7 @@ SWEEP, SINGLE = [*HERE, "seed=0,1"], ["experiment=train", *TINY]
 REPORT = ["experiment=report", "out=sweep"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command, name",
     [

@@ -132,7 +132,7 @@ def test_a_causal_model_with_our_stack_passes_and_is_measured(addnorm, mine):
     assert set(pd.read_csv("run/diagnostics.csv").block) == {0, 1}
 
 
-@pytest.mark.slow
+@pytest.mark.rare
 def test_an_ordering_or_a_key_that_has_no_effect_is_named(addnorm, mine):
     sweep = [
         *mine,
