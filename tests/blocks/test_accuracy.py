@@ -40,7 +40,7 @@ def cases(draw, dtype):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("dtype", sampled(DTYPES, torch.float32, torch.bfloat16, rest="slow"), ids=str)
+@pytest.mark.parametrize("dtype", sampled(DTYPES, torch.float32, rest="slow"), ids=str)
 @both_norms
 @settings(max_examples=150)
 @given(data=st.data())
@@ -66,6 +66,7 @@ def test_hard_tokens(backend, center, name):
     assert_promise(backend, token, *torch.randn(3, len(token)), center=center)
 
 
+@pytest.mark.slow
 @pytest.mark.heavy
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("pair", [(0.1, 0.7), (-1.1, 1.3)])

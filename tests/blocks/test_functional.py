@@ -86,6 +86,7 @@ def test_each_gradient_alone(backend, wanted):
     assert_close(found, with_gradients(oracle(*tensors), tensors[wanted]))
 
 
+@pytest.mark.slow
 @pytest.mark.heavy
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("halved", ["x", "s", "xs", "xsw", "wb", "xb"])

@@ -166,6 +166,7 @@ def test_forked_loader_workers(two_threads):
     assert torch.equal(torch.stack(list(loader)), expected)
 
 
+@pytest.mark.slow
 def test_import_loads_torch_alone():
     loaded = run_python("import sys, blocks; print(*sys.modules)").split()
     assert "blocks" in loaded

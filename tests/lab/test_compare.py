@@ -157,6 +157,7 @@ def test_each_setting_is_tuned_and_a_swept_number_is_plotted(addnorm, trained, t
         assert "<svg" in (tmp_path / f"lab/{name}.svg").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "option, message",
     [

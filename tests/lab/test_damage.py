@@ -64,6 +64,7 @@ def test_a_sweep_leaves_other_files_alone_and_marks_its_own(addnorm, tmp_path):
     ownership.check_report_files(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.figures
 def test_a_users_own_plot_and_config_are_not_taken_for_the_first_releases(addnorm, lab):
     addnorm(*REPORT).succeeded()
@@ -92,6 +93,7 @@ def test_a_damaged_checkpoint_is_named_and_its_run_starts_again(addnorm, lab, da
     assert_same_table(checkpoint.with_name("metrics.csv"), lab / "resumed/metrics.csv", LOSS_TOLERANCE)
 
 
+@pytest.mark.slow
 @pytest.mark.figures
 def test_damaged_tables_are_named_and_the_rest_is_reported(addnorm, lab):
     damages = [
@@ -161,6 +163,7 @@ def test_mixed_library_versions_get_a_caution(addnorm, lab):
     assert "pooled: lightning 2.6.6 (6), 2.7.0 (1)." in addnorm(*REPORT).succeeded()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [SINGLE, SWEEP], ids=["alone", "sweep"])
 def test_a_text_that_repeats_itself_gets_a_caution(addnorm, tmp_path, command):
     from blocks.experiments.training.text import default_text

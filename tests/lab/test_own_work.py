@@ -107,6 +107,7 @@ def test_a_run_without_its_final_checkpoint_says_so(addnorm, tmp_path):
         load_model(STORED / "single/last.ckpt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options, message",
     [

@@ -35,6 +35,7 @@ def test_the_same_command_skips_finished_runs_and_resumes_the_cut_one(addnorm, l
     assert_resumes(addnorm, lab, monkeypatch)
 
 
+@pytest.mark.slow
 def test_a_copy_without_dotfiles_reports_and_resumes(addnorm, lab, monkeypatch):
     for path in list(lab.rglob(".*")):
         path.unlink()

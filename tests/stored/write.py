@@ -67,7 +67,10 @@ def addnorm(arguments, work):
 
 
 def cut_in_its_last_run(work):
-    """Runs the comparison to its end, and then its last run again until that has a checkpoint."""
+    """Runs the comparison to its end, and then most of its last run again.
+
+    The pilot chooses a rate at which rounding errors grow quickly, so only a few steps may be left to resume.
+    """
     addnorm(COMMANDS["compare"], work)
     last = max(work.glob("compare/mhc-*/result.json"), key=lambda path: path.stat().st_mtime).parent
     (work / "resumed").mkdir()
@@ -76,9 +79,8 @@ def cut_in_its_last_run(work):
     shutil.rmtree(last)
 
     process = subprocess.Popen([*ADDNORM, *COMMANDS["compare"].split()], cwd=work)
-    while not (last / "last.ckpt").exists():
-        time.sleep(0.01)
-    time.sleep(0.3)
+    while not (last / "last.ckpt").exists() or torch.load(last / "last.ckpt")["global_step"] < 32:
+        time.sleep(0.005)
     process.kill()
     process.wait()
     assert not (last / "result.json").exists()
