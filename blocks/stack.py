@@ -58,7 +58,8 @@ class Residuals(nn.Module):
         if gate is not None:
             return gate
         wrapper = self.wrapper_of(name)
-        was_removed = wrapper.ordering.gate is not None and wrapper.gate is None  # By `block.gate = None`.
+        terms = getattr(wrapper, "ordering", None)  # A user's own module may stand in the wrapper's place.
+        was_removed = terms is not None and terms.gate is not None and wrapper.gate is None  # By `block.gate = None`.
         return 1 if was_removed else None
 
 

@@ -66,6 +66,17 @@ def test_a_block_whose_gate_is_removed_runs_without_one():
     assert_close(block(x), middle + block.feed_forward(middle))
 
 
+def test_a_users_own_module_may_stand_around_a_blocks_wrapper():
+    class Around(nn.ModuleList):
+        def forward(self, *arguments, **options):
+            return self[0](*arguments, **options)
+
+    block, x = TransformerBlock(DIM, 2), torch.randn(2, 5, DIM)
+    expected = block(x)
+    block.attention_residual = Around([block.attention_residual])
+    assert torch.equal(block(x), expected)
+
+
 class Pair(tuple):
     def __new__(cls, first, second):
         return super().__new__(cls, (first, second))
