@@ -65,11 +65,12 @@ MOVED_NAMES: dict[Any, dict[str, Any]] = {
 # Each with the value that means "as before".
 ADDED_ATTRIBUTES: dict[Any, dict[str, Any]] = {
     orderings.Position: {"_sublayer": None, "sublayers": 2},
+    norms.ZeroCenteredNorm: {"memory_efficient": False},
     norms.DynamicTanh: {"start": 0.5},
     residual.SublayerWrapper: dict.fromkeys(
         ["design", "dim", "drop_path", "layer_scale", "stream_dtype", "model_dtype"]
     ),
-    sublayers.SelfAttention: {"rotary_base": None, "kv_heads": None},
+    sublayers.SelfAttention: {"rotary_base": None, "kv_heads": None, "backend": "auto"},
     transformer.TransformerBlock: {
         "names": ("attention", "feed_forward"),
         "gate_names": {"attention": "gate", "feed_forward": "gate"},

@@ -36,6 +36,7 @@ class Site(Position):
         depth: int | None = None,
         sublayer: int | None = None,
         sublayers: Any = 2,
+        memory_efficient: bool = False,
     ) -> None:
         self._counts: tuple[int, ...] | None = None
         if is_a_list(sublayers):
@@ -43,7 +44,7 @@ class Site(Position):
             depth = len(sublayers)
             sublayers = sublayers[Position(layer, depth).layer]
         super().__init__(layer, depth, sublayer, sublayers)
-        self.norm = norm_builder(dim, norm, eps, bias, backend, device, dtype)
+        self.norm = norm_builder(dim, norm, eps, bias, backend, device, dtype, memory_efficient)
         self.dim, self.eps, self.backend, self.device, self.dtype = dim, float(eps), backend, device, dtype
 
     def parameter(self, *shape: int) -> nn.Parameter:

@@ -2,6 +2,8 @@
 
 All take tokens of shape [..., D] and normalize the last axis. `weight` and `bias` are [D] or None. `backend` is
 "reference" (tensor reductions), "fused" (our kernel, or an error saying why not) or "auto" (fused where it applies).
+With `memory_efficient`, the backward pass works from the output instead of the input wherever that is as accurate. This
+saves memory if the next layer keeps the output anyway, and the output may then not be changed in place.
 """
 
 import torch
@@ -16,10 +18,16 @@ CENTERED, UNCENTERED = True, False
 
 
 def layer_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float = 1e-5, *, backend: str = "auto"
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float = 1e-5,
+    *,
+    backend: str = "auto",
+    memory_efficient: bool = False,
 ) -> Tensor:
     """weight * (x - mean) / sqrt(var + eps) + bias for each token (Ba et al., arXiv 1607.06450)."""
-    return normalize(x, None, weight, bias, eps, CENTERED, backend)[0]
+    return normalize(x, None, weight, bias, eps, CENTERED, backend, memory_efficient=memory_efficient)[0]
 
 
 def layer_norm_forward(x: Tensor, gamma: Tensor | None, beta: Tensor | None, eps: float = 1e-5) -> Tensor:
@@ -27,12 +35,14 @@ def layer_norm_forward(x: Tensor, gamma: Tensor | None, beta: Tensor | None, eps
     return layer_norm(x, gamma, beta, eps)
 
 
-def rms_norm(x: Tensor, weight: Tensor | None, eps: float | None = None, *, backend: str = "auto") -> Tensor:
+def rms_norm(
+    x: Tensor, weight: Tensor | None, eps: float | None = None, *, backend: str = "auto", memory_efficient: bool = False
+) -> Tensor:
     """weight * x / sqrt(mean(x^2) + eps) for each token (Zhang and Sennrich, arXiv 1910.07467).
 
     `eps=None` is PyTorch's default: float64's machine epsilon for float64, and float32's for the rest.
     """
-    return normalize(x, None, weight, None, eps, UNCENTERED, backend)[0]
+    return normalize(x, None, weight, None, eps, UNCENTERED, backend, memory_efficient=memory_efficient)[0]
 
 
 def post_norm_residual(
@@ -43,11 +53,12 @@ def post_norm_residual(
     eps: float = 1e-5,
     *,
     backend: str = "auto",
+    memory_efficient: bool = False,
 ) -> Tensor:
     """LayerNorm(x + sublayer_output): the original Transformer's Add & Norm (arXiv 1706.03762, section 3.1)."""
     if sublayer_output is None:
         raise not_a_tensor("sublayer_output", None)
-    return normalize(x, sublayer_output, weight, bias, eps, CENTERED, backend)[0]
+    return normalize(x, sublayer_output, weight, bias, eps, CENTERED, backend, memory_efficient=memory_efficient)[0]
 
 
 def add_norm(
@@ -59,6 +70,7 @@ def add_norm(
     *,
     center: bool = True,
     backend: str = "auto",
+    memory_efficient: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """(Norm(x + sublayer_output), x + sublayer_output) from one pass, with gradients through both.
 
@@ -67,5 +79,7 @@ def add_norm(
     if sublayer_output is None:
         raise not_a_tensor("sublayer_output", None)
     check_flag("center", center)
-    results = normalize(x, sublayer_output, weight, bias, eps, bool(center), backend, keep_sum=True)
+    results = normalize(
+        x, sublayer_output, weight, bias, eps, bool(center), backend, keep_sum=True, memory_efficient=memory_efficient
+    )
     return results[0], results[1]

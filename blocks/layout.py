@@ -84,6 +84,7 @@ def final_norm(
     sublayers: Sublayers = 2,
     bias: bool = True,
     backend: str = "auto",
+    memory_efficient: bool = False,
     device: Any = None,
     dtype: torch.dtype | None = None,
 ) -> nn.Module:
@@ -101,8 +102,8 @@ def final_norm(
     blocks = 1 if depth is None else depth
 
     def site(layer: int, sublayer: int) -> Site:
-        place = {"layer": layer, "depth": blocks, "sublayer": sublayer}
-        return Site(dim, norm, eps, bias, backend, device, dtype, sublayers=sublayers, **place)
+        place: dict[str, Any] = {"layer": layer, "depth": blocks, "sublayer": sublayer, "sublayers": sublayers}
+        return Site(dim, norm, eps, bias, backend, device, dtype, memory_efficient=memory_efficient, **place)
 
     at = site(blocks - 1, site(blocks - 1, 0).sublayers - 1)
     step = resolve(ordering, at)
@@ -119,7 +120,8 @@ def final_norm(
 
 def norm_options(options: dict[str, Any]) -> dict[str, Any]:
     """Those of a wrapper's options that its norms take."""
-    return {name: options[name] for name in ("eps", "bias", "backend", "device", "dtype") if name in options}
+    names = "eps", "bias", "backend", "memory_efficient", "device", "dtype"
+    return {name: options[name] for name in names if name in options}
 
 
 def _check_one_state(steps: dict[tuple[int, int], Any]) -> None:

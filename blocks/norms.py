@@ -23,6 +23,7 @@ class _Norm:
     eps: Any
     normalized_shape: tuple[int, ...]
     backend: str
+    memory_efficient = False  # A module that `convert` made never ran `__init__`.
     _habits: Habits | None = None  # Those of PyTorch's class, in a module that was converted from it.
 
     @property
@@ -43,8 +44,8 @@ class _Norm:
         if self._habits is not None:
             return imitate(self._habits, shape, x, weight, bias, self.eps, center, self.backend)
         if len(shape) == 1 and weight is not None:  # The weight's shape is the check.
-            return normalize(x, s, weight, bias, self.eps, center, self.backend)[0]
-        return _normalize_axes(shape, x, s, weight, bias, self.eps, center, self.backend)
+            return normalize(x, s, weight, bias, self.eps, center, self.backend, False, self.memory_efficient)[0]
+        return _normalize_axes(shape, x, s, weight, bias, self.eps, center, self.backend, self.memory_efficient)
 
 
 class LayerNorm(_Norm, nn.LayerNorm):
@@ -60,12 +61,14 @@ class LayerNorm(_Norm, nn.LayerNorm):
         dtype: torch.dtype | None = None,
         *,
         backend: str = "auto",
+        memory_efficient: bool = False,
     ) -> None:
         check_choice("backend", backend, BACKENDS)
         check_flag("elementwise_affine", elementwise_affine)
+        check_flag("memory_efficient", memory_efficient)
         check_flag("bias", bias)
         super().__init__(_as_shape(normalized_shape), check_eps(eps), elementwise_affine, bias, device, dtype)
-        self.backend = backend
+        self.backend, self.memory_efficient = backend, memory_efficient
 
     def forward(self, input: Tensor) -> Tensor:
         return self._normalize(input, None, self.bias, center=True)
@@ -83,12 +86,14 @@ class RMSNorm(_Norm, nn.RMSNorm):
         dtype: torch.dtype | None = None,
         *,
         backend: str = "auto",
+        memory_efficient: bool = False,
     ) -> None:
         check_choice("backend", backend, BACKENDS)
         check_flag("elementwise_affine", elementwise_affine)
+        check_flag("memory_efficient", memory_efficient)
         eps = None if eps is None else check_eps(eps)
         super().__init__(_as_shape(normalized_shape), eps, elementwise_affine, device, dtype)
-        self.backend = backend
+        self.backend, self.memory_efficient = backend, memory_efficient
 
     def forward(self, x: Tensor) -> Tensor:
         return self._normalize(x, None, None, center=False)
@@ -132,8 +137,11 @@ class PostNormResidual(Adding, LayerNorm):
         dtype: torch.dtype | None = None,
         *,
         backend: str = "auto",
+        memory_efficient: bool = False,
     ) -> None:
-        super().__init__(dim, eps, elementwise_affine, bias, device, dtype, backend=backend)
+        super().__init__(
+            dim, eps, elementwise_affine, bias, device, dtype, backend=backend, memory_efficient=memory_efficient
+        )
 
     def forward(self, x: Tensor, sublayer_output: Tensor | None = None) -> Tensor:
         return self._normalize(x, self._checked(sublayer_output), self.bias, center=True)
@@ -153,10 +161,17 @@ class ZeroCenteredNorm(nn.Module):
     """
 
     def __init__(
-        self, dim: int, eps: float, device: Any = None, dtype: torch.dtype | None = None, *, backend: str = "auto"
+        self,
+        dim: int,
+        eps: float,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        backend: str = "auto",
+        memory_efficient: bool = False,
     ) -> None:
         super().__init__()
-        self.eps, self.backend = eps, backend
+        self.eps, self.backend, self.memory_efficient = eps, backend, memory_efficient
         self.weight = nn.Parameter(torch.empty(dim, device=device, dtype=dtype))
         self.reset_parameters()
 
@@ -167,7 +182,8 @@ class ZeroCenteredNorm(nn.Module):
         return f"{len(self.weight)}, eps={self.eps}"
 
     def forward(self, x: Tensor, sublayer_output: Tensor | None = None) -> Tensor:
-        return normalize(x, sublayer_output, _one_plus(self.weight), None, self.eps, False, self.backend)[0]
+        gain = _one_plus(self.weight)
+        return normalize(x, sublayer_output, gain, None, self.eps, False, self.backend, False, self.memory_efficient)[0]
 
 
 @torch.fx.wrap
@@ -213,13 +229,22 @@ NormLike = str | DyT | Callable[..., nn.Module]
 
 
 def norm_builder(
-    dim: int, norm: NormLike, eps: float, bias: bool, backend: str, device: Any, dtype: torch.dtype | None
+    dim: int,
+    norm: NormLike,
+    eps: float,
+    bias: bool,
+    backend: str,
+    device: Any,
+    dtype: torch.dtype | None,
+    memory_efficient: bool = False,
 ) -> Callable[..., nn.Module]:
     """Checks the options at once, so that a mistake shows even in an ordering that builds no norm."""
     check_count("dim", dim)
     check_eps(eps)
     check_flag("bias", bias)
+    check_flag("memory_efficient", memory_efficient)
     check_choice("backend", backend, BACKENDS)
+    options: dict[str, Any] = {"backend": backend, "memory_efficient": memory_efficient}
     if isinstance(norm, nn.Module):
         raise TypeError(f"norm must build a new module for each place, got an instance of {type(norm).__name__}.")
     if not (callable(norm) or isinstance(norm, DyT)):
@@ -229,11 +254,11 @@ def norm_builder(
         if callable(norm):
             return norm(dim, eps=eps).to(device=device, dtype=dtype)
         if norm == "layer":
-            return (PostNormResidual if adds else LayerNorm)(dim, eps, True, bias, device, dtype, backend=backend)
+            return (PostNormResidual if adds else LayerNorm)(dim, eps, True, bias, device, dtype, **options)
         if norm == "rms":
-            return (PostRMSResidual if adds else RMSNorm)(dim, eps, True, device, dtype, backend=backend)
+            return (PostRMSResidual if adds else RMSNorm)(dim, eps, True, device, dtype, **options)
         if norm == "rms1p":
-            return ZeroCenteredNorm(dim, float(eps), device, dtype, backend=backend)
+            return ZeroCenteredNorm(dim, float(eps), device, dtype, **options)
         return DynamicTanh(dim, bias, device, dtype, (norm if isinstance(norm, DyT) else DyT()).alpha)
 
     return build
@@ -257,6 +282,7 @@ def _normalize_axes(
     eps: float | None,
     center: bool,
     backend: str,
+    memory_efficient: bool = False,
 ) -> Tensor:
     axes = len(shape)
     for name, tensor in {"x": x, "sublayer_output": x if s is None else s}.items():
@@ -267,9 +293,9 @@ def _normalize_axes(
             if trailing != tuple(shape):
                 raise ValueError(f"The last axes of {name} must be {tuple(shape)}, got {trailing}. Features go last.")
     if axes == 1:
-        return normalize(x, s, weight, bias, eps, center, backend)[0]
+        return normalize(x, s, weight, bias, eps, center, backend, False, memory_efficient)[0]
     x, s, weight, bias = (_flatten(tensor, axes) for tensor in (x, s, weight, bias))
-    y = normalize(x, s, weight, bias, eps, center, backend)[0].unflatten(-1, shape)
+    y = normalize(x, s, weight, bias, eps, center, backend, False, memory_efficient)[0].unflatten(-1, shape)
     return whole_features(y, axes)  # Gathers its gradient too, which PyTorch 2.10 could not flatten otherwise.
 
 

@@ -60,7 +60,7 @@ class SublayerWrapper(nn.Module):
         dim: The number of features of a token.
         ordering: A name, an `Ordering`, or a function from a `Site` to an `Ordering` or a `Design`.
         norm: A name, a `DyT`, or a callable that builds a module from `(dim, eps=eps)`.
-        eps, bias, backend: Passed to the norms.
+        eps, bias, backend, memory_efficient: Passed to the norms.
         dropout: The probability of dropping each number of the branch.
         drop_path: The probability of dropping the whole branch of a sample.
         layer, depth: The number of this wrapper's block, from 0, and the number of blocks.
@@ -93,6 +93,7 @@ class SublayerWrapper(nn.Module):
         init_scale: float | None = None,
         bias: bool = True,
         backend: str = "auto",
+        memory_efficient: bool = False,
         device: Any = None,
         dtype: torch.dtype | None = None,
         stream_dtype: torch.dtype | None = None,
@@ -101,7 +102,7 @@ class SublayerWrapper(nn.Module):
         given = {"residual_scale": residual_scale, "init_scale": init_scale}
         scales: dict[str, Any] = {name: scale for name, scale in given.items() if scale is not None}
         place: dict[str, Any] = {"layer": layer, "depth": depth, "sublayer": sublayer, "sublayers": sublayers}
-        at = Site(dim, norm, eps, bias, backend, device, dtype, **place)
+        at = Site(dim, norm, eps, bias, backend, device, dtype, memory_efficient=memory_efficient, **place)
         step = ordering if isinstance(ordering, Design) else resolve(ordering, at)  # A layout has resolved it.
         self.design = step.to(device=device, dtype=dtype) if isinstance(step, Design) else None
         self.ordering = terms = replace(step.terms if isinstance(step, Design) else step, **scales)

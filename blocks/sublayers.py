@@ -11,7 +11,10 @@ from torch.nn import functional as F
 from . import caching, masks
 from .caching import BlockCache, Memory
 from .interop import scale_rows
+from .rotary import rotate, split_and_rotate
 
+for _name in "rotate", "split_and_rotate":
+    torch.fx.wrap(_name)
 INITS = ("xavier", "normal")
 
 
@@ -24,24 +27,6 @@ class SwiGLU(nn.Module):
 
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": nn.ReLU, "gelu": nn.GELU, "swiglu": SwiGLU}
-
-
-@torch.fx.wrap
-def rotate(query: Tensor, key: Tensor, base: float, start: int = 0, grouped: bool = False) -> tuple[Tensor, Tensor]:
-    """Rotary positions (arXiv 2104.09864) for [..., tokens, heads, d], whose first token has the place `start`.
-
-    Features i and i + d/2 of token t turn by the angle t * base^(-2i/d), so a score depends on the distance alone.
-    """
-    tokens, half = query.shape[-3], query.shape[-1] // 2
-    wide: dict[str, Any] = {"dtype": torch.promote_types(query.dtype, torch.float32), "device": query.device}
-    angles = torch.arange(start, start + tokens, **wide)[:, None, None] * base ** (-torch.arange(half, **wide) / half)
-    angles = angles.expand(-1, query.shape[-2], -1)  # Broadcasting over heads would make the products' loops short.
-    cos, sin = angles.cos().to(query.dtype), angles.sin().to(query.dtype)
-    cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-    query = query * cos + query.roll(half, -1) * sin
-    if grouped:  # The keys have fewer heads.
-        cos, sin = cos[:, : key.shape[-2]], sin[:, : key.shape[-2]]
-    return query, key * cos + key.roll(half, -1) * sin
 
 
 @dataclass(eq=False)
@@ -95,6 +80,7 @@ class SelfAttention(nn.Module):
     """Multi-head self-attention over [batch, tokens, dim].
 
     `head_norm` builds the norms of QK-norm. With `kv_heads`, groups of query heads share their keys and values.
+    `backend="reference"` keeps rotary positions in tensor operations.
     """
 
     def __init__(
@@ -106,15 +92,17 @@ class SelfAttention(nn.Module):
         init_scale: float,
         rotary_base: float | None = None,
         kv_heads: int | None = None,
+        backend: str = "auto",
         **options: Any,
     ) -> None:
         super().__init__()
+        self.backend = backend
         self.heads, self.kv_heads, self.causal, self.rotary_base = heads, kv_heads, causal, rotary_base
         kv_dim = dim // heads * (kv_heads or heads)
         self.qkv = projection(dim, [(dim, 1.0), (kv_dim, 1.0), (kv_dim, init_scale)], **options)
         self.output = projection(dim, [(dim, init_scale)], **options)
-        self.query_norm = head_norm() if head_norm else None
-        self.key_norm = head_norm() if head_norm else None
+        self.query_norm: Any = head_norm() if head_norm else None
+        self.key_norm: Any = head_norm() if head_norm else None
 
     def forward(
         self,
@@ -128,11 +116,15 @@ class SelfAttention(nn.Module):
         kv_heads = self.kv_heads or self.heads
         grouped = kv_heads != self.heads
         all_heads = self.qkv(x).unflatten(-1, (self.heads + 2 * kv_heads, -1))
-        query, key, value = all_heads.split([self.heads, kv_heads, kv_heads], -2)
-        if self.query_norm is not None and self.key_norm is not None:
+        base, has_norms = self.rotary_base, self.query_norm is not None and self.key_norm is not None
+        if base is not None and not has_norms:
+            query, key, value = split_and_rotate(all_heads, self.heads, kv_heads, base, start, backend=self.backend)
+        else:
+            query, key, value = all_heads.split([self.heads, kv_heads, kv_heads], -2)
+        if has_norms:
             query, key = self.query_norm(query), self.key_norm(key)
-        if self.rotary_base is not None:
-            query, key = rotate(query, key, self.rotary_base, start, grouped)
+            if base is not None:
+                query, key = rotate(query, key, base, start, grouped)
         query, key, value = (part.transpose(-3, -2) for part in (query, key, value))
         key, value, padding_mask = caching.extend(cache, key, value, padding_mask)
         mixed = masks.attend(query, key, value, padding_mask, self.causal, attn_mask, start, grouped)

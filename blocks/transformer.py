@@ -90,7 +90,8 @@ class TransformerBlock(Block):
         base = float(rotary_base) if positions == "rotary" else None
         linear = {"init": init} | {name: options[name] for name in ("bias", "device", "dtype") if name in options}
         sublayers: dict[str, nn.Module] = {}
-        sublayers["attention"] = SelfAttention(dim, heads, causal, head_norm, scales[0], base, kv_heads, **linear)
+        attention = dim, heads, causal, head_norm, scales[0], base, kv_heads, options.get("backend", "auto")
+        sublayers["attention"] = SelfAttention(*attention, **linear)
         if cross_attention:
             scale = scales[1] if len(scales) > 1 else scales[0]  # A parallel block has one wrapper.
             sublayers["cross_attention"] = CrossAttention(dim, heads, head_norm, scale, kv_heads, **linear)

@@ -5,11 +5,16 @@ import torch
 from blocks.kernels import devices, operators
 
 DECLINED = {"norm": None, "add_norm": (None, None), "backward": (None, None, None)}
+CPU_ONLY = {"norm_and_rstd": (None, None, None)}
 
 
 def without_a_kernel(monkeypatch):
     monkeypatch.setattr(devices, "PACKAGES", {})
-    for name, nothing in DECLINED.items():
+    decline(monkeypatch, DECLINED | CPU_ONLY)
+
+
+def decline(monkeypatch, results):
+    for name, nothing in results.items():
         monkeypatch.setattr(operators, name, lambda *_, nothing=nothing: nothing)
 
 
@@ -41,6 +46,7 @@ def through_triton(monkeypatch):
     monkeypatch.setattr(cuda, "prepare", noting)
     for name in DECLINED:
         monkeypatch.setattr(operators, name, rerouted(name))
+    decline(monkeypatch, CPU_ONLY)
     round_bfloat16_to_nearest(monkeypatch)
     return launches
 

@@ -17,6 +17,7 @@ from ..kernels.devices import missing_kernel
 from ..norms import DynamicTanh, LayerNorm, PostNormResidual, PostRMSResidual, RMSNorm, ZeroCenteredNorm
 from ..residual import SublayerWrapper
 from ..streams import WITH_BACKEND
+from ..sublayers import SelfAttention
 from .converted import Converted, converted_class
 from .formulas import EPS_NAMES, Unlike, is_usable_eps, recognise
 from .probing import observe, probing
@@ -100,7 +101,7 @@ def _restore(module: Any, original: Any) -> bool:
     needed = {name: getattr(module, name) for name in original.__constants__} if original in OURS else {}
     if not change_class(module, original):
         return False
-    for name in vars(module).get("_added", ["backend", "is_given_the_sum"]):
+    for name in vars(module).get("_added", ["backend", "memory_efficient", "is_given_the_sum"]):
         vars(module).pop(name, None)
     vars(module).update(needed)
     return True
@@ -123,7 +124,8 @@ def is_a_norm(module: nn.Module) -> bool:
 
 
 def _has_a_backend(module: nn.Module) -> bool:
-    return isinstance(module, WITH_BACKEND) or (_is_ours(module) and not isinstance(module, DynamicTanh))
+    is_our_norm = _is_ours(module) and not isinstance(module, DynamicTanh)
+    return is_our_norm or isinstance(module, (*WITH_BACKEND, SelfAttention))
 
 
 def _looks_like_a_norm(module: nn.Module) -> bool:

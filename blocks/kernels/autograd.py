@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from ..checks import check_memory, check_tensors, has_memory
 from . import devices, operators, portable
 from .obstacles import PLAIN, obstacle
+from .operators import registered_on_cpu, registered_on_cuda
 from .private import call_backward_directly, is_intercepted
 
 
@@ -38,31 +39,70 @@ class AddNorm(torch.autograd.Function):
             return grad_sum if wants_x else None, grad_sum if wants_s else None, None, None, None
         (z, weight), (eps, center, backend) = ctx.saved_tensors, ctx.options
         arguments = z, grad_y, grad_sum, weight, eps, center, wants_weight, wants_bias
-        grad_z = None
-        if (  # As in the forward pass, the CPU operator is simply tried.
-            not (is_grad_enabled() or is_intercepted())
-            and "backward" in operators.registered_on_cpu
-            and type(z) is type(grad_y) is Tensor
-            and type(grad_sum) in PLAIN
-            and type(weight) in PLAIN
-            and z.is_cpu
-        ):
-            grad_z, grad_weight, grad_bias = operators.backward(*arguments)
-        if grad_z is None:
-            grad_z, grad_weight, grad_bias = _choose(backend, *arguments)
+        grad_z, grad_weight, grad_bias = _gradients("backward", backend, arguments)
+        return grad_z if wants_x else None, grad_z if wants_s else None, grad_weight, grad_bias, None
+
+
+class AddNormFromOutput(torch.autograd.Function):
+    """Records results that are already computed, and saves the output and one number for each token.
+
+    Those numbers are an output too, so that second derivatives flow through them.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, s: Tensor | None, weight: Tensor | None, bias: Tensor | None, computed: Any
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        y, z, rstd, center, backend = computed
+        ctx.options = center, backend
+        ctx.save_for_backward(y, weight, bias, rstd)
+        ctx.set_materialize_grads(False)
+        return y, z, rstd
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor | None, grad_sum: Tensor | None, grad_rstd: Tensor | None) -> Any:
+        if is_dynamo_compiling():
+            return torch.compiler.disable(AddNormFromOutput.backward)(ctx, grad_y, grad_sum, grad_rstd)
+        wants_x, wants_s, wants_weight, wants_bias, _ = ctx.needs_input_grad
+        (y, weight, bias, rstd), (center, backend) = ctx.saved_tensors, ctx.options
+        if grad_rstd is not None:  # d rstd / dz = -rstd^2 * unit / width
+            factor = grad_rstd * rstd * rstd / (-portable.RSTD_FACTOR * y.shape[-1])
+            through_rstd = factor.view(*y.shape[:-1], 1) * portable.unit_from_output(y, weight, bias)
+            grad_sum = through_rstd if grad_sum is None else grad_sum + through_rstd
+        grad_z, grad_weight, grad_bias = grad_sum, None, None
+        if grad_y is not None:
+            arguments = y, grad_y, grad_sum, weight, bias, rstd, center, wants_weight, wants_bias
+            grad_z, grad_weight, grad_bias = _gradients("backward_from_output", backend, arguments, bias, rstd)
         return grad_z if wants_x else None, grad_z if wants_s else None, grad_weight, grad_bias, None
 
 
 # `Function.apply` spends microseconds preparing for torch.func, which has been ruled out.
 record: Callable[..., Any] = super(torch.autograd.Function, AddNorm).apply
+record_output: Callable[..., Any] = super(torch.autograd.Function, AddNormFromOutput).apply
 call_backward_directly(AddNorm)
+call_backward_directly(AddNormFromOutput)
 
 
-def _choose(backend: str, z: Tensor, grad_y: Tensor, grad_sum: Tensor | None, weight: Any, *options: Any) -> Any:
-    check_tensors(z, grad_y, weight, None)  # Hooks, `.data =` and offloading can change what was saved.
-    check_tensors(z, grad_sum, None, None)
-    check_memory(x=z, gradient=grad_y, sum_gradient=grad_sum, weight=weight)
+def _gradients(name: str, backend: str, arguments: Any, bias: Tensor | None = None, rstd: Tensor | None = None) -> Any:
+    """Run the operator of that name. As in the forward pass it is simply tried, and checks follow if it declines."""
+    kept, grad_y, grad_sum, weight = arguments[:4]
+    if (
+        not (is_grad_enabled() or is_intercepted())
+        and type(kept) is type(grad_y) is Tensor
+        and type(grad_sum) in PLAIN
+        and type(weight) in PLAIN
+        and type(bias) in PLAIN
+        and type(rstd) in PLAIN
+        and name in (registered_on_cpu if kept.is_cpu else registered_on_cuda if kept.is_cuda else ())
+    ):
+        gradients = getattr(operators, name)(*arguments)
+        if gradients[0] is not None:
+            return gradients
+    check_tensors(kept, grad_y, weight, bias)  # Hooks, `.data =` and offloading can change what was saved.
+    check_tensors(kept, grad_sum, None, None)
+    check_memory(x=kept, gradient=grad_y, sum_gradient=grad_sum, weight=weight, bias=bias, rstd=rstd)
     in_memory = has_memory(grad_y) and (grad_sum is None or has_memory(grad_sum))
-    if is_grad_enabled() or obstacle(z, grad_y, grad_sum, weight) or grad_y.dtype != z.dtype or not in_memory:
-        return portable.backward(z, grad_y, grad_sum, weight, *options)
-    return devices.run("backward", backend, z, grad_y, grad_sum, weight, *options)
+    has_obstacle = is_grad_enabled() or obstacle(kept, grad_y, grad_sum, weight, bias, rstd)
+    if has_obstacle or grad_y.dtype != kept.dtype or not in_memory:
+        return getattr(portable, name)(*arguments)
+    return devices.run(name, backend, *arguments)

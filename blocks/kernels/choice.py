@@ -8,12 +8,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 
 from .. import reference
-from ..checks import BACKENDS, check_choice, check_eps, check_memory, check_tensors, untraced
+from ..checks import BACKENDS, check_choice, check_eps, check_flag, check_memory, check_tensors, untraced
 from ..interop import map_nested, onnx_norm, whole_features
 from . import devices, operators
-from .autograd import record
+from .autograd import record, record_output
 from .obstacles import PLAIN, TRACED, obstacle
-from .operators import registered_on_cpu
+from .operators import registered_on_cpu, registered_on_cuda
 from .private import is_intercepted
 
 _TINY = torch.finfo(torch.float32).tiny
@@ -28,23 +28,25 @@ def normalize(
     center: bool,
     backend: str,
     keep_sum: bool = False,
+    memory_efficient: bool = False,
 ) -> tuple[Tensor, Any]:
     """Every public function and module ends here. Returns the normalized tokens and, with `keep_sum`, x + s.
 
-    For a small input each line of Python counts. So the CPU operator, which checks its own arguments, is simply tried,
+    For a small input each line of Python counts. So the operator, which checks its own arguments, is simply tried,
     unless there is an obstacle that the dispatcher cannot see. Whatever it declines goes to `_choose`.
     """
     if type(eps) is not float or not _TINY <= eps <= 1e30:
         eps = _usable_eps(eps, x, center)
+    if type(memory_efficient) is not bool:
+        check_flag("memory_efficient", memory_efficient)
     if (
         (backend == "auto" or backend == "fused")
         and not (is_dynamo_compiling() or is_intercepted() or has_torch_function_unary(x))
-        and "norm" in registered_on_cpu
         and type(x) is Tensor
         and type(s) in PLAIN
         and type(weight) in PLAIN
         and type(bias) in PLAIN
-        and x.is_cpu
+        and "norm" in (registered_on_cpu if x.is_cpu else registered_on_cuda if x.is_cuda else ())
     ):
         needs_gradient = is_grad_enabled() and (
             x.requires_grad
@@ -52,6 +54,10 @@ def normalize(
             or (s is not None and s.requires_grad)
             or (bias is not None and bias.requires_grad)
         )
+        if memory_efficient and needs_gradient and x.is_cpu:
+            results = _keeping_output((x, s, weight, bias), eps, center, backend, keep_sum)
+            if results is not None:
+                return results
         if s is not None and (keep_sum or needs_gradient):
             y, z = operators.add_norm(x, s, weight, bias, eps, center)
         elif center:  # The default, which PyTorch need not convert.
@@ -62,7 +68,13 @@ def normalize(
             return record(x.contiguous() if s is None else x, s, weight, bias, (y, z, eps, center, backend))
         if y is not None:
             return y, z
-    return _choose(x, s, weight, bias, eps, center, backend, keep_sum)
+    return _choose(x, s, weight, bias, eps, center, backend, keep_sum, memory_efficient)
+
+
+def _keeping_output(tensors: tuple[Any, ...], eps: float, center: bool, backend: str, keep_sum: bool) -> Any:
+    """The results of `normalize` with the output saved, or None if the operator declines and the input must be."""
+    y, z, rstd = operators.norm_and_rstd(*tensors, eps, center, keep_sum)
+    return None if y is None else record_output(*tensors, (y, z, rstd, center, backend))[:2]
 
 
 def _choose(
@@ -74,11 +86,13 @@ def _choose(
     center: bool,
     backend: str,
     keep_sum: bool,
+    memory_efficient: bool,
 ) -> tuple[Tensor, Any]:
     check_memory(x=x, sublayer_output=s, weight=weight, bias=bias)
     if getattr(x, "is_nested", False):
         z = x if s is None else x + s
-        return map_nested(lambda tokens: normalize(tokens, None, weight, bias, eps, center, backend)[0], z), z
+        options = eps, center, backend, False, memory_efficient
+        return map_nested(lambda tokens: normalize(tokens, None, weight, bias, *options)[0], z), z
     check_choice("backend", backend, BACKENDS)
     with untraced():
         check_tensors(x, s, weight, bias)
@@ -87,13 +101,18 @@ def _choose(
     if backend != "reference" and reason is None:
         tensors = _arranged(x, s, weight, bias)
         needs_gradient = is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+        keeps_output = memory_efficient and needs_gradient and x.is_cpu
+        if keeps_output and devices.prepare("norm", (*tensors, eps, center), insist=False) is None:
+            results = _keeping_output(tensors, eps, center, backend, keep_sum)
+            if results is not None:
+                return results
         if s is not None and (keep_sum or needs_gradient):
             results = devices.run("add_norm", backend, *tensors, eps, center)
         else:
             results = devices.run("norm", backend, *tensors, eps, center), None
         return record(*tensors, (*results, eps, center, backend)) if needs_gradient else results
     if backend == "fused" and is_dynamo_compiling():  # The kernel runs between two compiled graphs.
-        return torch.compiler.disable(normalize)(x, s, weight, bias, eps, center, backend, keep_sum)
+        return torch.compiler.disable(normalize)(x, s, weight, bias, eps, center, backend, keep_sum, memory_efficient)
     if backend == "fused":
         raise devices.refusal(reason)
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shutil
 import threading
 import warnings
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from . import operators, portable
 
 PACKAGES = {"cpu": ".cpu", "cuda": ".cuda"}
+NO_FLOAT64 = "the CUDA kernels take no float64"
 failures: dict[str, str] = {}
 _loading = threading.RLock()
 if hasattr(os, "register_at_fork"):  # A child must not inherit half a compilation.
@@ -22,8 +24,8 @@ def run(name: str, backend: str, *arguments: Any) -> Any:
     """The results of the operator of that name, on checked arguments. For "fused", a kernel gives them or it raises."""
     reason = prepare(name, arguments, insist=backend == "fused")
     if reason is None:
-        tensors = [None if tensor is None else tensor.resolve_neg() for tensor in arguments[:4]]
-        results = getattr(operators, name)(*tensors, *arguments[4:])
+        resolved = [argument.resolve_neg() if torch.is_tensor(argument) else argument for argument in arguments]
+        results = getattr(operators, name)(*resolved)
         if (results if name == "norm" else results[0]) is not None:
             return results
         reason = "its operator could not read the tensors or allocate the results"
@@ -44,7 +46,9 @@ def missing_kernel(weight: torch.Tensor) -> str | None:
     if device == "cuda" and device not in failures:
         if importlib.util.find_spec("triton") is None:
             return "Triton is not installed"
-        return importlib.import_module(".cuda", __package__).beyond("backward", weight, insist=False)
+        if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):  # Where Triton looks.
+            return "Triton needs a C compiler, and neither gcc nor clang is on the PATH"
+        return NO_FLOAT64 if weight.dtype == torch.float64 else None
     return failures.get(device)
 
 

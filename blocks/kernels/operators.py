@@ -1,6 +1,7 @@
 """The operators in `torch.ops.addnorm`. They are private: they record no gradient, which `autograd.py` does.
 
-`norm` returns the normalized `x + s`, and `add_norm` the sum as well. An absent tensor is None, which the dispatcher
+`norm` returns the normalized `x + s`, and `add_norm` the sum as well. `norm_and_rstd` also returns what
+`backward_from_output` needs, if the output gives the input back. An absent tensor is None, which the dispatcher
 carries as an undefined tensor, because PyTorch 2.10's C interface cannot free a `Tensor?`.
 An operator that cannot serve a call declines: all its results are None.
 
@@ -25,6 +26,7 @@ for _reference in weakref.getweakrefs(library):
         _reference.__callback__.detach()
 # Until then no thread may try an operator, because registering a kernel is not atomic.
 registered_on_cpu: set[str] = set()
+registered_on_cuda: set[str] = set()
 DECLINING = (
     "CompositeExplicitAutograd",  # Every device, until it registers a kernel.
     "Tracer",  # torch.jit.trace
@@ -33,7 +35,8 @@ DECLINING = (
     "NestedTensorCPU",
     "Negative",  # PyTorch would resolve a lazy negation without checking that its memory is there.
 )
-INPUTS = "Tensor x, Tensor s, Tensor weight, Tensor bias, float eps, bool center=True"
+INPUTS = "Tensor x, Tensor s, Tensor weight, Tensor bias, float eps, bool center"
+GRADIENTS = "bool center, bool wants_weight, bool wants_bias) -> (Tensor grad_z, Tensor grad_weight, Tensor grad_bias)"
 
 
 def _define(schema: str, fake: Callable[..., Any], declined: Any) -> Callable[..., Any]:
@@ -54,16 +57,15 @@ def _fake_add_norm(*arguments: Any) -> tuple[Tensor, Tensor]:
     return _fake_norm(*arguments), _fake_norm(*arguments)
 
 
+def _fake_norm_and_rstd(x: Tensor, *others: Any) -> tuple[Tensor, Tensor | None, Tensor]:
+    y, keep_sum = _fake_norm(x, *others), others[-1]
+    return y, x.new_empty(x.shape) if keep_sum else None, x.new_empty(x.numel() // x.shape[-1])
+
+
 def _fake_backward(
-    z: Tensor,
-    grad_y: Tensor,
-    grad_sum: Tensor | None,
-    weight: Tensor | None,
-    eps: float,
-    center: bool,
-    wants_weight: bool,
-    wants_bias: bool,
+    z: Tensor, grad_y: Tensor, grad_sum: Tensor | None, weight: Tensor | None, *others: Any
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    wants_weight, wants_bias = others[-2:]
     check_tensors(z, grad_y, weight, None)
     dtype = torch.promote_types(z.dtype, torch.float32) if weight is None else weight.dtype
     grad_weight = z.new_empty(z.shape[-1], dtype=dtype) if wants_weight else None
@@ -71,11 +73,21 @@ def _fake_backward(
     return z.new_empty(z.shape), grad_weight, grad_bias
 
 
-norm = _define(f"norm({INPUTS}) -> Tensor", _fake_norm, declined=None)
-add_norm = _define(f"add_norm({INPUTS}) -> (Tensor y, Tensor z)", _fake_add_norm, declined=(None, None))
+norm = _define(f"norm({INPUTS}=True) -> Tensor", _fake_norm, declined=None)
+add_norm = _define(f"add_norm({INPUTS}=True) -> (Tensor y, Tensor z)", _fake_add_norm, declined=(None, None))
+norm_and_rstd = _define(
+    f"norm_and_rstd({INPUTS}, bool keep_sum) -> (Tensor y, Tensor z, Tensor rstd)",
+    _fake_norm_and_rstd,
+    declined=(None, None, None),
+)
 backward = _define(
-    "backward(Tensor z, Tensor grad_y, Tensor grad_sum, Tensor weight, float eps, bool center, bool wants_weight,"
-    " bool wants_bias) -> (Tensor grad_z, Tensor grad_weight, Tensor grad_bias)",
+    f"backward(Tensor z, Tensor grad_y, Tensor grad_sum, Tensor weight, float eps, {GRADIENTS}",
+    _fake_backward,
+    declined=(None, None, None),
+)
+backward_from_output = _define(
+    "backward_from_output(Tensor y, Tensor grad_y, Tensor grad_sum, Tensor weight, Tensor bias, Tensor rstd, "
+    + GRADIENTS,
     _fake_backward,
     declined=(None, None, None),
 )

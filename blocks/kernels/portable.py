@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ..reference import shrinking_power_of_two, widen
 
+RSTD_FACTOR = 4.0  # A kept rstd is multiplied by this, or that of the largest tokens would be subnormal.
+
 
 def norm(x: Tensor, s: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool) -> Tensor:
     z = x if s is None else x + s
@@ -67,6 +69,33 @@ def backward(
     grad_z /= root
     grad_z *= scale
     return grad_z if grad_sum is None else grad_z + grad_sum, grad_weight, grad_bias
+
+
+def backward_from_output(
+    y: Tensor,
+    grad_y: Tensor,
+    grad_sum: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    rstd: Tensor,
+    center: bool,
+    wants_weight: bool,
+    wants_bias: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The same gradients, from the output `y` and the `rstd` that the forward pass has kept."""
+    unit = unit_from_output(y, weight, bias)
+    grad_unit = grad_y if weight is None else grad_y * weight
+    grad_z = grad_unit - unit * (grad_unit * unit).mean(-1, keepdim=True)
+    if center:
+        grad_z = grad_z - grad_unit.mean(-1, keepdim=True)
+    grad_z = grad_z / RSTD_FACTOR * rstd.view(*y.shape[:-1], 1)
+    grad_weight = _over_tokens(grad_y * unit) if wants_weight else None
+    return grad_z if grad_sum is None else grad_z + grad_sum, grad_weight, _over_tokens(grad_y) if wants_bias else None
+
+
+def unit_from_output(y: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    scaled_unit = y if bias is None else y - bias
+    return scaled_unit if weight is None else scaled_unit / weight
 
 
 def _measure(z: Tensor, eps: float, center: bool) -> tuple[Tensor, Tensor, Tensor]:

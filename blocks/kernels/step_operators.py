@@ -1,4 +1,4 @@
-"""The designs' operators in `torch.ops.addnorm`. Like the norm's, they are private and record no gradient.
+"""The private operators of the designs and of rotary positions. Like the norm's, they record no gradient.
 
 Each step has one record here. A tensor's name in it gives the tensor's shape and dtype, which checks the inputs and
 allocates the results, real or fake. A device registers its kernels when it is first used.
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..checks import DTYPES
 from .operators import library
@@ -18,10 +19,11 @@ Form = tuple[tuple[int, ...], torch.dtype]
 class Sizes(NamedTuple):
     tokens: tuple[int, ...]
     entries: int
-    """How many streams or rows a token has."""
+    """How many streams, rows or heads a token has."""
     width: int
     scales: int
     dtype: torch.dtype
+    options: dict[str, Any]
 
     @property
     def number(self) -> torch.dtype:
@@ -31,8 +33,13 @@ class Sizes(NamedTuple):
         tokens, n, width = self.tokens, self.entries, self.width
         streams, rows, token = (*tokens, n, width), (n, *tokens, width), (*tokens, width)
         stored = {"streams": streams, "mixed": streams, "rows": rows, "carried": rows, "read": token, "branch": token}
+        stored |= {"units": streams, "logits": streams}
+        if "heads" in self.options:
+            heads, kv_heads = self.options["heads"], self.options["kv_heads"]
+            counts = {"packed": heads + 2 * kv_heads, "queries": heads, "keys": kv_heads, "values": kv_heads}
+            stored = {own: (*tokens, count, width) for own, count in counts.items()}
         numbers = {"z": (*tokens, n * (n + 2)), "post": (*tokens, n)}
-        numbers |= {"bias": (n * (n + 2),), "scale": (self.scales,), "query": (width,)}
+        numbers |= {"bias": (n * (n + 2),), "scale": (self.scales,), "query": (width,), "gain": (n * width,)}
         name = name.removeprefix("grad_")
         return (stored[name], self.dtype) if name in stored else (numbers[name], self.number)
 
@@ -65,9 +72,10 @@ class Operator:
             raise TypeError(f"The state must be floating-point, with two axes or more, got {dtype} and {tuple(state)}.")
         tokens = list(state)
         entries, width = tokens.pop(self.entries_axis), tokens.pop()
-        if entries < 1 or width < 1 or any(option <= 0 for option in options):
+        given = dict(zip(self.options, options, strict=True))
+        if entries < 1 or width < 1 or any(option <= 0 for name, option in given.items() if name != "start"):
             raise ValueError(f"{self.name} needs positive sizes and options, got {tuple(state)} and {options}.")
-        sizes = Sizes(tuple(tokens), entries, width, self.scales, dtype)
+        sizes = Sizes(tuple(tokens), entries, width, self.scales, dtype, given)
         for name, (shape, dtype) in zip(self.inputs, forms, strict=True):
             if (found := (tuple(shape), dtype)) != sizes.of(name):
                 raise ValueError(f"For a state of {tuple(state)}, {name} must be {sizes.of(name)}, got {found}.")
@@ -110,3 +118,19 @@ ATTEND = _step(
     group="int",
     eps="float",
 )
+GATE = _step("gate", "units logits gain -> read", "units logits gain grad_read -> grad_units grad_logits grad_gain")
+ROTATE = _step(
+    "rotate",
+    "packed -> queries keys values",
+    "grad_queries grad_keys grad_values -> grad_packed",
+    heads="int",
+    kv_heads="int",
+    base="float",
+    start="int",
+)
+
+
+def rotary_angles(start: int, tokens: int, pairs: int, base: float, dtype: torch.dtype, device: Any) -> Tensor:
+    """The angle by which each token turns each pair of features, [tokens, pairs], in float32 or wider."""
+    wide: dict[str, Any] = {"dtype": torch.promote_types(dtype, torch.float32), "device": device}
+    return torch.arange(start, start + tokens, **wide)[:, None] * base ** (-torch.arange(pairs, **wide) / pairs)

@@ -1,4 +1,4 @@
-"""Puts a CPU kernel in the place of a design's tensor operations, which stay its definition and its fallback.
+"""Puts a CPU kernel in the place of a step's tensor operations, which stay its definition and its fallback.
 
 A step keeps only its inputs for the backward pass, and measures them again there.
 """
@@ -27,19 +27,27 @@ class Call(NamedTuple):
     options: tuple[Any, ...]
 
 
-def fused(step: Step, node: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Decorates a step's definition, which gains the keyword `backend`. `node` is its autograd function below."""
-    count = len(step.forward.inputs)
+def fused(
+    step: Step, node: Any, tensors: int | None = None, suits: Callable[..., bool] | None = None
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Decorates a step's definition, which gains the keyword `backend`.
+
+    Args:
+        node: The step's autograd function.
+        tensors: How many tensors the definition takes before its options, if not as many as the operator.
+        suits: Says whether the node can serve those tensors, if it cannot serve all.
+    """
+    count = tensors or len(step.forward.inputs)
     # `Function.apply` spends microseconds preparing for torch.func, which is ruled out first.
     record = super(torch.autograd.Function, node).apply
 
     def decorate(definition: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(definition)
         def choose(*arguments: Any, backend: str) -> Any:
-            tensors = arguments[:count]
-            if backend != "reference" and _has_kernel(step.forward, tensors):
-                return record(Call(step, definition, arguments[count:]), *tensors)
-            _check_memory(tensors)
+            inputs = arguments[:count]
+            if backend != "reference" and (suits is None or suits(*inputs)) and _has_kernel(step.forward, inputs):
+                return record(Call(step, definition, arguments[count:]), *inputs)
+            _check_memory(inputs)
             return definition(*arguments)
 
         return choose
@@ -64,17 +72,20 @@ def _check_memory(tensors: Tensors) -> None:
         check_memory(tensor=tensor)
 
 
-def _by_kernel(ctx: Any, tensors: Tensors) -> Tensors | None:
-    """The inputs' gradients. None for second derivatives, batched gradients and the like."""
-    step, _, options = ctx.call
+def has_backward_kernel(step: Step, tensors: Tensors) -> bool:
+    """False for second derivatives, batched gradients and the like."""
     if is_dynamo_compiling() or is_grad_enabled():
-        return None
-    if not (_has_kernel(step.backward, tensors) and all(map(has_memory, tensors))):
-        return None
-    return step.backward.call(*tensors, *options)
+        return False
+    return _has_kernel(step.backward, tensors) and all(map(has_memory, tensors))
 
 
-def _by_definition(ctx: Any, inputs: Tensors, upstream: Tensors) -> Tensors:
+def _by_kernel(ctx: Any, tensors: Tensors) -> Any:
+    """The inputs' gradients, or None if the kernel cannot give them."""
+    step, _, options = ctx.call
+    return step.backward.call(*tensors, *options) if has_backward_kernel(step, tensors) else None
+
+
+def by_definition(ctx: Any, inputs: Tensors, upstream: Tensors) -> Tensors:
     _check_memory(inputs + upstream)
     _, definition, options = ctx.call
     outputs, pull_back = torch.func.vjp(lambda *tensors: definition(*tensors, *options), *inputs)[:2]
@@ -95,7 +106,7 @@ class Read(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
-        return None, *(_by_kernel(ctx, inputs + upstream) or _by_definition(ctx, inputs, upstream))
+        return None, *(_by_kernel(ctx, inputs + upstream) or by_definition(ctx, inputs, upstream))
 
 
 class Write(torch.autograd.Function):
@@ -108,7 +119,7 @@ class Write(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs = grad, *ctx.saved_tensors  # For the other two gradients, any streams will do.
-        return None, grad, *(_by_kernel(ctx, inputs) or _by_definition(ctx, inputs, (grad,))[1:])
+        return None, grad, *(_by_kernel(ctx, inputs) or by_definition(ctx, inputs, (grad,))[1:])
 
 
 class Attend(torch.autograd.Function):
@@ -124,11 +135,28 @@ class Attend(torch.autograd.Function):
         inputs = ctx.saved_tensors
         gradients = _by_kernel(ctx, (*inputs, grad_read, carried)) if all(map(has_memory, grad_last)) else None
         if gradients is None:
-            return None, *_by_definition(ctx, inputs, (grad_read, carried, *grad_last))
+            return None, *by_definition(ctx, inputs, (grad_read, carried, *grad_last))
         if grad_last:
             gradients[0][-1].add_(*grad_last)
         return None, *gradients
 
 
-for _function in Read, Write, Attend:
+class Linear(torch.autograd.Function):
+    """A step that is linear in its one input, so nothing need be kept."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, tensor: Tensor) -> Tensors:
+        ctx.shape = tensor.shape
+        return _run(ctx, call, (tensor,), kept=())
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[None, Tensor]:
+        gradient = _by_kernel(ctx, upstream)
+        if gradient is None:
+            anywhere = torch.zeros(ctx.shape, dtype=upstream[0].dtype, device="cpu")
+            (gradient,) = by_definition(ctx, (anywhere,), upstream)
+        return None, gradient
+
+
+for _function in Read, Write, Attend, Linear:
     call_backward_directly(_function)

@@ -14,8 +14,12 @@ from torch.nn import functional as F
 
 from ..checks import check_count
 from ..design import Design, Site
+from ..kernels import gating, steps
+from ..kernels.step_operators import GATE
 from ..orderings import Ordering
 from . import shared
+
+torch.fx.wrap("gated_read")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +40,21 @@ class GatedStreams:
 
 def rank_for(dim: int) -> int:
     return max(dim // 8, 1)
+
+
+@steps.fused(GATE, gating.Gate, tensors=4, suits=gating.suits)
+def gated_read(
+    streams: Tensor, gain: Tensor, down: Tensor, up: Tensor, eps: float, norm_backend: str, injects: bool
+) -> steps.Tensors:
+    """The sublayer's input. If it `injects`, also the streams and their `post`, and `down` ends with W_inject."""
+    n, rank = streams.shape[-2], up.shape[1]
+    units = shared.rms(streams, eps, norm_backend).flatten(-2)
+    units = (units * (1 + gain.to(units.dtype))).to(gain.dtype)
+    gates = F.linear(F.silu(F.linear(units, down[:rank]) / n), up).sigmoid()
+    read = _no_wider_than(streams, (gates * units).unflatten(-1, (n, -1)).sum(-2) / n)
+    if not injects:
+        return (read,)
+    return read, streams, 2 * (shared.project(units, down[rank:]) / n).sigmoid()
 
 
 class GatedStep(shared.Streams):
@@ -59,18 +78,13 @@ class GatedStep(shared.Streams):
             if matrix is not None and not matrix.is_meta:
                 shared.fill(matrix, 0.02 * torch.randn(matrix.shape, generator=aside, device="cpu"))
 
-    def gated_mean(self, streams: Tensor) -> tuple[Tensor, Tensor]:
-        """The sublayer's input, and flatten(U)."""
-        units = shared.rms(streams, self.eps, self.backend).flatten(-2)
-        units = (units * (1 + self.gain.to(units.dtype))).to(self.gain.dtype)
-        gates = F.linear(F.silu(F.linear(units, self.down) / self.count), self.up).sigmoid()
-        mean = (gates * units).unflatten(-1, (self.count, -1)).sum(-2) / self.count
-        return _no_wider_than(streams, mean), units
-
     def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        streams = self.streams_of(state)
-        x, units = self.gated_mean(streams)
-        return x, (streams, 2 * (shared.project(units, self.inject) / self.count).sigmoid())
+        results = self._read(self.streams_of(state), torch.cat([self.down, self.inject]))
+        return results[0], (results[1], results[2])
+
+    def _read(self, streams: Tensor, down: Tensor) -> steps.Tensors:
+        options = self.eps, self.backend, self.inject is not None
+        return gated_read(streams, self.gain, down, self.up, *options, backend=self.backend)
 
     def end(self, at: Site) -> nn.Module:
         return GatedHead(at, self.count, len(self.down), at.index + 1, injects=False)
@@ -78,7 +92,7 @@ class GatedStep(shared.Streams):
 
 class GatedHead(GatedStep):
     def forward(self, state: Tensor) -> Tensor:
-        return self.gated_mean(shared.check_state(state, -2, self.count))[0]
+        return self._read(shared.check_state(state, -2, self.count), self.down)[0]
 
 
 @torch.fx.wrap

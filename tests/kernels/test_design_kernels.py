@@ -2,26 +2,41 @@
 
 import pytest
 import torch
-from helpers import DESIGNS, disturb, with_gradients
+from helpers import DESIGNS, disturb, seeded, with_gradients
 from torch.testing import assert_close
 
 import blocks
 from blocks.kernels import devices, steps
-from blocks.kernels.step_operators import ATTEND, HC_READ, MHC_READ, WRITE, Sizes
-from blocks.streams import attnres, hc, mhc, shared
+from blocks.kernels.step_operators import ATTEND, GATE, HC_READ, MHC_READ, ROTATE, WRITE, Sizes
+from blocks.rotary import split_and_rotate
+from blocks.streams import attnres, gated, hc, mhc, shared
 
 STEPS = {
     "hc_read": (hc.hyper_read, ()),
     "mhc_read": (mhc.manifold_read, (1e-5, mhc.E, mhc.ROUNDS)),
     "write": (shared.add_branch, ()),
     "attend": (attnres.attend, (2, 1e-5)),
+    "rotate": (split_and_rotate, (4, 2, 100.0, 3)),
+    "gated_read": (gated.gated_read, (1e-5, "auto", True)),
+    "gated_end": (gated.gated_read, (1e-5, "auto", False)),
 }
-OPERATORS = {operator.name: operator for step in (HC_READ, MHC_READ, WRITE, ATTEND) for operator in step}
+OPERATORS = {operator.name: operator for step in (HC_READ, MHC_READ, WRITE, ATTEND, GATE, ROTATE) for operator in step}
 every_step = pytest.mark.parametrize("name", STEPS)
 
 
+def options_of(name):
+    return () if name.startswith("gate") else STEPS[name.removesuffix("_backward")][1]
+
+
 def inputs(name, tokens=(3, 7), n=4, width=40, dtype=torch.float32):
-    sizes = Sizes(tokens, n, width, 3 if name.startswith("mhc") else 2, dtype)
+    if name.startswith("gated"):
+        rank, flat = 5, n * width
+        shapes = (*tokens, n, width), (flat,), (rank + n * (name == "gated_read"), flat), (flat, rank)
+        return [(0.5 * torch.randn(shape)).to(dtype) for shape in shapes]
+    if name.startswith("rotate"):
+        tokens, width = tokens or (1,), 2 * width
+    options = dict(zip(OPERATORS[name].options, options_of(name), strict=True))
+    sizes = Sizes(tokens, n, width, 3 if name.startswith("mhc") else 2, dtype, options)
     return [(0.5 * torch.randn(shape)).to(own) for shape, own in map(sizes.of, OPERATORS[name].inputs)]
 
 
@@ -29,9 +44,8 @@ def results(name, tensors, backend="auto"):
     (step, options), tensors = STEPS[name], [tensor.detach().requires_grad_() for tensor in tensors]
     outputs = step(*tensors, *options, backend=backend)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    assert (type(outputs[0].grad_fn).__name__ in ("ReadBackward", "WriteBackward", "AttendBackward")) == (
-        backend == "auto"
-    )
+    has_kernel = backend == "auto" and not (name.startswith("gated") and tensors[0].itemsize == 2)
+    assert isinstance(outputs[0].grad_fn, torch.autograd.function.BackwardCFunction) == has_kernel
     generator = torch.Generator().manual_seed(1)
     upstream = [torch.randint(-8, 9, output.shape, generator=generator).to(output) / 8 for output in outputs]
     return [*outputs, *torch.autograd.grad(outputs, tensors, upstream)]
@@ -57,10 +71,13 @@ def test_shapes(name, tokens, n, width):
     ids=str,
 )
 def test_dtypes(name, dtype):
+    if name.startswith("gated") and dtype == torch.bfloat16:
+        assert_close(*(results(name, seeded(inputs, name, dtype=dtype), own) for own in ("auto", "reference")))
+        return
     assert_matches_the_definition(name, inputs(name, width=70, dtype=dtype))
 
 
-@pytest.mark.parametrize("name", ["hc_read", "mhc_read", "attend"])
+@pytest.mark.parametrize("name", ["hc_read", "mhc_read", "attend", "gated_read"])
 def test_saturated_scores_and_zero_tokens(name):
     tensors = inputs(name)
     tensors[0][0, 0] = 0
@@ -85,13 +102,14 @@ def test_a_nan_stays_in_its_token(name):
     assert torch.equal(found[:19], clean[:19])
 
 
-@every_step
+@pytest.mark.parametrize("name", OPERATORS)
 def test_every_thread_count_gives_the_same_bits(name):
     tensors, found, threads = inputs(name, (1001,), width=100), [], torch.get_num_threads()
+    assert devices.prepare(name, tensors, insist=True) is None
     try:
         for count in 1, 2, 5:
             torch.set_num_threads(count)
-            found.append(results(name, tensors))
+            found.append(OPERATORS[name].call(*tensors, *options_of(name)))
     finally:
         torch.set_num_threads(threads)
     assert_close(found[1:], [found[0]] * 2, rtol=0, atol=0)
@@ -112,7 +130,7 @@ def test_second_derivatives_and_batched_gradients(name):
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_the_operators_check_their_tensors(name):
-    options, tensors = STEPS[name.removesuffix("_backward")][1], inputs(name)
+    options, tensors = options_of(name), inputs(name)
     assert devices.prepare(name, tensors, insist=True) is None
     operator = getattr(torch.ops.addnorm, name).default
     torch.library.opcheck(operator, (*tensors, *options), test_utils=("test_schema", "test_faketensor"))
@@ -128,7 +146,7 @@ def test_the_operators_check_their_tensors(name):
                 OPERATORS[name].call(*tensors[:place], wrong, *tensors[place + 1 :], *options)
 
 
-@pytest.mark.parametrize("ordering, read", list(zip(DESIGNS, ["hc_read", "mhc_read", "attend", "write"], strict=True)))
+@pytest.mark.parametrize("ordering, read", list(zip(DESIGNS, ["hc_read", "mhc_read", "attend", "gate"], strict=True)))
 def test_a_stack_runs_the_kernels_or_falls_back(ordering, read, monkeypatch):
     stack, x = disturb(blocks.TransformerStack(16, 2, 2, ordering), 0.1), torch.randn(2, 5, 16, requires_grad=True)
 
@@ -138,9 +156,30 @@ def test_a_stack_runs_the_kernels_or_falls_back(ordering, read, monkeypatch):
         return found, [event.name for event in profile.events()]
 
     expected, names = run()
-    assert names.count(f"addnorm::{read}") == names.count(f"addnorm::{read}_backward") == 4
+    assert names.count(f"addnorm::{read}") == names.count(f"addnorm::{read}_backward") == (5 if read == "gate" else 4)
     monkeypatch.setattr(steps, "_ready", set())
     monkeypatch.setitem(devices.failures, "cpu", "Numba failed")
     found, names = run()
     assert f"addnorm::{read}" not in names
     assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("width", [1, 8, 16, 37])
+def test_the_rotary_kernel_has_the_bits_of_the_tensor_operations(width):
+    tensors = inputs("rotate", width=width)
+    assert_close(results("rotate", tensors), results("rotate", tensors, "reference"), rtol=0, atol=0)
+
+
+def test_the_rotary_table_is_computed_once_and_serves_every_mode():
+    stack, x = blocks.TransformerStack(16, 2, 3, positions="rotary", rotary_base=77.0), torch.randn(2, 5, 16)
+    with torch.profiler.profile() as profile:
+        with torch.inference_mode():
+            expected = stack(x)
+        found = stack(x)
+        found.sum().backward()
+    names = [event.name for event in profile.events()]
+    assert [names.count(name) for name in ("aten::cos", "addnorm::rotate", "addnorm::rotate_backward")] == [1, 6, 3]
+    assert torch.equal(found, expected)
+    with torch.profiler.profile() as profile:
+        assert_close(blocks.convert(stack, backend="reference")(x), expected)
+    assert not [event.name for event in profile.events() if "addnorm" in event.name]

@@ -101,7 +101,7 @@ def test_a_missing_triton_warns_and_falls_back(monkeypatch):
 def launches(monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("the kernels run on the GPU instead")
-    monkeypatch.setattr("blocks.kernels.cuda.passed", set())
+    monkeypatch.setattr("blocks.kernels.cuda.passed", {})
     return through_triton(monkeypatch)
 
 
@@ -116,12 +116,12 @@ def assert_right(*shape, **options):
     "width, dtype, expected",
     [
         (8192, torch.float32, ["add_norm", "backward"]),
-        (8193, torch.float32, ["add_norm"]),
-        (16385, torch.float32, []),
+        (8193, torch.float32, ["add_norm", "backward"]),
+        (16385, torch.float32, ["add_norm", "backward"]),
         (8, torch.float64, []),
     ],
 )
-def test_tokens_that_fit_in_registers_get_the_triton_kernels(launches, width, dtype, expected):
+def test_tokens_of_any_width_get_the_triton_kernels(launches, width, dtype, expected):
     assert_right(2, width, dtype=dtype)
     assert launches == expected
 
@@ -131,7 +131,7 @@ def test_each_triton_kernel_is_checked_once_and_unseen(launches, monkeypatch):
     from blocks.kernels import cuda
 
     checks, check, x = [], cuda._check, torch.randn(5, 8)
-    monkeypatch.setattr(cuda, "_check", lambda name, arguments: checks.append(check(name, arguments)))
+    monkeypatch.setattr(cuda, "_check", lambda *arguments: checks.append(check(*arguments)))
     state, seen = torch.get_rng_state(), []
     for tokens in x, x[:2], x.half(), x.view(4, 10):
         with Watch() as watch:
@@ -154,20 +154,20 @@ def test_running_out_of_memory_in_a_check_condemns_no_kernel(launches, monkeypat
 
 @pytest.mark.triton
 @pytest.mark.parametrize("fault", ["wrong", "nan", "raises"])
-@pytest.mark.parametrize("kernel, output", [("forward", 4), ("forward", 5), ("backward", 4), ("backward", 6)])
+@pytest.mark.parametrize("kernel, output", [("forward", 4), ("forward", 5), ("backward", 4), ("add_up", 2)])
 def test_a_planted_fault_warns_once_and_falls_back(launches, monkeypatch, fault, kernel, output):
     from blocks.kernels.cuda import passes
 
     class Faulty:
         def __init__(self, real):
-            self.real = real
+            self.real, self.arg_names, self.warmup = real, real.arg_names, real.warmup
 
         def __getitem__(self, grid):
             def launch(*arguments, **options):
                 if fault == "raises":
                     raise RuntimeError("out of registers")
                 self.real[grid](*arguments, **options)
-                arguments[output][-1, -1] += 0.1 if fault == "wrong" else torch.nan
+                arguments[output].view(-1)[-1] += 0.1 if fault == "wrong" else torch.nan
 
             return launch
 

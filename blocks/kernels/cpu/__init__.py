@@ -5,12 +5,13 @@ import functools
 from typing import Any
 
 import llvmlite.binding
+from torch import Tensor
 
 from ..operators import library, registered_on_cpu
 from . import interface
 from .compiler import compiled, kernel_address
-from .interface import DTYPES, WORD, WORDS
-from .norm import operators, passes
+from .interface import ABSENT, DTYPES, WORD, WORDS
+from .norm import from_output, operators, passes
 from .steps import launch
 
 _table = (ctypes.c_int64 * operators.SLOTS)()
@@ -19,6 +20,7 @@ llvmlite.binding.add_symbol(operators.TABLE, ctypes.addressof(_table))
 _KERNELS: dict[int, Any] = {
     operators.FORWARD: (passes.forward, passes.Forward),
     operators.BACKWARD: (passes.backward, passes.Backward),
+    operators.FROM_OUTPUT: (from_output.backward_from_output, passes.Backward),
     operators.ADD_UP: (passes.add_up, passes.AddUp),
 }
 _STEPS = {operator.name: operator for operator in launch.KERNELS}
@@ -31,17 +33,21 @@ def prepare(name: str, arguments: tuple[Any, ...], insist: bool) -> None:
     if name in _STEPS:
         launch.prepare(_STEPS[name], arguments[0].dtype)
         return
-    codes = tuple(DTYPES.index(None if tensor is None else tensor.dtype) for tensor in arguments[:4])
-    if name != "backward":
-        _register(operators.forward, "norm", "add_norm")
-        _compile(operators.FORWARD, codes)
+    codes = [DTYPES.index(argument.dtype) if isinstance(argument, Tensor) else ABSENT for argument in arguments]
+    if name in ("norm", "add_norm"):
+        _register(operators.forward, 4, "norm", "add_norm", "norm_and_rstd")
+        _compile(operators.FORWARD, tuple(codes[:4]))
         return
-    _register(operators.backward, "backward")
-    (z, _, grad_sum, weight), wants = codes, arguments[-2:]
-    dtypes, sum_dtypes = operators.backward_dtypes(z, grad_sum, weight, *wants)
-    _compile(operators.BACKWARD, dtypes)
+    (token, _, grad_sum, weight, bias), wants = codes[:5], arguments[-2:]
+    sums, adding_dtypes = operators.sum_dtypes(token, weight, *wants)
+    if name == "backward":
+        _register(operators.backward, 4, name)
+        _compile(operators.BACKWARD, (token, weight, grad_sum, *sums))
+    else:
+        _register(operators.backward_from_output, 6, name)
+        _compile(operators.FROM_OUTPUT, (token, weight, bias, grad_sum, *sums))
     if any(wants):
-        _compile(operators.ADD_UP, sum_dtypes)
+        _compile(operators.ADD_UP, adding_dtypes)
 
 
 @functools.cache
@@ -53,8 +59,9 @@ def _compile(kind: int, codes: tuple[int, ...]) -> None:
 
 
 @functools.cache
-def _register(body: Any, *names: str) -> None:
-    address = ctypes.c_void_p(compiled(operators.boxed(body), f"operator_{body.__name__}", WORDS, WORD, WORD))
+def _register(body: Any, tensors: int, *names: str) -> None:
+    function = operators.boxed(body, tensors)
+    address = ctypes.c_void_p(compiled(function, f"operator_{body.__name__}", WORDS, WORD, WORD))
     c_api, registry = interface.library, ctypes.c_void_p()  # Never freed, which would undo the registration.
     failed = c_api.aoti_torch_library_init_impl(b"addnorm", b"CPU", b"addnorm", 0, ctypes.byref(registry))
     if failed or any(c_api.aoti_torch_library_impl(registry, name.encode(), address) for name in names):

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import logging
 import sys
 import typing
 from collections.abc import Callable, Iterable
@@ -24,6 +25,7 @@ def compiled(function: Callable[..., None], name: str, *argument_types: Any) -> 
     try:
         result = _through_cache(function, build(cache=True))
     except Exception:  # Whatever is wrong with the cache. A fault of the function itself is raised again.
+        _say_why_it_waits()
         result = build()(function)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(result))
     return result.address
@@ -45,9 +47,16 @@ def _through_cache(function: Callable[..., None], build: Callable[..., Any]) -> 
         return build(function)
     for path in folder.glob(pattern):
         path.unlink(missing_ok=True)
+    _say_why_it_waits()
     result = build(function)
     seal.write_text(_digest(folder.glob(pattern)))
     return result
+
+
+@functools.cache  # Once in a process.
+def _say_why_it_waits() -> None:
+    message = "addnorm is compiling its CPU kernels. Each takes a few seconds, and later runs find it on disk."
+    logging.getLogger("blocks").warning(message)
 
 
 def _digest(paths: Iterable[Path]) -> str:

@@ -1,68 +1,72 @@
-"""The CUDA kernels, in Triton. Each compiled kernel has to pass a check before its first use."""
+"""The CUDA side of `torch.ops.addnorm`. Each compiled kernel has to pass a check before its first use."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...checks import check_memory
 from .. import portable
-from ..operators import library
-from . import launch
+from ..devices import NO_FLOAT64
+from ..operators import library, registered_on_cuda
+from ..private import unwatched
+from .launch import MOST_PROGRAMS, Backward, Forward
 
-ROLES = {
-    "norm": ("x", "s", "weight", "bias"),
-    "add_norm": ("x", "s", "weight", "bias"),
-    "backward": ("z", "grad_y", "grad_sum", "weight"),
-}
-for _name in ROLES:
-    library.impl(_name, getattr(launch, _name), "CUDA")
-# The threads of a wider token share memory. `auto` waits until that code has passed the tests on a GPU.
-AUTOMATIC_WIDTH = {"norm": launch.HELD_FORWARD, "add_norm": launch.HELD_FORWARD, "backward": launch.HELD_BACKWARD}
-passed: set[tuple[Any, ...]] = set()
-
-
-def beyond(name: str, tokens: Tensor, insist: bool) -> str | None:
-    if tokens.dtype == torch.float64:
-        return "the CUDA kernels take no float64"
-    if tokens.shape[-1] > AUTOMATIC_WIDTH[name] and not insist:
-        return "the tokens do not fit in registers"
-    return None
+# Which of an operator's four tensors have one row for each token. The others are parameters.
+HAS_TOKENS = {"norm": (True, True, False, False), "backward": (True, True, True, False)}
+HAS_TOKENS["add_norm"] = HAS_TOKENS["norm"]
+Key = tuple[Any, ...]
+passed: dict[Key, Any] = {}
+unchecked: dict[Key, Any] = {}
+"""Kernels that were first needed while a graph was captured, and that serve only then."""
 
 
 def prepare(name: str, arguments: tuple[Any, ...], insist: bool) -> str | None:
-    """Check the kernel that this call of the operator needs, or say why there is none."""
-    tokens = arguments[0]
-    if reason := beyond(name, tokens, insist):
-        return reason
-    dtypes = [None if tensor is None else tensor.dtype for tensor in arguments[:4]]
-    kernel = name, tokens.device, tokens.shape[-1], *dtypes, *arguments[5:]
-    if kernel in passed:
+    """Compile and check the kernel that this call of the operator needs, or say why there is none."""
+    tensors, flags = arguments[:4], arguments[5:]
+    tokens, key = tensors[0], _key(name, tensors, flags)
+    if tokens.dtype == torch.float64:
+        return NO_FLOAT64
+    if tokens.numel() // tokens.shape[-1] > MOST_PROGRAMS:
+        return f"the CUDA kernels take at most {MOST_PROGRAMS} tokens"
+    if key in passed:
         return None
-    if tokens.is_cuda and torch.cuda.is_current_stream_capturing():
-        return None if insist else "the kernel cannot be checked while a graph is captured"
-    with ThreadPoolExecutor(1) as pool:  # A new thread is outside the caller's modes, hooks and autocast.
-        pool.submit(_check, name, arguments).result()
-    passed.add(kernel)
+    is_capturing = tokens.is_cuda and torch.cuda.is_current_stream_capturing()
+    if is_capturing and not insist:
+        return "the kernel cannot be checked while a graph is captured"
+    form = tokens.device, tokens.shape[-1], tuple(None if tensor is None else tensor.dtype for tensor in tensors)
+    try:
+        with torch.cuda.device_of(tokens), unwatched():
+            kernel = Backward(*form, *flags) if name == "backward" else Forward(*form, flags[0], name == "add_norm")
+            if not is_capturing:
+                _check(name, kernel, tensors, flags)
+    except Exception as error:
+        if not isinstance(error, torch.OutOfMemoryError):  # One faulty kernel casts doubt on them all.
+            passed.clear()
+        raise
+    (unchecked if is_capturing else passed)[key] = kernel
     return None
 
 
-def _check(name: str, arguments: tuple[Any, ...]) -> None:
-    """Run the same kernel on three tokens, one far from zero, and compare with tensor operations on the CPU."""
-    tensors, (_, *flags) = arguments[:4], arguments[4:]
+def _key(name: str, tensors: tuple[Any, ...], flags: tuple[Any, ...]) -> Key:
+    """All that a compiled kernel depends on."""
+    kinds = [None if tensor is None else (tensor.dtype, tensor.get_device()) for tensor in tensors]
+    return name, tensors[0].shape[-1:], flags, *kinds
+
+
+def _check(name: str, kernel: Any, tensors: tuple[Any, ...], flags: tuple[Any, ...]) -> None:
+    """Run the kernel on three tokens, one far from zero, and compare with tensor operations on the CPU."""
     generator, width = torch.Generator().manual_seed(0), tensors[0].shape[-1]
     samples: list[Any] = []
-    for like, role in zip(tensors, ROLES[name], strict=True):
-        shape = (width,) if role in ("weight", "bias") else (3, width)
+    for like, has_tokens in zip(tensors, HAS_TOKENS[name], strict=True):
+        shape = (3, width) if has_tokens else (width,)
         sample = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
         samples.append(None if like is None else sample.to(like.dtype))
     samples[0][0] += 100
     eps = 1e-2  # Large enough to show.
-    moved = [None if sample is None else sample.to(tensors[0].device) for sample in samples]
-    found, expected = getattr(launch, name)(*moved, eps, *flags), getattr(portable, name)(*samples, eps, *flags)
-    if name == "norm":
-        found, expected = [found], [expected]
-    for value, truth in zip(found, expected, strict=True):
+    found = kernel(*(None if sample is None else sample.to(tensors[0].device) for sample in samples), eps)
+    expected = getattr(portable, name)(*samples, eps, *flags)
+    for value, truth in zip(found, [expected, None] if name == "norm" else expected, strict=True):
         if truth is not None and not _agrees(value.cpu(), truth):
             raise ArithmeticError(f"the {name} kernel gave a wrong result at width {width}")
 
@@ -70,3 +74,58 @@ def _check(name: str, arguments: tuple[Any, ...]) -> None:
 def _agrees(found: Tensor, expected: Tensor) -> bool:
     tolerance = max(2 * torch.finfo(found.dtype).eps, 1e-4) * max(expected.abs().max().item(), 1)
     return (found.float() - expected.float()).abs().max().item() <= tolerance
+
+
+def _run(name: str, tensors: tuple[Any, ...], eps: float, flags: tuple[Any, ...]) -> Any:
+    """The results, or None to decline. Only valid mixes are ever prepared, so one lookup checks dtypes and devices."""
+    first, key = tensors[0], _key(name, tensors, flags)
+    kernel = passed.get(key)
+    if kernel is None and key in unchecked and torch.cuda.is_current_stream_capturing():
+        kernel = unchecked[key]
+    if kernel is None or first.numel() > MOST_PROGRAMS * kernel.width:
+        return None
+    shape, dense = first.shape, []
+    for tensor, has_tokens in zip(tensors, HAS_TOKENS[name], strict=True):
+        if tensor is not None:
+            if tensor.shape != (shape if has_tokens else (kernel.width,)):
+                return None
+            is_dense = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+            if not is_dense or tensor.storage_offset() * tensor.itemsize + tensor.nbytes > _stored_bytes(tensor):
+                tensor = _dense_copy(tensor)
+                if tensor is None:
+                    return None
+        dense.append(tensor)
+    with torch.cuda.device_of(first):
+        return kernel(*dense, eps)
+
+
+def _stored_bytes(tensor: Tensor) -> int:
+    return tensor.untyped_storage().nbytes()
+
+
+def _dense_copy(tensor: Tensor) -> Tensor | None:
+    """Contiguous and aligned, as the kernels assume. None if the tensor's memory has been freed."""
+    try:
+        check_memory(tensor=tensor)
+    except RuntimeError:
+        return None
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _norm(x: Tensor, s: Any, weight: Any, bias: Any, eps: float, center: bool = True) -> Tensor | None:
+    results = _run("norm", (x, s, weight, bias), eps, (center,))
+    return None if results is None else results[0]
+
+
+def _add_norm(x: Tensor, s: Tensor, weight: Any, bias: Any, eps: float, center: bool = True) -> Any:
+    return _run("add_norm", (x, s, weight, bias), eps, (center,)) or (None, None)
+
+
+def _backward(z: Tensor, grad_y: Tensor, grad_sum: Any, weight: Any, eps: float, *flags: bool) -> Any:
+    return _run("backward", (z, grad_y, grad_sum, weight), eps, flags) or (None, None, None)
+
+
+library.impl("norm", _norm, "CUDA")
+library.impl("add_norm", _add_norm, "CUDA")
+library.impl("backward", _backward, "CUDA")
+registered_on_cuda.update(HAS_TOKENS)

@@ -2,6 +2,10 @@
 
 They find the kernel in a table, by the tensors' dtypes. Only valid mixes are ever put there, so one lookup checks the
 dtypes too. An exception cannot leave a C function: each operator catches it, releases all it holds, and declines.
+
+The order of allocation matters with glibc, which returns a free top of the heap to the system and then pays a page
+fault for every 4 KB. So the sum, which autograd frees first, is allocated before the output and lies below it. Scratch
+is allocated after the large results, or it would split a free block that one of them fits.
 """
 
 from typing import Any
@@ -28,11 +32,13 @@ from ..interface import (
 from ..simd.llvm import inline
 from ..simd.rows import MOST_LANES
 from . import passes
+from .from_output import gives_the_input_back
 
 GRAIN = 4096  # Fewer numbers than this are not worth waking a thread for.
 TABLE, CODES = "addnorm_kernels", len(DTYPES)
-FORWARD, BACKWARD, ADD_UP = range(3)
-SLOTS = 3 * CODES**5
+KINDS = 4
+FORWARD, BACKWARD, FROM_OUTPUT, ADD_UP = range(KINDS)
+SLOTS = KINDS * CODES**6
 
 
 @inline
@@ -41,15 +47,15 @@ def slot(kind: int, dtypes: Any) -> int:
     place = 0
     for dtype in dtypes:
         place = place * CODES + dtype
-    return 3 * place + kind
+    return KINDS * place + kind
 
 
 @inline
-def backward_dtypes(z: int, grad_sum: int, weight: int, wants_weight: bool, wants_bias: bool) -> Any:
-    """The dtypes of the backward kernel, and of the kernel that adds up its sums."""
-    number = FLOAT64 if z == FLOAT64 else FLOAT32
-    weight_sums, bias_sums = number if wants_weight else ABSENT, number if wants_bias else ABSENT
-    return (z, weight, grad_sum, weight_sums, bias_sums), (z, number, number if weight == ABSENT else weight)
+def sum_dtypes(token: int, weight: int, wants_weight: bool, wants_bias: bool) -> Any:
+    """The dtypes of the sums for the weight and for the bias, and those of the kernel that adds them up."""
+    number = FLOAT64 if token == FLOAT64 else FLOAT32
+    sums = number if wants_weight else ABSENT, number if wants_bias else ABSENT
+    return sums, (token, number, number if weight == ABSENT else weight)
 
 
 @inline
@@ -77,19 +83,21 @@ def _absent_or_row(tensor: Input, width: int) -> bool:
 
 @inline
 def forward(stack: Any, results: Any, outputs: int) -> None:
-    """`norm` and `add_norm`. The stack holds the arguments in the order of the operator's schema."""
+    """`norm`, `add_norm` and `norm_and_rstd`. The stack holds the arguments in the order of the operator's schema."""
     x, s, weight, bias = read(stack, 0), read(stack, 1), read(stack, 2), read(stack, 3)
-    eps, center, keep_sum = as_float(stack[4]), stack[5] & 1, outputs == 2
+    eps, center, keep_rstd = as_float(stack[4]), stack[5] & 1, outputs == 3
+    keep_sum = stack[6] & 1 == 1 if keep_rstd else outputs == 2
     require(s.dtype != ABSENT or not keep_sum)
     width = _width(x)
     require(_absent_or_like(s, x) and _absent_or_row(weight, width) and _absent_or_row(bias, width))
     kernel = _find(FORWARD, (x.dtype, s.dtype, weight.dtype, bias.dtype))
-    y, z = create(results, 0, x.dtype, x.dim, x.sizes), x.data
-    if s.dtype != ABSENT:
-        z = create(results, 1, x.dtype, x.dim, x.sizes) if keep_sum else y  # A sum that is not kept waits in y.
-    arguments = passes.Forward(
-        width=width, eps=eps, center=center, x=x.data, s=s.data, weight=weight.data, bias=bias.data, y=y, z=z
-    )
+    require(not keep_rstd or gives_the_input_back(x, weight, bias, width))
+    z = create(results, 1, x.dtype, x.dim, x.sizes) if keep_sum else x.data
+    y = create(results, 0, x.dtype, x.dim, x.sizes)
+    if s.dtype != ABSENT and not keep_sum:
+        z = y  # A sum that is not kept waits in y.
+    rstd = create(results, 2, x.dtype, 1, pointer_to(x.numel // width)) if keep_rstd else 0
+    arguments = passes.Forward(width, eps, center, x.data, s.data, weight.data, bias.data, y, z, rstd)
     launch(kernel, x.numel // width, GRAIN // width, arguments)
 
 
@@ -97,17 +105,38 @@ def forward(stack: Any, results: Any, outputs: int) -> None:
 def backward(stack: Any, results: Any, outputs: int) -> None:
     z, grad_y, grad_sum, weight = read(stack, 0), read(stack, 1), read(stack, 2), read(stack, 3)
     eps, center, wants = as_float(stack[4]), stack[5] & 1, (stack[6] & 1, stack[7] & 1)
+    sums, _ = sum_dtypes(z.dtype, weight.dtype, wants[0], wants[1])
+    kernel = _find(BACKWARD, (z.dtype, weight.dtype, grad_sum.dtype, sums[0], sums[1]))
+    _run_backward(kernel, results, (z, grad_y, grad_sum, weight), (0, 0), eps, center, wants)
+
+
+@inline
+def backward_from_output(stack: Any, results: Any, outputs: int) -> None:
+    y, grad_y, grad_sum, weight = read(stack, 0), read(stack, 1), read(stack, 2), read(stack, 3)
+    bias, rstd, center, wants = read(stack, 4), read(stack, 5), stack[6] & 1, (stack[7] & 1, stack[8] & 1)
+    width = _width(y)
+    require(_absent_or_row(bias, width) and rstd.dtype == y.dtype and rstd.numel * width == y.numel)
+    sums, _ = sum_dtypes(y.dtype, weight.dtype, wants[0], wants[1])
+    kernel = _find(FROM_OUTPUT, (y.dtype, weight.dtype, bias.dtype, grad_sum.dtype, sums[0], sums[1]))
+    _run_backward(kernel, results, (y, grad_y, grad_sum, weight), (bias.data, rstd.data), 0.0, center, wants)
+
+
+@inline
+def _run_backward(kernel: int, results: Any, inputs: Any, more: Any, eps: float, center: int, wants: Any) -> None:
+    """`more` holds the addresses of the bias and of the rstds, which only the pass from the output reads."""
+    z, grad_y, grad_sum, weight = inputs
     width = _width(z)
     require(grad_y.dtype == z.dtype and same_shape(grad_y, z))
     require(_absent_or_like(grad_sum, z) and _absent_or_row(weight, width))
-    dtypes, sum_dtypes = backward_dtypes(z.dtype, grad_sum.dtype, weight.dtype, wants[0], wants[1])
-    kernel, (_, number, parameter) = _find(BACKWARD, dtypes), sum_dtypes
+    _, adding_dtypes = sum_dtypes(z.dtype, weight.dtype, wants[0], wants[1])
+    _, number, parameter = adding_dtypes
 
     # Blocks depend on the shape alone, so every thread count gives the same bits. Longer ones would drift.
     tokens = z.numel // width
     block_size = min(max(tokens // 128, 1) * 8, 128)
     blocks = -(-tokens // block_size)
     length = blocks * passes.padded(width)
+    grad_z = create(results, 0, z.dtype, z.dim, z.sizes)
     weight_sums = create(results, 3, number, 1, pointer_to(2 * length))
     sums = weight_sums, weight_sums + length * ITEM_SIZES[number]
     arguments = passes.Backward(
@@ -120,7 +149,9 @@ def backward(stack: Any, results: Any, outputs: int) -> None:
         grad_y=grad_y.data,
         grad_sum=grad_sum.data,
         weight=weight.data,
-        grad_z=create(results, 0, z.dtype, z.dim, z.sizes),
+        bias=more[0],
+        rstd=more[1],
+        grad_z=grad_z,
         weight_sums=sums[0],
         bias_sums=sums[1],
     )
@@ -130,11 +161,11 @@ def backward(stack: Any, results: Any, outputs: int) -> None:
             gradient = create(results, 1 + which, parameter, 1, pointer_to(width))
             adding = passes.AddUp(width=width, blocks=blocks, sums=sums[which], gradient=gradient)
             grain = 4 * GRAIN // (max(blocks, 1) * MOST_LANES)
-            launch(_find(ADD_UP, sum_dtypes), passes.padded(width) // MOST_LANES, grain, adding)
+            launch(_find(ADD_UP, adding_dtypes), passes.padded(width) // MOST_LANES, grain, adding)
 
 
-def boxed(body: Any) -> Any:
-    """`body` in the dispatcher's calling convention. It has four tensors, and up to four to fill."""
+def boxed(body: Any, tensors: int) -> Any:
+    """`body` in the dispatcher's calling convention. It takes that many tensors first, and fills up to four."""
 
     def operator(stack: Any, inputs: int, outputs: int) -> None:
         results = words(4)
@@ -142,7 +173,7 @@ def boxed(body: Any) -> Any:
             body(stack, results, outputs)
         except Exception:
             release(results, 4)
-        release(stack, 4)
+        release(stack, tensors)
         hand_over(results, stack, outputs)
         for scratch in range(outputs, 4):
             release(pointer_to(results[scratch]), 1)

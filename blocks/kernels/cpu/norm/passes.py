@@ -14,6 +14,7 @@ compiled out.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ...portable import RSTD_FACTOR
 from ..simd import rows
 from ..simd.llvm import inline, opaque
 from ..simd.rows import features_at, in_lane_order, inside, lanes_of, prefetch, present, span, spill, tokens_at
@@ -40,6 +41,8 @@ class Forward(NamedTuple):
     bias: int
     y: int
     z: int
+    rstd: int
+    """Where to keep each token's rstd, or 0."""
 
 
 class Backward(NamedTuple):
@@ -52,6 +55,8 @@ class Backward(NamedTuple):
     grad_y: int
     grad_sum: int
     weight: int
+    bias: int
+    rstd: int
     grad_z: int
     weight_sums: int
     bias_sums: int
@@ -98,12 +103,10 @@ def each_column(step: Any) -> Any:
     return inline(sweep)
 
 
-def measuring(terms: Any, count: int) -> Any:
-    """Turn `terms(at, scale, shift, z, ...)`, which joins the deviation, its square and more, into statistics."""
+def summing(terms: Any, count: int) -> Any:
+    """Turn `terms(at, scale, shift, z, ...)`, which joins `count` vectors, into a token's sums, 8 lanes for each."""
     token_lanes = count * 8
-    group_sums, group_lanes = GROUP * count, GROUP * token_lanes
 
-    @inline
     def sum_token(start: int, width: int, scale: float, shift: float, inputs: Any) -> Any:
         z, lanes = inputs[0], lanes_of(inputs[0])
         total = lost = rows.zeros(z, token_lanes)
@@ -118,6 +121,15 @@ def measuring(terms: Any, count: int) -> Any:
             tail = terms(rows.partial(z, start, column, width - column), scale, shift, *inputs)
             total = total + fold(tail, count, token_lanes)
         return total
+
+    sum_token.__qualname__ = f"summing_{terms.__name__}"
+    return inline(sum_token)
+
+
+def measuring(terms: Any, count: int) -> Any:
+    """Turn `terms`, which joins the deviation, its square and more, into the statistics of a group of tokens."""
+    sum_token, token_lanes = summing(terms, count), count * 8
+    group_sums, group_lanes = GROUP * count, GROUP * token_lanes
 
     def measure(first: int, tokens: int, args: Any, inputs: Any) -> Any:
         z, width = inputs[0], args.width
@@ -150,7 +162,6 @@ def measuring(terms: Any, count: int) -> Any:
         rstd = full(GROUP, 1.0) / sqrt(variance + scale * args.eps * scale)
         return scale, shift, offset, rstd, totals
 
-    sum_token.__qualname__ = f"summing_{terms.__name__}"
     measure.__qualname__ = f"measuring_{terms.__name__}"
     return inline(measure)
 
@@ -187,13 +198,21 @@ def gradient_moments(at: Any, scale: float, shift: float, z: Any, grad_y: Any, w
 
 @inline
 def write_gradients(at: Any, statistics: Any, along: Any, inputs: Any, grad_sum: Any, outputs: Any) -> None:
-    (scale, shift, rstd, intercept), (along_ones, along_unit) = statistics, along
-    (z, grad_y, weight, ahead), (grad_z, weight_sums, bias_sums) = inputs, outputs
+    (scale, shift, rstd, intercept), (z, grad_y, weight, ahead) = statistics, inputs
     if ahead:
         prefetch(grad_y, at, CACHED)
-    unit, grad = fma(fma(z[at], scale, -shift), rstd, -intercept), grad_y[at]
+    unit = fma(fma(z[at], scale, -shift), rstd, -intercept)
+    store_gradients(at, unit, grad_y[at], weight, (rstd, scale), along, grad_sum, outputs)
+
+
+@inline
+def store_gradients(
+    at: Any, unit: Any, grad: Any, weight: Any, factors: Any, along: Any, grad_sum: Any, outputs: Any
+) -> None:
+    """The product of the two `factors` is the token's rstd, which alone could underflow."""
+    (along_ones, along_unit), (grad_z, weight_sums, bias_sums) = along, outputs
     grad_unit = grad * weight[at] if present(weight) else grad
-    value = fma(unit, -along_unit, grad_unit - along_ones) * rstd * scale
+    value = fma(unit, -along_unit, grad_unit - along_ones) * factors[0] * factors[1]
     grad_z[at] = value + grad_sum[at] if present(grad_sum) else value
     slot = in_lane_order(at)
     if present(weight_sums):
@@ -203,10 +222,11 @@ def write_gradients(at: Any, statistics: Any, along: Any, inputs: Any, grad_sum:
 
 
 @inline
-def clear(sums: Any, width: int) -> None:
+def cleared(sums: Any, width: int) -> Any:
     if present(sums):
         for column in range(0, padded(width), rows.LANES):
             sums[rows.whole(sums, 0, column)] = rows.zero_sums(sums, 1)
+    return sums
 
 
 measure_tokens, measure_token_gradients = measuring(moments, 2), measuring(gradient_moments, 4)
@@ -215,6 +235,7 @@ write_token, write_token_gradients = each_column(write_output), each_column(writ
 
 def forward(token: str, residual: str, weight: str, bias: str) -> Kernel:
     """The kernel over tokens."""
+    number = "float64" if token == "float64" else "float32"
 
     def kernel(begin: int, end: int, arguments: Any) -> None:
         args = arguments[0]
@@ -231,6 +252,10 @@ def forward(token: str, residual: str, weight: str, bias: str) -> Kernel:
             for index in range(tokens):
                 statistics = scales[index], shifts[index], rstds[index], intercepts[index]
                 write_token(z, (first + index) * width, width, (statistics, inputs, parameters, y))
+            if args.rstd:
+                kept, unscaled = tokens_at(number, args.rstd, first), spill(z, rstd * (scale * RSTD_FACTOR))
+                for index in range(tokens):
+                    kept[index] = unscaled[index]
 
     return kernel
 
@@ -247,11 +272,9 @@ def backward(token: str, weight: str, grad_sum: str, weight_sums: str, bias_sums
         for block in range(begin, end):
             outputs = (
                 tokens_at(token, args.grad_z, 0),
-                features_at(weight_sums, args.weight_sums, block * padded(width)),
-                features_at(bias_sums, args.bias_sums, block * padded(width)),
+                cleared(features_at(weight_sums, args.weight_sums, block * padded(width)), width),
+                cleared(features_at(bias_sums, args.bias_sums, block * padded(width)), width),
             )
-            clear(outputs[1], width)
-            clear(outputs[2], width)
             last = min((block + 1) * args.block_size, args.tokens)
             for first in range(block * args.block_size, last, group):
                 tokens = min(group, last - first)

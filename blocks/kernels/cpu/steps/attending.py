@@ -6,7 +6,7 @@ A block of tokens takes two passes over the rows: one that measures, and one tha
 import math
 from typing import Any, NamedTuple
 
-from ..norm.passes import Kernel, clear, each_column, padded
+from ..norm.passes import Kernel, cleared, each_column, padded
 from ..simd import rows
 from ..simd.llvm import inline, opaque
 from ..simd.rows import after, features_at, in_lane_order, lanes_of, prefetch, present, span, tokens_at
@@ -138,14 +138,14 @@ def attend_backward(token: str, number: str) -> Kernel:
         args = arguments[0]
         width, query = args.width, features_at(number, args.query, 0)
         scratch = carved(tokens_at(number, args.scratch, begin * args.scratch_size), args.entries)
-        weights, scores, rstds, grad, _, sums = scratch
+        weights, scores, rstds, grad, _, _ = scratch
         for index in range(begin, end):
             first, tokens = index * BLOCK * width, min(BLOCK, args.tokens - index * BLOCK)
             block, grad_rows = tokens_at(token, args.rows, first), tokens_at(token, args.grad_rows, first)
             carried, grad_read = tokens_at(token, args.grad_carried, first), tokens_at(token, args.grad_read, first)
             weigh(args, scratch, tokens, block, query, grad_read, (carried, grad_rows))
             through_softmax(weights, grad, args.entries)
-            clear(sums, width)
+            sums = cleared(scratch.sums, width)
             for row in range(args.entries - 1, -1, -1):  # The rows measured last are still in the nearest cache.
                 at = lanes(row)
                 along_query = grad[at] = grad[at] * rstds[at]
@@ -155,8 +155,7 @@ def attend_backward(token: str, number: str) -> Kernel:
                     inputs = after(carried, start), after(grad_read, lane * width), query, after(block, start)
                     factors = weights[own], grad[own], scores[own]
                     write_token(block, 0, width, (after(grad_rows, start), inputs, factors, sums, BLOCK * width))
-            query_sums = tokens_at(number, args.query_sums, index * padded(width))
-            clear(query_sums, width)
+            query_sums = cleared(tokens_at(number, args.query_sums, index * padded(width)), width)
             store_token(block, 0, width, (query_sums, sums))
 
     return kernel

@@ -1,4 +1,4 @@
-"""Compiles the designs' kernels, and runs them on PyTorch's threads over blocks of tokens.
+"""Compiles the steps' kernels, and runs them on PyTorch's threads over blocks of tokens.
 
 On a small model each line of Python costs as much as a kernel, so all that follows from the shapes is planned once.
 """
@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from ....checks import check_memory
-from ...step_operators import ATTEND, HC_READ, MHC_READ, WRITE, Form, Operator
+from ...private import unwatched
+from ...step_operators import ATTEND, GATE, HC_READ, MHC_READ, ROTATE, WRITE, Form, Operator, rotary_angles
 from ..compiler import kernel_address
 from ..interface import HUGE, advise_huge_pages, library
 from ..norm import passes
 from ..simd.rows import MOST_LANES
-from . import attending, coefficients, mixing
+from . import attending, coefficients, gating, mixing, rotating
 from .tokens import BLOCK, Arguments
 
 GRAIN = 16384  # Fewer numbers than this are not worth waking a thread for.
@@ -33,9 +34,14 @@ KERNELS: dict[Operator, tuple[Any, ...]] = {
     WRITE.backward: (mixing.write_backward,),
     ATTEND.forward: (attending.attend,),
     ATTEND.backward: (attending.attend_backward,),
+    GATE.forward: (gating.gate,),
+    GATE.backward: (gating.gate_backward,),
+    ROTATE.forward: (rotating.rotate,),
+    ROTATE.backward: (rotating.rotate_backward,),
 }
 # A parameter's gradient is summed for each block of tokens, and the blocks in one order on any number of threads.
-SUMS = {"grad_query": "query_sums", "grad_bias": "bias_sums", "grad_scale": "scale_sums"}
+SUMS = {f"grad_{name}": f"{name}_sums" for name in ("query", "bias", "scale", "gain")}
+TURNS = Arguments._fields.index("turns")
 RECORD = struct.Struct("".join("d" if kind is float else "q" for kind in Arguments.__annotations__.values()))
 ADD_UP = struct.Struct(f"{len(passes.AddUp._fields)}q")
 _parallel_for = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 4, ctypes.c_char_p)(
@@ -53,6 +59,8 @@ class Plan(NamedTuple):
     allocated: list[Form]
     sums: list[tuple[int, int, int]]
     """For each parameter: its size, and the slots of its sums and of its gradient."""
+    turns: tuple[Any, ...] | None
+    """The arguments of `_turns`, for a kernel that reads its table."""
 
 
 @functools.cache
@@ -67,12 +75,16 @@ def prepare(operator: Operator, dtype: torch.dtype) -> tuple[int, int]:
 @functools.lru_cache(maxsize=4096)
 def _plan(operator: Operator, forms: tuple[Form, ...], options: tuple[Any, ...]) -> Plan:
     sizes = operator.checked_sizes(forms, options)
-    given, tokens = dict(zip(operator.options, options, strict=True)), math.prod(sizes.tokens)
+    given, tokens = dict(sizes.options), math.prod(sizes.tokens)
     blocks, scratch = -(-tokens // BLOCK), 0
     if "z" in operator.inputs:
         scratch = coefficients.scratch_size(sizes.entries, given.get("rounds", 0))
     elif "rows" in operator.inputs:
         scratch = attending.scratch_size(sizes.entries, sizes.width)
+    turns = None
+    if "base" in given:
+        given["length"] = sizes.tokens[-1]
+        turns = given.pop("start"), given["length"], sizes.width // 2, given.pop("base"), sizes.number
     allocated = {own: sizes.of(own) for own in operator.results}
     if scratch:  # A thread works in the scratch of its first block, so most of it is never touched.
         allocated["scratch"] = (blocks, scratch), sizes.number
@@ -89,7 +101,16 @@ def _plan(operator: Operator, forms: tuple[Form, ...], options: tuple[Any, ...])
         slots=[slot(own) for own in (*operator.inputs, *allocated)],
         allocated=list(allocated.values()),
         sums=sums,
+        turns=turns,
     )
+
+
+@functools.lru_cache(maxsize=8)
+def _turns(start: int, tokens: int, pairs: int, base: float, dtype: torch.dtype) -> Tensor:
+    """Each token's cosines and then its sines. All blocks and steps of a run share the table."""
+    with unwatched():
+        angles = rotary_angles(start, tokens, pairs, base, dtype, CPU)
+        return torch.cat([angles.cos(), angles.sin()], -1)
 
 
 def run(operator: Operator, *arguments: Any) -> Any:
@@ -104,6 +125,9 @@ def run(operator: Operator, *arguments: Any) -> Any:
     tensors = [*map(_readable, inputs), *allocated]
     for slot, tensor in zip(plan.slots, tensors, strict=True):
         record[slot] = tensor.data_ptr()
+    if plan.turns:
+        turns = _turns(*plan.turns)  # Held here, since another thread could push it out of the cache.
+        record[TURNS] = turns.data_ptr()
     kernel, adding = plan.kernels
     _launch(kernel, plan.blocks, plan.grain, RECORD.pack(*record))
     for size, sums, gradient in plan.sums:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..norm.passes import Kernel, clear, each_column, padded
+from ..norm.passes import Kernel, cleared, each_column, padded
 from ..simd import rows
 from ..simd.llvm import inline
 from ..simd.rows import after, prefetch, spill, tokens_at
@@ -136,10 +136,8 @@ def read_backward(token: str, number: str, design: str) -> Kernel:
                 own, grad_post = token_of(inputs, first + lane, n, width), tokens_at(number, args.grad_post, 0)
                 measure_gradients(after(block.grad, lane), own, after(grad_post, (first + lane) * n), layout, n, width)
 
-            bias_sums = tokens_at(number, args.bias_sums, index * padded(entries))
-            scale_sums = tokens_at(number, args.scale_sums, index * padded(1))
-            clear(bias_sums, entries)
-            clear(scale_sums, 1)
+            bias_sums = cleared(tokens_at(number, args.bias_sums, index * padded(entries)), entries)
+            scale_sums = cleared(tokens_at(number, args.scale_sums, index * padded(1)), 1)
             along = spill(scratch, backward(args, block, scale, bias_sums, scale_sums))
             for lane in range(tokens):
                 place, values = first + lane, after(block.values, lane)

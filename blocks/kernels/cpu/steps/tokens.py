@@ -25,6 +25,11 @@ class Arguments(NamedTuple):
     floor: float = 0.0
     rounds: int = 0
     group: int = 0
+    heads: int = 0
+    kv_heads: int = 0
+    length: int = 0
+    """The number of tokens in one sequence."""
+    turns: int = 0
     scratch: int = 0
     streams: int = 0
     mixed: int = 0
@@ -36,6 +41,13 @@ class Arguments(NamedTuple):
     bias: int = 0
     scale: int = 0
     query: int = 0
+    units: int = 0
+    logits: int = 0
+    gain: int = 0
+    packed: int = 0
+    queries: int = 0
+    keys: int = 0
+    values: int = 0
     grad_streams: int = 0
     grad_mixed: int = 0
     grad_rows: int = 0
@@ -47,6 +59,14 @@ class Arguments(NamedTuple):
     grad_bias: int = 0
     grad_scale: int = 0
     grad_query: int = 0
+    grad_units: int = 0
+    grad_logits: int = 0
+    grad_gain: int = 0
+    grad_packed: int = 0
+    grad_queries: int = 0
+    grad_keys: int = 0
+    grad_values: int = 0
+    gain_sums: int = 0
     bias_sums: int = 0
     scale_sums: int = 0
     query_sums: int = 0
