@@ -7,3 +7,4 @@ allocators: [default, kept]
 compile: true
 compiled_block: false
 rounds: 15
+processes: 1

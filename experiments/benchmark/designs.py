@@ -12,6 +12,7 @@ from ..command.settings import Benchmark
 from ..display import print_table, progress
 from .model_costs import saved_bytes, training_step
 from .peers import PEERS
+from .processes import in_fresh_process
 from .speed import verify
 from .timing import median_seconds
 
@@ -30,23 +31,20 @@ CELLS = [
 ENTRANTS = ("ours", "tensor operations", "compiled", "transformers")
 
 
-def run(grid: Benchmark) -> list[dict[str, Any]]:
-    rows = _measure_all(grid)
+def run(grid: Benchmark, with_others: bool = True) -> list[dict[str, Any]]:
+    """A row for each cell and entrant, `pre` among them. A CPU uses one core, as a run in a sweep does."""
+    rows = in_fresh_process(_measure_all, grid, CELLS, with_others, threads=1)
     _print(rows)
     return rows
 
 
-def _measure_all(grid: Benchmark) -> list[dict[str, Any]]:
-    """A row for each cell and entrant, `pre` among them. A CPU uses one core, as a run in a sweep does."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        return [row for cell in progress("Designs", CELLS) for row in _measure(grid, *cell)]
-    finally:
-        torch.set_num_threads(threads)
+def _measure_all(grid: Benchmark, cells: list[Any], with_others: bool) -> list[dict[str, Any]]:
+    return [row for cell in progress("Designs", cells) for row in _measure(grid, with_others, *cell)]
 
 
-def _measure(grid: Benchmark, design: str, width: int, heads: int, depth: int) -> list[dict[str, Any]]:
+def _measure(
+    grid: Benchmark, with_others: bool, design: str, width: int, heads: int, depth: int
+) -> list[dict[str, Any]]:
     device = torch.device(grid.device)
     x = torch.randn(BATCH, TOKENS, width, device=device, requires_grad=True)
     ours = TransformerStack(width, heads, depth, design, causal=True, device=device)
@@ -63,22 +61,24 @@ def _measure(grid: Benchmark, design: str, width: int, heads: int, depth: int) -
         return stack
 
     stacks = {"ours": ours, "tensor operations": like_ours(design)}
-    if grid.compile:
+    if with_others and grid.compile:
         torch.compiler.reset()
         compiled: Any = like_ours(design)
         for block in compiled.blocks:  # One at a time, so that they share their code.
             block.compile(fullgraph=True)
         compiled.final_norm = torch.compile(compiled.final_norm, fullgraph=True)
         stacks["compiled"] = compiled
-    if design in PEERS and importlib.util.find_spec("transformers"):
+    if with_others and design in PEERS and importlib.util.find_spec("transformers"):
         stacks["transformers"] = like_ours(PEERS[design])
     for name, stack in stacks.items():
         verify(f"{design}, {name}", [stack(x)], [stacks["tensor operations"](x)])
+    if not with_others:
+        del stacks["tensor operations"]
     stacks["pre"] = TransformerStack(width, heads, depth, "pre", causal=True, device=device)
 
     kept = {name: saved_bytes(stack, x) for name, stack in stacks.items()}
     steps = {name: training_step(stack, x, optimize=True) for name, stack in stacks.items()}
-    seconds = median_seconds(steps, 3 * grid.rounds, device, seconds_each=0.25 * grid.rounds)
+    seconds = median_seconds(steps, 10 * grid.rounds, device, seconds_each=0.25 * grid.rounds)
     cell = {"design": design, "width": width, "blocks": depth}
     return [cell | {"entrant": name, "seconds": seconds[name], "kept_bytes": kept[name]} for name in stacks]
 
@@ -87,6 +87,7 @@ def _print(rows: list[dict[str, Any]]) -> None:
     cells: dict[tuple[Any, ...], dict[str, Any]] = {}
     for row in rows:
         cells.setdefault((row["design"], row["width"], row["blocks"]), {})[row["entrant"]] = row
+    shown = [name for name in ENTRANTS if any(row["entrant"] == name for row in rows)]
     for measure, title, unit, size in (
         ("seconds", "A training step's time", "ms", 1e-3),
         ("kept_bytes", "Memory kept for the backward pass", "MB", 1e6),
@@ -94,7 +95,7 @@ def _print(rows: list[dict[str, Any]]) -> None:
         table = []
         for cell, entrants in cells.items():
             pre = entrants["pre"][measure]
-            ratios = [f"{entrants[name][measure] / pre:.2f}" if name in entrants else "" for name in ENTRANTS]
+            ratios = [f"{entrants[name][measure] / pre:.2f}" if name in entrants else "" for name in shown]
             table.append([*map(str, cell), f"{pre / size:.1f}", *ratios])
-        header = ["design", "width", "blocks", f"pre ({unit})", *ENTRANTS]
+        header = ["design", "width", "blocks", f"pre ({unit})", *shown]
         print_table(f"{title} over pre-LN's, for {BATCH * TOKENS} float32 tokens", header, table)

@@ -14,17 +14,18 @@ from .timing import median_seconds
 
 # (batch, tokens, width, heads): the lab's two widths, and BERT's.
 SIZES = [(16, 32, 32, 2), (16, 32, 64, 4), (2, 128, 768, 12)]
+GPU_SIZES = [(16, 32, 64, 4), (8, 1024, 1024, 16)]
 DEPTH = 4
 
 
-def measure_models(grid: Benchmark) -> list[dict[str, Any]]:
+def measure_models(grid: Benchmark, sizes: list[tuple[int, int, int, int]]) -> list[dict[str, Any]]:
     """Rows of a `measure`, a `model`, and the value with `ours` and with `pytorch` norms."""
     device, rows = torch.device(grid.device), []
     norms: dict[str, dict[str, Any]] = {
         "ours": {"backend": "auto" if device.type == "cpu" else "fused"},
         "pytorch": {"norm": nn.LayerNorm},
     }
-    for batch, tokens, width, heads in SIZES:
+    for batch, tokens, width, heads in sizes:
         x = torch.randn(batch, tokens, width, device=device, requires_grad=True)
         size = f"{batch * tokens} x {width}"
 
@@ -37,8 +38,13 @@ def measure_models(grid: Benchmark) -> list[dict[str, Any]]:
 
         for ordering in "post", "pre":
             stacks = {name: build(TransformerStack, own, depth=DEPTH, ordering=ordering) for name, own in norms.items()}
-            times = _step_milliseconds(stacks, x, grid, optimize=True)
-            rows.append({"measure": "training step (ms)", "model": f"{DEPTH} {ordering} blocks, {size}", **times})
+            model, times = f"{DEPTH} {ordering} blocks, {size}", _step_milliseconds(stacks, x, grid, optimize=True)
+            rows.append({"measure": "training step (ms)", "model": model, **times})
+            stacks["ours"] = build(
+                TransformerStack, norms["ours"], depth=DEPTH, ordering=ordering, memory_efficient=True
+            )
+            kept = {name: saved_bytes(stack, x) / 1e6 for name, stack in stacks.items()}
+            rows.append({"measure": "kept with memory_efficient (MB)", "model": model, **kept})
 
         for ordering in ("post", "pre") if grid.compiled_block else ():
             torch.compiler.reset()
@@ -82,5 +88,5 @@ def _step_milliseconds(models: dict[str, nn.Module], x: Tensor, grid: Benchmark,
     verify("A model with our norms", [models["ours"](x)], [models["pytorch"](x)])
     calls = {name: training_step(model, x, optimize) for name, model in models.items()}
     # The differences are a few percent, so this takes more samples than a cell of the grid does.
-    times = median_seconds(calls, 15 * grid.rounds, x.device, seconds_each=0.4 * grid.rounds)
+    times = median_seconds(calls, 30 * grid.rounds, x.device, seconds_each=0.4 * grid.rounds)
     return {name: 1000 * seconds for name, seconds in times.items()}

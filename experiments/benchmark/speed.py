@@ -20,12 +20,13 @@ from .timing import median_seconds
 
 Entrant = Callable[..., Tensor]
 EPS = 1e-5
+EFFICIENT = "memory_efficient"
 # Each takes x, then the sublayer's output, weight and bias where it has them.
 OURS: dict[str, Entrant] = {
     "post_norm_residual": blocks.post_norm_residual,
     "layer_norm": blocks.layer_norm,
-    "add_rms_norm": lambda x, s, w, backend="auto": blocks.add_norm(x, s, w, center=False, backend=backend)[0],
-    "rms_norm": lambda x, w, backend="auto": blocks.rms_norm(x, w, EPS, backend=backend),
+    "add_rms_norm": lambda x, s, w, **options: blocks.add_norm(x, s, w, center=False, **options)[0],
+    "rms_norm": lambda x, w, **options: blocks.rms_norm(x, w, EPS, **options),
 }
 PYTORCH: dict[str, Entrant] = {
     "post_norm_residual": lambda x, s, w, b: F.layer_norm(x + s, w.shape, w, b, EPS),
@@ -47,7 +48,7 @@ def measure_grid(grid: Benchmark, allocator: str) -> list[dict[str, Any]]:
 def _measure_cell(grid: Benchmark, operation: str, dtype: str, shape: tuple[int, int], backward: bool) -> list[Any]:
     device = torch.device(grid.device)
     draw = functools.partial(torch.randn, dtype=getattr(torch, dtype), device=device)
-    tensors = {"x": draw(shape), "s": draw(shape), "w": draw(shape[1]), "b": draw(shape[1])}
+    tensors = {"x": draw(shape), "s": draw(shape), "w": 1 + 0.1 * draw(shape[1]), "b": 0.1 * draw(shape[1])}
     x, s, upstream = tensors["x"].detach(), tensors["s"].detach(), draw(shape)
     arguments = [tensors[name].requires_grad_(backward) for name in ARGUMENTS[operation]]
 
@@ -56,6 +57,8 @@ def _measure_cell(grid: Benchmark, operation: str, dtype: str, shape: tuple[int,
         return y, *torch.autograd.grad(y, arguments, upstream)
 
     entrants = _entrants(operation, device, grid.compile)
+    if backward and device.type == "cpu":  # The gains are near 1, so the output gives the input back.
+        entrants[EFFICIENT] = functools.partial(OURS[operation], memory_efficient=True)
     wide = [tensor.detach().double().requires_grad_() for tensor in arguments]
     expected = with_backward(PYTORCH[operation], wide, upstream.double())
     calls: dict[str, Callable[[], Any]] = {}
@@ -66,7 +69,8 @@ def _measure_cell(grid: Benchmark, operation: str, dtype: str, shape: tuple[int,
             calls[name] = functools.partial(entrant, *arguments)
         found = calls[name]() if backward else [calls[name]()]
         # PyTorch's parameter gradients are far off in half types, which is no reason not to time it.
-        verify(f"{name} {operation} at {shape}", found if name in ("ours", "reference") else found[:2], expected)
+        is_ours = name in ("ours", EFFICIENT, "reference")
+        verify(f"{name} {operation} at {shape}", found if is_ours else found[:2], expected)
     del wide, expected, found
     calls["x + s"] = functools.partial(torch.add, x, s)
     if device.type == "cuda":

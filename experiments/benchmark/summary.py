@@ -1,14 +1,11 @@
 """`experiment=benchmark`: speed, accuracy and memory beside PyTorch's."""
 
-import multiprocessing
 import os
 import platform
 import re
 import shutil
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import pandas as pd
 import torch
@@ -21,13 +18,11 @@ from ..command.settings import Benchmark, BenchmarkSettings
 from ..display import png, print_table
 from ..errors import UserError
 from ..store import files
-from . import converting, designs, rewiring, verdicts
+from . import converting, designs, model_costs, rewiring, rivals, verdicts
 from .accuracy import Norm, hard_tokens, parameter_errors, token_errors
-from .model_costs import measure_models
-from .speed import EPS, OURS, PYTORCH, measure_grid
+from .processes import HAS_GLIBC, in_fresh_process
+from .speed import EFFICIENT, EPS, OURS, PYTORCH, measure_grid
 
-# With glibc's defaults a large freed tensor goes back to the system, and the next one pays page faults.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 CELL = ["allocator", "operation", "direction", "dtype", "tokens", "width"]
 OTHER_TABLES = {
     "designs": designs.run,
@@ -56,8 +51,12 @@ def run(settings: BenchmarkSettings, folder: Path) -> None:
 
 
 def _norms(grid: Benchmark, hardware: str, folder: Path) -> dict[str, Any]:
-    allocators = grid.allocators if platform.libc_ver()[0] == "glibc" else ["default"]
-    timings = pd.DataFrame([row for allocator in allocators for row in _in_fresh_process(grid, allocator)])
+    measured = []
+    for allocator in grid.allocators if HAS_GLIBC else ["default"]:
+        for process in range(grid.processes):
+            own = in_fresh_process(measure_grid, grid, allocator, allocator=allocator)
+            measured += [row | {"process": process} for row in own]
+    timings = pd.DataFrame(measured)
     files.write_csv(folder / "benchmark.csv", timings)
     ratios = _ratios(timings)
     files.write_bytes(folder / "benchmark.png", png(_plot(ratios, hardware)))
@@ -67,7 +66,8 @@ def _norms(grid: Benchmark, hardware: str, folder: Path) -> dict[str, Any]:
     rows = [[row["case"], f"{row['ours']:.3g}", f"{row['pytorch']:.3g}"] for row in accuracy]
     print_table("LayerNorm's error against exact arithmetic, in machine epsilons", ["", "ours", "PyTorch"], rows)
 
-    models = measure_models(grid)
+    sizes = model_costs.SIZES if grid.device == "cpu" else model_costs.GPU_SIZES
+    models = in_fresh_process(model_costs.measure_models, grid, sizes)
     rows = [
         [r["measure"], r["model"], f"{r['ours']:.2f}", f"{r['pytorch']:.2f}", f"{r['ours'] / r['pytorch'] - 1:+.1%}"]
         for r in models
@@ -77,17 +77,12 @@ def _norms(grid: Benchmark, hardware: str, folder: Path) -> dict[str, Any]:
     print(
         f"Norms are a small part of a model: ours change a step's time by {min(changes):+.1%} to {max(changes):+.1%}."
     )
-    return {"means": means, "accuracy": accuracy, "models": models}
-
-
-def _in_fresh_process(grid: Benchmark, allocator: str) -> list[dict[str, Any]]:
-    """glibc reads its settings only when a process starts."""
-    environment = {name: value for name, value in os.environ.items() if name not in KEEP_FREED_MEMORY}
-    with (
-        patch.dict(os.environ, environment | (KEEP_FREED_MEMORY if allocator == "kept" else {}), clear=True),
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
-    ):
-        return pool.submit(measure_grid, grid, allocator).result()
+    result = {"means": means, "accuracy": accuracy, "models": models}
+    if grid.device == "cpu":  # These stacks are too small to keep a GPU busy.
+        result["rivals"] = rivals.run(grid)
+        if "designs" not in grid.tables:
+            result["designs"] = designs.run(grid, with_others=False)
+    return result
 
 
 def _describe(device: torch.device) -> str:
@@ -104,22 +99,30 @@ def _describe(device: torch.device) -> str:
 
 
 def _ratios(timings: pd.DataFrame) -> pd.DataFrame:
-    """Each entrant's time over ours, so above 1 means that ours is faster. `best` is the faster PyTorch."""
-    seconds = timings.pivot_table(index=CELL, columns="entrant", values="seconds", sort=False)
+    """Each entrant's time over ours, so above 1 means that ours is faster. `best` is the faster PyTorch.
+
+    Ratios are taken within a process, and then their median over the processes.
+    """
+    seconds = timings.pivot_table(index=[*CELL, "process"], columns="entrant", values="seconds", sort=False)
     seconds["best"] = seconds.filter(["eager", "compiled"]).min(axis=1)
-    return seconds.drop(columns="ours").div(seconds.ours, axis=0)
+    ratios = seconds.drop(columns="ours").div(seconds.ours, axis=0)
+    return ratios.groupby(CELL, sort=False).median()
 
 
 def _print_speed(timings: pd.DataFrame, ratios: pd.DataFrame) -> list[dict[str, Any]]:
-    ours = timings[timings.entrant == "ours"].set_index(CELL)
+    ours = timings[timings.entrant == "ours"].groupby(CELL)[["seconds", "bytes_per_second"]].median()
     others = [name for name in ratios if name != "best"]
     for (allocator, operation), cells in ratios.groupby(CELL[:2], sort=False):
         rows = []
         for key, row in cells.iterrows():
             own = f"{ours.seconds[key] * 1e6:.1f}", f"{ours.bytes_per_second[key] / 1e9:.1f}"
-            rows.append([*key[2:4], f"{key[4]} x {key[5]}", *own, *(f"{row[name]:.2f}" for name in others)])
+            shown = ["" if pd.isna(row[name]) else f"{row[name]:.2f}" for name in others]
+            rows.append([*key[2:4], f"{key[4]} x {key[5]}", *own, *shown])
         title = f"{operation}, {allocator} allocator: our time and rate, then each entrant's time over ours"
         print_table(title, ["", "", "shape", "µs", "GB/s", *others], sorted(rows, key=lambda row: row[0]))
+    if EFFICIENT in ratios:  # It gets rows of its own, in which the other times are over its time.
+        efficient = ratios.div(ratios[EFFICIENT], axis=0).dropna(subset="eager")
+        ratios = pd.concat([ratios, efficient.rename(lambda name: f"{name}, {EFFICIENT}", level="direction")])
     many = ratios[ratios.index.get_level_values("tokens") > 1].groupby(CELL[:3], sort=False)
     means = many.agg(over_eager=("eager", gmean), over_best=("best", gmean), worst_cell=("best", "min")).reset_index()
     rows = [[*row[:3], *(f"{value:.2f}" for value in row[3:])] for row in means.to_numpy()]

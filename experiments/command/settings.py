@@ -75,6 +75,7 @@ class Benchmark(Section):
     compile: bool
     compiled_block: bool
     rounds: PositiveInt
+    processes: PositiveInt
 
 
 class Settings(Section):

@@ -15,6 +15,7 @@ AS_BEFORE: dict[str, Any] = {
     "compare": None,
     "logger": None,
     "benchmark.tables": ["norms"],
+    "benchmark.processes": 1,
     "data.val_path": None,
     "model.positions": "learned",
     "model.rotary_base": 10000.0,

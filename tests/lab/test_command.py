@@ -153,11 +153,22 @@ def test_papers_reports_a_claim_that_does_not_reproduce(addnorm):
 @pytest.mark.rare
 def test_benchmark(addnorm, monkeypatch):
     monkeypatch.setattr("blocks.experiments.benchmark.model_costs.SIZES", [(2, 4, 16, 2)])
-    grid = ["shapes=[[1,32],[8,32]]", "compile=false", "rounds=1", "operations=[post_norm_residual,rms_norm]"]
+    monkeypatch.setattr("blocks.experiments.benchmark.rivals.SIZES", [(16, 2)])
+    monkeypatch.setattr("blocks.experiments.benchmark.designs.CELLS", [("hc", 16, 2, 1)])
+    grid = [
+        "shapes=[[1,32],[8,32]]",
+        "compile=false",
+        "rounds=1",
+        "processes=2",
+        "operations=[post_norm_residual,rms_norm]",
+    ]
     addnorm("experiment=benchmark", *(f"benchmark.{option}" for option in grid), "out=speed").succeeded()
     timings, result = pd.read_csv("speed/benchmark.csv"), read_result("speed")
-    assert set(timings.entrant) == {"ours", "reference", "eager", "x + s"}
-    assert len(timings) == 4 * 2 * 2 * 2 * timings.allocator.nunique()
+    assert set(timings.entrant) == {"ours", "reference", "eager", "x + s", "memory_efficient"}
+    assert len(timings) == (4 + 5) * 2 * 2 * 2 * timings.allocator.nunique()
+    assert "forward+backward, memory_efficient" in {row["direction"] for row in result["means"]}
+    assert [row["rival"] for row in result["rivals"]] == ["nn.TransformerEncoder", "transformers' Llama"]
+    assert [row["entrant"] for row in result["designs"]] == ["ours", "pre"]
     assert max(row["ours"] for row in result["accuracy"]) <= 8
     assert result["models"][0]["ours"] <= result["models"][0]["pytorch"]
 
