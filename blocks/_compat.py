@@ -71,6 +71,7 @@ ADDED_ATTRIBUTES: dict[Any, dict[str, Any]] = {
         ["design", "dim", "drop_path", "layer_scale", "stream_dtype", "model_dtype"]
     ),
     sublayers.SelfAttention: {"rotary_base": None, "kv_heads": None, "backend": "auto"},
+    sublayers.SwiGLU: {"backend": "auto"},
     transformer.TransformerBlock: {
         "names": ("attention", "feed_forward"),
         "gate_names": {"attention": "gate", "feed_forward": "gate"},

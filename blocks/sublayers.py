@@ -11,19 +11,34 @@ from torch.nn import functional as F
 from . import caching, masks
 from .caching import BlockCache, Memory
 from .interop import scale_rows
+from .kernels import steps
+from .kernels.step_operators import SWIGLU
 from .rotary import rotate, split_and_rotate
 
-for _name in "rotate", "split_and_rotate":
+for _name in "rotate", "split_and_rotate", "swiglu":
     torch.fx.wrap(_name)
 INITS = ("xavier", "normal")
+
+
+def _has_two_halves(x: Tensor) -> bool:
+    return x.dim() > 0 and x.shape[-1] > 0 and x.shape[-1] % 2 == 0
+
+
+@steps.fused(SWIGLU, steps.Read, suits=_has_two_halves)
+def swiglu(x: Tensor) -> Tensor:
+    gate, value = x.chunk(2, -1)
+    return F.silu(gate) * value
 
 
 class SwiGLU(nn.Module):
     """silu(gate) * value, for an input that holds the two side by side (arXiv 2002.05202)."""
 
+    def __init__(self, backend: str = "auto") -> None:
+        super().__init__()
+        self.backend = backend
+
     def forward(self, x: Tensor) -> Tensor:
-        gate, value = x.chunk(2, -1)
-        return F.silu(gate) * value
+        return swiglu(x, backend=self.backend)
 
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": nn.ReLU, "gelu": nn.GELU, "swiglu": SwiGLU}
@@ -184,11 +199,13 @@ class CrossAttention(nn.Module):
 class FeedForward(nn.Module):
     """output(activation(hidden(x))) for each token."""
 
-    def __init__(self, dim: int, hidden_dim: int, activation: str, init_scale: float, **options: Any) -> None:
+    def __init__(
+        self, dim: int, hidden_dim: int, activation: str, init_scale: float, backend: str = "auto", **options: Any
+    ) -> None:
         super().__init__()
         matrices = 2 if activation == "swiglu" else 1
         self.hidden = projection(dim, [(hidden_dim, init_scale)] * matrices, **options)
-        self.activation = ACTIVATIONS[activation]()
+        self.activation = SwiGLU(backend) if activation == "swiglu" else ACTIVATIONS[activation]()
         self.output = projection(hidden_dim, [(dim, init_scale)], **options)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -89,13 +89,13 @@ class TransformerBlock(Block):
         head_norm = Site(dim // heads, norm, **norm_options(options)).norm if qk_norm else None
         base = float(rotary_base) if positions == "rotary" else None
         linear = {"init": init} | {name: options[name] for name in ("bias", "device", "dtype") if name in options}
-        sublayers: dict[str, nn.Module] = {}
-        attention = dim, heads, causal, head_norm, scales[0], base, kv_heads, options.get("backend", "auto")
-        sublayers["attention"] = SelfAttention(*attention, **linear)
+        backend = options.get("backend", "auto")
+        attention = SelfAttention(dim, heads, causal, head_norm, scales[0], base, kv_heads, backend, **linear)
+        sublayers: dict[str, nn.Module] = {"attention": attention}
         if cross_attention:
             scale = scales[1] if len(scales) > 1 else scales[0]  # A parallel block has one wrapper.
             sublayers["cross_attention"] = CrossAttention(dim, heads, head_norm, scale, kv_heads, **linear)
-        sublayers["feed_forward"] = FeedForward(dim, ff_dim, activation, scales[-1], **linear)
+        sublayers["feed_forward"] = FeedForward(dim, ff_dim, activation, scales[-1], backend, **linear)
         super().__init__(sublayers, wrappers)
         self.dim = dim
 

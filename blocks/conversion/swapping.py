@@ -17,7 +17,7 @@ from ..kernels.devices import missing_kernel
 from ..norms import DynamicTanh, LayerNorm, PostNormResidual, PostRMSResidual, RMSNorm, ZeroCenteredNorm
 from ..residual import SublayerWrapper
 from ..streams import WITH_BACKEND
-from ..sublayers import SelfAttention
+from ..sublayers import SelfAttention, SwiGLU
 from .converted import Converted, converted_class
 from .formulas import EPS_NAMES, Unlike, is_usable_eps, recognise
 from .probing import observe, probing
@@ -125,7 +125,7 @@ def is_a_norm(module: nn.Module) -> bool:
 
 def _has_a_backend(module: nn.Module) -> bool:
     is_our_norm = _is_ours(module) and not isinstance(module, DynamicTanh)
-    return is_our_norm or isinstance(module, (*WITH_BACKEND, SelfAttention))
+    return is_our_norm or isinstance(module, (*WITH_BACKEND, SelfAttention, SwiGLU))
 
 
 def _looks_like_a_norm(module: nn.Module) -> bool:

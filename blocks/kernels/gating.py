@@ -31,7 +31,7 @@ class Gate(torch.autograd.Function):
         z = F.linear(units.flatten(-2), down * (factor / streams.shape[-2]))
         ctx.save_for_backward(streams, gain, down, up, z)
         low, injected = z.tensor_split([up.shape[1]], -1)
-        read = call.step.forward.call(units, F.linear(F.silu(low), up).view_as(units), factor)
+        read = call.step.forward.call((units, F.linear(F.silu(low), up).view_as(units), factor))
         return (read, streams, 2 * injected.sigmoid()) if injected.shape[-1] else (read,)
 
     @staticmethod
@@ -45,7 +45,7 @@ class Gate(torch.autograd.Function):
             low, injected = z.reshape(-1, len(down)).tensor_split([up.shape[1]], -1)
             hidden = F.silu(low)
             logits = F.linear(hidden, up).view_as(units)
-            grad_units, grad_logits, grad_gain = call.step.backward.call(units, logits, factor, grad_read)
+            grad_units, grad_logits, grad_gain = call.step.backward.call((units, logits, factor, grad_read))
             grad_logits = grad_logits.view(-1, n * width)
             grad_up = (hidden.T @ grad_logits).T
 

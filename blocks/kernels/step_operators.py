@@ -1,16 +1,17 @@
-"""The private operators of the designs and of rotary positions. Like the norm's, they record no gradient.
+"""The private operators of the designs and the sublayers. Like the norm's, they record no gradient.
 
 Each step has one record here. A tensor's name in it gives the tensor's shape and dtype, which checks the inputs and
-allocates the results, real or fake. A device registers its kernels when it is first used.
+allocates the results. The CPU registers its kernels when they are first used.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..checks import DTYPES
+from ..checks import DTYPES, check_memory
 from .operators import library
 
 Form = tuple[tuple[int, ...], torch.dtype]
@@ -33,7 +34,7 @@ class Sizes(NamedTuple):
         tokens, n, width = self.tokens, self.entries, self.width
         streams, rows, token = (*tokens, n, width), (n, *tokens, width), (*tokens, width)
         stored = {"streams": streams, "mixed": streams, "rows": rows, "carried": rows, "read": token, "branch": token}
-        stored |= {"units": streams, "logits": streams}
+        stored |= {"units": streams, "logits": streams, "halves": token, "product": (*tokens, width // 2)}
         if "heads" in self.options:
             heads, kv_heads = self.options["heads"], self.options["kv_heads"]
             counts = {"packed": heads + 2 * kv_heads, "queries": heads, "keys": kv_heads, "values": kv_heads}
@@ -44,6 +45,12 @@ class Sizes(NamedTuple):
         return (stored[name], self.dtype) if name in stored else (numbers[name], self.number)
 
 
+class Plan(NamedTuple):
+    words: Tensor
+    table: Tensor | None
+    """Keeps alive the memory that the words point to."""
+
+
 @dataclass(eq=False)
 class Operator:
     """One direction of a step. Creating it defines the operator, and `call` runs it."""
@@ -52,40 +59,43 @@ class Operator:
     inputs: list[str]
     """The first is the state, or its gradient."""
     results: list[str]
-    options: dict[str, str]
-    """Each option's type, by its name."""
-    entries_axis: int
-    """The axis of the state that holds its streams or rows."""
+    options: list[str]
+    entries_axis: int | None
+    """The axis of the state that holds its streams, rows or heads, if it has one."""
     scales: int
     """The length of the input `scale`."""
+    plan: Callable[..., Plan] = field(init=False)
+    """Gives the plan for a first input's shape and dtype, and the options. The CPU's package sets it."""
 
     def __post_init__(self) -> None:
-        typed = [f"Tensor {name}" for name in self.inputs] + [f"{kind} {name}" for name, kind in self.options.items()]
-        library.define(f"{self.name}({', '.join(typed)}) -> ({', '.join(['Tensor'] * len(self.results))})")
+        tensors = ", ".join(f"Tensor {name}" for name in (*self.inputs, "plan"))
+        library.define(f"{self.name}({tensors}) -> ({', '.join(['Tensor'] * len(self.results))})")
         library.impl(self.name, torch.library.fallthrough_kernel, "Autograd")
-        torch.library.register_fake(f"addnorm::{self.name}", self._fake, lib=library)
-        self.call = getattr(torch.ops.addnorm, self.name).op
+        self._operator = getattr(torch.ops.addnorm, self.name).op
 
-    def checked_sizes(self, forms: tuple[Form, ...], options: tuple[Any, ...]) -> Sizes:
-        state, dtype = forms[0]
-        if len(state) < 2 or dtype not in DTYPES:
+    def call(self, tensors: tuple[Tensor, ...], options: tuple[Any, ...] = ()) -> Any:
+        """The results, or the only one. The operator checks the tensors, and this words the error if it declines."""
+        shape, dtype = tensors[0].shape, tensors[0].dtype
+        plan = self.plan(shape, dtype, options)
+        results = self._operator(*tensors, plan.words)
+        if (results[0] if type(results) is tuple else results) is not None:
+            return results
+        sizes = self.sizes(shape, dtype, options)
+        for name, tensor in zip(self.inputs, tensors, strict=True):
+            if (found := (tuple(tensor.shape), tensor.dtype)) != sizes.of(name):
+                raise ValueError(f"For a state of {tuple(shape)}, {name} must be {sizes.of(name)}, got {found}.")
+            check_memory(**{name: tensor})
+        raise RuntimeError(f"{self.name} could not allocate its results for a state of {tuple(shape)}.")
+
+    def sizes(self, state: tuple[int, ...], dtype: torch.dtype, options: tuple[Any, ...]) -> Sizes:
+        if len(state) < (1 if self.entries_axis is None else 2) or dtype not in DTYPES:
             raise TypeError(f"The state must be floating-point, with two axes or more, got {dtype} and {tuple(state)}.")
         tokens = list(state)
-        entries, width = tokens.pop(self.entries_axis), tokens.pop()
-        given = dict(zip(self.options, options, strict=True))
+        entries = 1 if self.entries_axis is None else tokens.pop(self.entries_axis)
+        width, given = tokens.pop(), dict(zip(self.options, options, strict=True))
         if entries < 1 or width < 1 or any(option <= 0 for name, option in given.items() if name != "start"):
             raise ValueError(f"{self.name} needs positive sizes and options, got {tuple(state)} and {options}.")
-        sizes = Sizes(tuple(tokens), entries, width, self.scales, dtype, given)
-        for name, (shape, dtype) in zip(self.inputs, forms, strict=True):
-            if (found := (tuple(shape), dtype)) != sizes.of(name):
-                raise ValueError(f"For a state of {tuple(state)}, {name} must be {sizes.of(name)}, got {found}.")
-        return sizes
-
-    def _fake(self, *arguments: Any) -> Any:
-        tensors, options = arguments[: len(self.inputs)], arguments[len(self.inputs) :]
-        sizes = self.checked_sizes(tuple((tensor.shape, tensor.dtype) for tensor in tensors), options)
-        results = [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in map(sizes.of, self.results)]
-        return tuple(results) if len(results) > 1 else results[0]
+        return Sizes(tuple(tokens), entries, width, self.scales, dtype, given)
 
 
 class Step(NamedTuple):
@@ -93,12 +103,14 @@ class Step(NamedTuple):
     backward: Operator
 
 
-def _step(name: str, forward: str, backward: str, *, entries_axis: int = -2, scales: int = 0, **options: str) -> Step:
+def _step(
+    name: str, forward: str, backward: str, *, options: str = "", entries_axis: int | None = -2, scales: int = 0
+) -> Step:
     """`forward` and `backward` name their tensors as "inputs -> results"."""
 
     def operator(name: str, tensors: str) -> Operator:
         inputs, results = tensors.split("->")
-        return Operator(name, inputs.split(), results.split(), options, entries_axis, scales)
+        return Operator(name, inputs.split(), results.split(), options.split(), entries_axis, scales)
 
     return Step(operator(name, forward), operator(f"{name}_backward", backward))
 
@@ -108,25 +120,22 @@ _READ = (
     "streams z bias scale grad_read grad_mixed grad_post -> grad_streams grad_z grad_bias grad_scale",
 )
 HC_READ = _step("hc_read", *_READ, scales=2)
-MHC_READ = _step("mhc_read", *_READ, scales=3, eps="float", floor="float", rounds="int")
+MHC_READ = _step("mhc_read", *_READ, scales=3, options="eps floor rounds")
 WRITE = _step("write", "mixed post branch -> streams", "grad_streams post branch -> grad_post grad_branch")
 ATTEND = _step(
     "attend",
     "rows query -> read",
     "rows query grad_read grad_carried -> grad_rows grad_query",
     entries_axis=0,
-    group="int",
-    eps="float",
+    options="group eps",
 )
 GATE = _step("gate", "units logits gain -> read", "units logits gain grad_read -> grad_units grad_logits grad_gain")
+SWIGLU = _step("swiglu", "halves -> product", "halves grad_product -> grad_halves", entries_axis=None)
 ROTATE = _step(
     "rotate",
     "packed -> queries keys values",
     "grad_queries grad_keys grad_values -> grad_packed",
-    heads="int",
-    kv_heads="int",
-    base="float",
-    start="int",
+    options="heads kv_heads base start",
 )
 
 

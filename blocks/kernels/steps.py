@@ -82,7 +82,7 @@ def has_backward_kernel(step: Step, tensors: Tensors) -> bool:
 def _by_kernel(ctx: Any, tensors: Tensors) -> Any:
     """The inputs' gradients, or None if the kernel cannot give them."""
     step, _, options = ctx.call
-    return step.backward.call(*tensors, *options) if has_backward_kernel(step, tensors) else None
+    return step.backward.call(tensors, options) if has_backward_kernel(step, tensors) else None
 
 
 def by_definition(ctx: Any, inputs: Tensors, upstream: Tensors) -> Tensors:
@@ -95,7 +95,7 @@ def by_definition(ctx: Any, inputs: Tensors, upstream: Tensors) -> Tensors:
 def _run(ctx: Any, call: Call, tensors: Tensors, kept: Tensors) -> Any:
     step, _, options = ctx.call = call
     ctx.save_for_backward(*kept)
-    return step.forward.call(*tensors, *options)
+    return step.forward.call(tensors, options)
 
 
 class Read(torch.autograd.Function):
@@ -106,7 +106,10 @@ class Read(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
-        return None, *(_by_kernel(ctx, inputs + upstream) or by_definition(ctx, inputs, upstream))
+        gradients = _by_kernel(ctx, inputs + upstream)
+        if gradients is None:
+            return None, *by_definition(ctx, inputs, upstream)
+        return (None, *gradients) if len(inputs) > 1 else (None, gradients)
 
 
 class Write(torch.autograd.Function):

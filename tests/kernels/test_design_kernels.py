@@ -4,12 +4,14 @@ import pytest
 import torch
 from helpers import DESIGNS, disturb, seeded, with_gradients
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 import blocks
 from blocks.kernels import devices, steps
-from blocks.kernels.step_operators import ATTEND, GATE, HC_READ, MHC_READ, ROTATE, WRITE, Sizes
+from blocks.kernels.step_operators import ATTEND, GATE, HC_READ, MHC_READ, ROTATE, SWIGLU, WRITE, Sizes
 from blocks.rotary import split_and_rotate
 from blocks.streams import attnres, gated, hc, mhc, shared
+from blocks.sublayers import swiglu
 
 STEPS = {
     "hc_read": (hc.hyper_read, ()),
@@ -17,10 +19,13 @@ STEPS = {
     "write": (shared.add_branch, ()),
     "attend": (attnres.attend, (2, 1e-5)),
     "rotate": (split_and_rotate, (4, 2, 100.0, 3)),
+    "swiglu": (swiglu, ()),
     "gated_read": (gated.gated_read, (1e-5, "auto", True)),
     "gated_end": (gated.gated_read, (1e-5, "auto", False)),
 }
-OPERATORS = {operator.name: operator for step in (HC_READ, MHC_READ, WRITE, ATTEND, GATE, ROTATE) for operator in step}
+OPERATORS = {
+    operator.name: operator for step in (HC_READ, MHC_READ, WRITE, ATTEND, GATE, ROTATE, SWIGLU) for operator in step
+}
 every_step = pytest.mark.parametrize("name", STEPS)
 
 
@@ -33,7 +38,7 @@ def inputs(name, tokens=(3, 7), n=4, width=40, dtype=torch.float32):
         rank, flat = 5, n * width
         shapes = (*tokens, n, width), (flat,), (rank + n * (name == "gated_read"), flat), (flat, rank)
         return [(0.5 * torch.randn(shape)).to(dtype) for shape in shapes]
-    if name.startswith("rotate"):
+    if name.startswith(("rotate", "swiglu")):
         tokens, width = tokens or (1,), 2 * width
     options = dict(zip(OPERATORS[name].options, options_of(name), strict=True))
     sizes = Sizes(tokens, n, width, 3 if name.startswith("mhc") else 2, dtype, options)
@@ -96,7 +101,7 @@ def test_strides_change_nothing(name):
 def test_a_nan_stays_in_its_token(name):
     tensors = inputs(name, (20,))
     clean = results(name, tensors)[0]
-    tensors[0].select(1 if name == "attend" else 0, 19)[0, 0] = torch.nan
+    tensors[0].select(1 if name == "attend" else 0, 19)[..., 0] = torch.nan
     found = results(name, tensors)[0]
     assert found[19].isnan().any()
     assert torch.equal(found[:19], clean[:19])
@@ -109,7 +114,7 @@ def test_every_thread_count_gives_the_same_bits(name):
     try:
         for count in 1, 2, 5:
             torch.set_num_threads(count)
-            found.append(OPERATORS[name].call(*tensors, *options_of(name)))
+            found.append(OPERATORS[name].call(tensors, options_of(name)))
     finally:
         torch.set_num_threads(threads)
     assert_close(found[1:], [found[0]] * 2, rtol=0, atol=0)
@@ -132,8 +137,13 @@ def test_second_derivatives_and_batched_gradients(name):
 def test_the_operators_check_their_tensors(name):
     options, tensors = options_of(name), inputs(name)
     assert devices.prepare(name, tensors, insist=True) is None
-    operator = getattr(torch.ops.addnorm, name).default
-    torch.library.opcheck(operator, (*tensors, *options), test_utils=("test_schema", "test_faketensor"))
+    operator, plan = (
+        getattr(torch.ops.addnorm, name).default,
+        OPERATORS[name].plan(tensors[0].shape, torch.float32, options),
+    )
+    torch.library.opcheck(operator, (*tensors, plan.words), test_utils="test_schema")
+    for not_a_plan in torch.zeros_like(plan.words), plan.words[:3], None:
+        assert not any(map(torch.is_tensor, tree_leaves(operator(*tensors, not_a_plan))))
     for place, tensor in enumerate(tensors):
         freed = tensor.clone()
         freed.untyped_storage().resize_(4)
@@ -143,7 +153,7 @@ def test_the_operators_check_their_tensors(name):
             (freed, RuntimeError),
         ):
             with pytest.raises(error):
-                OPERATORS[name].call(*tensors[:place], wrong, *tensors[place + 1 :], *options)
+                OPERATORS[name].call((*tensors[:place], wrong, *tensors[place + 1 :]), options)
 
 
 @pytest.mark.parametrize("ordering, read", list(zip(DESIGNS, ["hc_read", "mhc_read", "attend", "gate"], strict=True)))
@@ -183,3 +193,9 @@ def test_the_rotary_table_is_computed_once_and_serves_every_mode():
     with torch.profiler.profile() as profile:
         assert_close(blocks.convert(stack, backend="reference")(x), expected)
     assert not [event.name for event in profile.events() if "addnorm" in event.name]
+
+
+def test_swiglu_of_extreme_gates():
+    gates = torch.tensor([-1e30, -1e4, -60, -49, -20, 0, 20, 60, 1e30])
+    tensors = [torch.cat([gates, torch.randn(9)])]
+    assert_close(results("swiglu", tensors), results("swiglu", tensors, "reference"), rtol=1e-6, atol=1e-20)

@@ -7,12 +7,13 @@ from typing import Any
 import llvmlite.binding
 from torch import Tensor
 
-from ..operators import library, registered_on_cpu
+from ..operators import registered_on_cpu
+from ..step_operators import ROTATE
 from . import interface
 from .compiler import compiled, kernel_address
 from .interface import ABSENT, DTYPES, WORD, WORDS
 from .norm import from_output, operators, passes
-from .steps import launch
+from .steps import executing, plans
 
 _table = (ctypes.c_int64 * operators.SLOTS)()
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_table))  # The operators read it until the process ends.
@@ -23,15 +24,17 @@ _KERNELS: dict[int, Any] = {
     operators.FROM_OUTPUT: (from_output.backward_from_output, passes.Backward),
     operators.ADD_UP: (passes.add_up, passes.AddUp),
 }
-_STEPS = {operator.name: operator for operator in launch.KERNELS}
-for _name, _operator in _STEPS.items():
-    library.impl(_name, functools.partial(launch.run, _operator), "CPU")
+_STEPS = {operator.name: operator for operator in plans.KERNELS}
+for _operator in _STEPS.values():
+    _most_plans = 8 if _operator in ROTATE else 4096  # A rotary plan holds a table as long as the sequence.
+    _operator.plan = functools.lru_cache(_most_plans)(functools.partial(plans.plan, _operator))
 
 
 def prepare(name: str, arguments: tuple[Any, ...], insist: bool) -> None:
     """Register the operator, and compile the kernels that this call of it needs."""
     if name in _STEPS:
-        launch.prepare(_STEPS[name], arguments[0].dtype)
+        _register(executing.execute, None, *_STEPS)
+        plans.kernels(_STEPS[name], arguments[0].dtype)
         return
     codes = [DTYPES.index(argument.dtype) if isinstance(argument, Tensor) else ABSENT for argument in arguments]
     if name in ("norm", "add_norm"):
@@ -59,8 +62,8 @@ def _compile(kind: int, codes: tuple[int, ...]) -> None:
 
 
 @functools.cache
-def _register(body: Any, tensors: int, *names: str) -> None:
-    function = operators.boxed(body, tensors)
+def _register(body: Any, tensors: int | None, *names: str) -> None:
+    function = interface.boxed(body, tensors)
     address = ctypes.c_void_p(compiled(function, f"operator_{body.__name__}", WORDS, WORD, WORD))
     c_api, registry = interface.library, ctypes.c_void_p()  # Never freed, which would undo the registration.
     failed = c_api.aoti_torch_library_init_impl(b"addnorm", b"CPU", b"addnorm", 0, ctypes.byref(registry))

@@ -19,7 +19,7 @@ from .simd.llvm import I64, inline, stack_space
 
 WORD, INT = types.int64, types.int32
 WORDS = types.CPointer(WORD)
-MOST_AXES = 64
+MOST_AXES, MOST_RESULTS = 64, 8
 HUGE = 1 << 21  # From this many bytes on, an output can span a huge page.
 PAGE, MADV_HUGEPAGE = mmap.PAGESIZE, getattr(mmap, "MADV_HUGEPAGE", 0)
 
@@ -94,6 +94,11 @@ def words_named(_: Any, name: Any) -> Any:
         return known or ir.GlobalVariable(builder.module, I64, name.literal_value)
 
     return WORDS(name), emit
+
+
+@intrinsic
+def words_at(_: Any, address: Any) -> Any:
+    return WORDS(WORD), lambda context, builder, _, args: builder.inttoptr(args[0], I64.as_pointer())
 
 
 @intrinsic
@@ -179,12 +184,6 @@ def create(handles: Any, place: int, dtype: int, dim: int, sizes: Any) -> int:
     return data[0]
 
 
-def advise_huge_pages(address: int, size: int) -> None:
-    """What `create` does, for a tensor that Python allocated."""
-    if MADV_HUGEPAGE:
-        _system.madvise(ctypes.c_void_p(address + -address % PAGE), ctypes.c_size_t(size - PAGE), MADV_HUGEPAGE)
-
-
 @inline
 def release(handles: Any, count: int) -> None:
     for place in range(count):
@@ -203,10 +202,37 @@ def hand_over(results: Any, stack: Any, count: int) -> None:
         stack[place] = result[0]
 
 
+def boxed(body: Any, tensors: int | None) -> Any:
+    """`body` in the dispatcher's calling convention. Its arguments start with that many tensors, or all are tensors.
+
+    An exception cannot leave a C function, so the operator catches it, releases all that it holds, and declines.
+    Results beyond the operator's outputs are scratch.
+    """
+
+    def operator(stack: Any, inputs: int, outputs: int) -> None:
+        results = words(MOST_RESULTS)
+        try:
+            body(stack, inputs, results, outputs)
+        except Exception:
+            release(results, MOST_RESULTS)
+        release(stack, inputs if tensors is None else tensors)
+        hand_over(results, stack, outputs)
+        for scratch in range(outputs, MOST_RESULTS):
+            release(pointer_to(results[scratch]), 1)
+
+    return operator
+
+
 @inline
 def launch(kernel: int, count: int, grain: int, arguments: Any) -> None:
     """Run the kernel over range(count), with `grain` or more for each thread."""
-    address, grain = _address(pointer_to(arguments)), max(grain, 1)
+    launch_at(kernel, count, grain, pointer_to(arguments))
+
+
+@inline
+def launch_at(kernel: int, count: int, grain: int, arguments: Any) -> None:
+    """`launch`, with a pointer to the arguments."""
+    address, grain = _address(arguments), max(grain, 1)
     if count <= grain:
         _call(kernel, 0, count, address)
     else:

@@ -1,7 +1,7 @@
 """The CPU side of `torch.ops.addnorm`: C functions that check the tensors, allocate the results and launch a kernel.
 
 They find the kernel in a table, by the tensors' dtypes. Only valid mixes are ever put there, so one lookup checks the
-dtypes too. An exception cannot leave a C function: each operator catches it, releases all it holds, and declines.
+dtypes too. An operator declines a call by raising.
 
 The order of allocation matters with glibc, which returns a free top of the heap to the system and then pays a page
 fault for every 4 KB. So the sum, which autograd frees first, is allocated before the output and lies below it. Scratch
@@ -19,14 +19,11 @@ from ..interface import (
     Input,
     as_float,
     create,
-    hand_over,
     launch,
     pointer_to,
     read,
-    release,
     require,
     same_shape,
-    words,
     words_named,
 )
 from ..simd.llvm import inline
@@ -82,7 +79,7 @@ def _absent_or_row(tensor: Input, width: int) -> bool:
 
 
 @inline
-def forward(stack: Any, results: Any, outputs: int) -> None:
+def forward(stack: Any, inputs: int, results: Any, outputs: int) -> None:
     """`norm`, `add_norm` and `norm_and_rstd`. The stack holds the arguments in the order of the operator's schema."""
     x, s, weight, bias = read(stack, 0), read(stack, 1), read(stack, 2), read(stack, 3)
     eps, center, keep_rstd = as_float(stack[4]), stack[5] & 1, outputs == 3
@@ -102,7 +99,7 @@ def forward(stack: Any, results: Any, outputs: int) -> None:
 
 
 @inline
-def backward(stack: Any, results: Any, outputs: int) -> None:
+def backward(stack: Any, inputs: int, results: Any, outputs: int) -> None:
     z, grad_y, grad_sum, weight = read(stack, 0), read(stack, 1), read(stack, 2), read(stack, 3)
     eps, center, wants = as_float(stack[4]), stack[5] & 1, (stack[6] & 1, stack[7] & 1)
     sums, _ = sum_dtypes(z.dtype, weight.dtype, wants[0], wants[1])
@@ -111,7 +108,7 @@ def backward(stack: Any, results: Any, outputs: int) -> None:
 
 
 @inline
-def backward_from_output(stack: Any, results: Any, outputs: int) -> None:
+def backward_from_output(stack: Any, inputs: int, results: Any, outputs: int) -> None:
     y, grad_y, grad_sum, weight = read(stack, 0), read(stack, 1), read(stack, 2), read(stack, 3)
     bias, rstd, center, wants = read(stack, 4), read(stack, 5), stack[6] & 1, (stack[7] & 1, stack[8] & 1)
     width = _width(y)
@@ -162,20 +159,3 @@ def _run_backward(kernel: int, results: Any, inputs: Any, more: Any, eps: float,
             adding = passes.AddUp(width=width, blocks=blocks, sums=sums[which], gradient=gradient)
             grain = 4 * GRAIN // (max(blocks, 1) * MOST_LANES)
             launch(_find(ADD_UP, adding_dtypes), passes.padded(width) // MOST_LANES, grain, adding)
-
-
-def boxed(body: Any, tensors: int) -> Any:
-    """`body` in the dispatcher's calling convention. It takes that many tensors first, and fills up to four."""
-
-    def operator(stack: Any, inputs: int, outputs: int) -> None:
-        results = words(4)
-        try:
-            body(stack, results, outputs)
-        except Exception:
-            release(results, 4)
-        release(stack, tensors)
-        hand_over(results, stack, outputs)
-        for scratch in range(outputs, 4):
-            release(pointer_to(results[scratch]), 1)
-
-    return operator

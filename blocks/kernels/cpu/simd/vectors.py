@@ -12,9 +12,10 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, type_callable
 
-from .llvm import I1, I32, I64, Plain, call, shuffle
+from .llvm import I1, I32, I64, Plain, call, inline, shuffle
 
 NUMBERS = {types.float32: ir.FloatType(), types.float64: ir.DoubleType()}
+EXP_LIMITS = {types.float32: 50.0, types.float64: 300.0}
 LN2_HIGH, LN2_LOW = 355 / 512, -2.1219444005469058e-4  # The first is so short that its multiples are exact.
 
 
@@ -95,7 +96,8 @@ def sqrt(_: Any, vector: Vector) -> Any:
 def exp(_: Any, vector: Vector) -> Any:
     """exp(x) = 2^k exp(r), by Taylor's series. It saturates early, so that products with it do not become subnormal."""
     wide, kind = vector.number == types.float64, vector.llvm
-    limit, terms, digits, bias = (300.0, 14, 52, 1023) if wide else (50.0, 8, 23, 127)
+    limit = EXP_LIMITS[vector.number]
+    terms, digits, bias = (14, 52, 1023) if wide else (8, 23, 127)
     words = ir.VectorType(I64 if wide else I32, vector.lanes)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
@@ -115,6 +117,24 @@ def exp(_: Any, vector: Vector) -> Any:
         return builder.select(builder.fcmp_ordered("<", x, kind(-limit)), kind(0.0), result)
 
     return vector(vector), emit
+
+
+@intrinsic
+def _share_of_one(_: Any, rest: Vector) -> Any:
+    """1 / (1 + rest), and 0 if `rest` is as large as `exp` gets."""
+    kind, saturated = rest.llvm, math.exp(EXP_LIMITS[rest.number] - 0.01)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        share = builder.fdiv(kind(1.0), builder.fadd(args[0], kind(1.0)))
+        return builder.select(builder.fcmp_ordered(">", args[0], kind(saturated)), kind(0.0), share)
+
+    return rest(rest), emit
+
+
+@inline
+def sigmoid(x: Any) -> Any:
+    """It reaches 0, so that its product with a hugely negative x stays small."""
+    return _share_of_one(exp(x * -1.0))
 
 
 @intrinsic

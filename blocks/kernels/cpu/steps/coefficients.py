@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from ..simd import rows
 from ..simd.llvm import inline
 from ..simd.rows import after
-from ..simd.vectors import exp, fma, sqrt, total
+from ..simd.vectors import fma, sigmoid, sqrt, total
 from .tokens import BLOCK, dot, lanes, softmax, through_softmax
+
+USUAL_STREAMS = 4  # Given as a constant, it lets the compiler unroll Sinkhorn's short loops.
 
 
 class Layout(NamedTuple):
@@ -37,11 +39,6 @@ def scratch_size(n: int, rounds: int) -> int:
 
 
 @inline
-def sigmoid(x: Any, like: Any) -> Any:
-    return (rows.zeros(like, BLOCK) + 1.0) / (exp(x * -1.0) + 1.0)
-
-
-@inline
 def hc_layout(n: int) -> Layout:
     return Layout(step=n + 2, post=n + 1, mix=1, row=n + 2)
 
@@ -55,7 +52,7 @@ def hc_part(entry: int, n: int) -> int:
 def hc_forward(args: Any, block: Block, streams: Any, tokens: int, bias: Any, scale: Any) -> None:
     n = args.entries
     for entry in range(n * (n + 2)):
-        tanh = block.z[lanes(entry)] = fma(sigmoid(block.z[lanes(entry)] * 2.0, block.z), 2.0, -1.0)
+        tanh = block.z[lanes(entry)] = fma(sigmoid(block.z[lanes(entry)] * 2.0), 2.0, -1.0)
         block.values[lanes(entry)] = fma(tanh, scale[hc_part(entry, n)], bias[entry])
 
 
@@ -86,9 +83,12 @@ def mhc_forward(args: Any, block: Block, streams: Any, tokens: int, bias: Any, s
         z[lanes(entry)] = z[lanes(entry)] * rstd
         values[lanes(entry)] = fma(z[lanes(entry)], scale[min(entry // n, 2)], bias[entry])
     for i in range(n):
-        values[lanes(i)] = sigmoid(values[lanes(i)], z) + args.floor
-        values[lanes(n + i)] = sigmoid(values[lanes(n + i)], z) * 2.0
-    sinkhorn(args, after(values, 2 * n * BLOCK), after(kept, BLOCK))
+        values[lanes(i)] = sigmoid(values[lanes(i)]) + args.floor
+        values[lanes(n + i)] = sigmoid(values[lanes(n + i)]) * 2.0
+    if n == USUAL_STREAMS:
+        sinkhorn(args, USUAL_STREAMS, after(values, 2 * n * BLOCK), after(kept, BLOCK))
+    else:
+        sinkhorn(args, n, after(values, 2 * n * BLOCK), after(kept, BLOCK))
 
 
 @inline
@@ -98,7 +98,11 @@ def mhc_backward(args: Any, block: Block, scale: Any, bias_sums: Any, scale_sums
         pre, post = values[lanes(i)] - args.floor, values[lanes(n + i)]
         grad[lanes(i)] = grad[lanes(i)] * pre * fma(pre, -1.0, 1.0)
         grad[lanes(n + i)] = grad[lanes(n + i)] * post * fma(post, -0.5, 1.0)
-    through_sinkhorn(args, after(values, 2 * n * BLOCK), after(grad, 2 * n * BLOCK), after(kept, BLOCK))
+    matrices = after(values, 2 * n * BLOCK), after(grad, 2 * n * BLOCK), after(kept, BLOCK)
+    if n == USUAL_STREAMS:
+        through_sinkhorn(args, USUAL_STREAMS, *matrices)
+    else:
+        through_sinkhorn(args, n, *matrices)
     rstd, along = kept[lanes(0)], rows.zeros(z, BLOCK)
     for entry in range(n * (n + 2)):
         at, part = lanes(entry), min(entry // n, 2)
@@ -116,8 +120,8 @@ def strides(division: int, n: int) -> tuple[int, int]:
 
 
 @inline
-def sinkhorn(args: Any, matrix: Any, kept: Any) -> None:
-    n, zero = args.entries, rows.zeros(matrix, BLOCK)
+def sinkhorn(args: Any, n: int, matrix: Any, kept: Any) -> None:
+    zero = rows.zeros(matrix, BLOCK)
     divisors = after(kept, n * n * BLOCK)
     for i in range(n):
         softmax(after(matrix, i * n * BLOCK), n)
@@ -137,9 +141,9 @@ def sinkhorn(args: Any, matrix: Any, kept: Any) -> None:
 
 
 @inline
-def through_sinkhorn(args: Any, matrix: Any, grad: Any, kept: Any) -> None:
+def through_sinkhorn(args: Any, n: int, matrix: Any, grad: Any, kept: Any) -> None:
     """It undoes each division in turn, so only the divisors were kept. It leaves the matrix as it found it."""
-    n, zero = args.entries, rows.zeros(matrix, BLOCK)
+    zero = rows.zeros(matrix, BLOCK)
     divisors, undone = after(kept, n * n * BLOCK), after(kept, (n * n + 2 * args.rounds * n) * BLOCK)
     for entry in range(n * n):
         undone[lanes(entry)] = matrix[lanes(entry)]

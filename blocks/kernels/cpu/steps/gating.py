@@ -5,16 +5,15 @@ from typing import Any
 from ..norm.passes import Kernel, cleared, each_column, padded
 from ..simd.llvm import inline
 from ..simd.rows import after, features_at, tokens_at
-from ..simd.vectors import fma
-from .coefficients import sigmoid
+from ..simd.vectors import fma, sigmoid
 from .tokens import BLOCK
 
 
 @inline
 def mean_column(at: Any, read: Any, units: Any, logits: Any, gain: Any, n: int, width: int) -> None:
-    total = sigmoid(logits[at], gain) * gain[at] * units[at]
+    total = sigmoid(logits[at]) * gain[at] * units[at]
     for start in range(width, n * width, width):
-        gate = sigmoid(after(logits, start)[at], gain)
+        gate = sigmoid(after(logits, start)[at])
         total = fma(gate * after(gain, start)[at], after(units, start)[at], total)
     read[at] = total * (1 / n)
 
@@ -22,7 +21,7 @@ def mean_column(at: Any, read: Any, units: Any, logits: Any, gain: Any, n: int, 
 @inline
 def gradient_column(at: Any, inputs: Any, gradients: Any, grad_read: Any, n: int) -> None:
     (units, logits, gain), (grad_units, grad_logits, gain_sums) = inputs, gradients
-    gate, unit = sigmoid(logits[at], gain), units[at]
+    gate, unit = sigmoid(logits[at]), units[at]
     gated = grad_read[at] * (1 / n) * gate
     grad_unit = grad_units[at] = gated * gain[at]
     grad_logits[at] = grad_unit * unit * fma(gate, -1.0, 1.0)

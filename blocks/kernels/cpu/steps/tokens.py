@@ -1,4 +1,4 @@
-"""What the designs' kernels share: their arguments, blocks of tokens, and the softmax of a block's scores.
+"""What the steps' kernels share: their arguments, blocks of tokens, and the softmax of a block's scores.
 
 A kernel is built for the dtypes of its tokens and of its `number`s. No token's results depend on its neighbours.
 """
@@ -48,6 +48,8 @@ class Arguments(NamedTuple):
     queries: int = 0
     keys: int = 0
     values: int = 0
+    halves: int = 0
+    product: int = 0
     grad_streams: int = 0
     grad_mixed: int = 0
     grad_rows: int = 0
@@ -66,6 +68,8 @@ class Arguments(NamedTuple):
     grad_queries: int = 0
     grad_keys: int = 0
     grad_values: int = 0
+    grad_halves: int = 0
+    grad_product: int = 0
     gain_sums: int = 0
     bias_sums: int = 0
     scale_sums: int = 0
