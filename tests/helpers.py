@@ -104,8 +104,8 @@ class Backend:
 
         return call
 
-    def norm(self, x, weight=None, bias=None, eps=1e-5, center=True):
-        return self.layer_norm(x, weight, bias, eps) if center else self.rms_norm(x, weight, eps)
+    def norm(self, x, weight=None, bias=None, eps=1e-5, center=True, **options):
+        return self.layer_norm(x, weight, bias, eps, **options) if center else self.rms_norm(x, weight, eps, **options)
 
 
 def inputs(*shape, dtype=torch.float32):

@@ -1,7 +1,7 @@
 """The read of `gated` as one autograd node. PyTorch multiplies the matrices, and our kernels do the rest.
 
-Of the tensors that are as large as the streams it keeps one, their normalized values. The gain is folded into the
-small matrix that follows it, and the backward pass computes the gates again.
+It keeps only the streams and their low-rank projection, so the backward pass computes the norm and the gates again.
+The gain is folded into the small matrix that follows it.
 """
 
 from typing import Any

@@ -95,6 +95,8 @@ class Operator:
         width, given = tokens.pop(), dict(zip(self.options, options, strict=True))
         if entries < 1 or width < 1 or any(option <= 0 for name, option in given.items() if name != "start"):
             raise ValueError(f"{self.name} needs positive sizes and options, got {tuple(state)} and {options}.")
+        if width % 2 and ("halves" in self.inputs or "heads" in given):
+            raise ValueError(f"{self.name} pairs the features, so it needs an even width, got {tuple(state)}.")
         return Sizes(tuple(tokens), entries, width, self.scales, dtype, given)
 
 

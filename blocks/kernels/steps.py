@@ -45,7 +45,7 @@ def fused(
         @functools.wraps(definition)
         def choose(*arguments: Any, backend: str) -> Any:
             inputs = arguments[:count]
-            if backend != "reference" and (suits is None or suits(*inputs)) and _has_kernel(step.forward, inputs):
+            if backend != "reference" and _has_kernel(step.forward, inputs, suits):
                 return record(Call(step, definition, arguments[count:]), *inputs)
             _check_memory(inputs)
             return definition(*arguments)
@@ -55,8 +55,10 @@ def fused(
     return decorate
 
 
-def _has_kernel(operator: Operator, tensors: Tensors) -> bool:
+def _has_kernel(operator: Operator, tensors: Tensors, suits: Callable[..., bool] | None = None) -> bool:
     if obstacle(*tensors) or not all([tensor.is_cpu for tensor in tensors]):
+        return False
+    if suits is not None and not suits(*tensors):
         return False
     dtype = tensors[0].dtype
     if (operator, dtype) in _ready:

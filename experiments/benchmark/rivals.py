@@ -36,8 +36,9 @@ class Encoder(nn.Module):
 
     def in_our_order(self) -> list[Tensor]:
         layers: Any = self.model.layers
+        end: Any = self.model.norm
         parts = [part for own in layers for part in (own.norm1, own.norm2, own.self_attn, own.linear1, own.linear2)]
-        return [parameter for part in (*parts, self.model.norm) for parameter in part.parameters()]
+        return [parameter for part in (*parts, end) for parameter in part.parameters()]
 
 
 class Llama(nn.Module):

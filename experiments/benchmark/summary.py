@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from .processes import HAS_GLIBC, in_fresh_process
 from .speed import EFFICIENT, EPS, OURS, PYTORCH, measure_grid
 
 CELL = ["allocator", "operation", "direction", "dtype", "tokens", "width"]
-OTHER_TABLES = {
+OTHER_TABLES: dict[str, Callable[[Benchmark], Any]] = {
     "designs": designs.run,
     "converting": converting.run,
     "rewiring": rewiring.run,

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from blocks.experiments.benchmark.accuracy import hard_tokens, parameter_errors, token_errors
-from helpers import DTYPES, both_norms, every_dtype, sampled
+from helpers import DTYPES, Backend, both_norms, every_dtype, sampled
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
@@ -14,8 +14,8 @@ from torch.nn import functional as F
 PROMISED = {torch.float32: 8, torch.float64: 8, torch.bfloat16: 1, torch.float16: 1}  # Machine epsilons.
 
 
-def assert_promise(backend, token, weight, bias, upstream, eps=1e-5, center=True):
-    norm = functools.partial(backend.norm, eps=eps, center=center)
+def assert_promise(backend, token, weight, bias, upstream, eps=1e-5, center=True, **options):
+    norm = functools.partial(backend.norm, eps=eps, center=center, **options)
     errors = token_errors(norm, token, weight, bias * center, upstream, eps, center)
     assert max(errors) <= PROMISED[token.dtype], errors
 
@@ -48,6 +48,54 @@ def test_output_and_input_gradient(backend, dtype, center, data):
     assert_promise(backend, *data.draw(cases(dtype)), center)
 
 
+@pytest.mark.parametrize("dtype", sampled(DTYPES, torch.float32, rest="slow"), ids=str)
+@both_norms
+@settings(max_examples=150)
+@given(data=st.data())
+def test_memory_efficient(dtype, center, data):
+    """Two thirds of the cases have biases at or within the limit up to which the output is kept."""
+    token, weight, bias, upstream, eps = data.draw(cases(dtype))
+    share = data.draw(st.sampled_from([None, 0.3, 4.0]))
+    if share is not None:
+        bias = (share * weight * bias.sign()).nan_to_num()
+    if data.draw(st.booleans()):  # The worst upstream gradient has one size, and the signs of the normalized token.
+        upstream = (token.double() - token.double().mean() * center).sign().to(dtype) * weight.sign()
+    assert_promise(Backend("fused"), token, weight, bias, upstream, eps, center, memory_efficient=True)
+
+
+@pytest.mark.parametrize("dtype", sampled(DTYPES, torch.float32, rest="slow"), ids=str)
+@both_norms
+@pytest.mark.parametrize("gain", [0, 1e-30, 1e-5, 1])
+@pytest.mark.parametrize("bias_size", [0, 1e-5, 1])
+def test_memory_efficient_with_small_gains(backend, dtype, center, gain, bias_size):
+    token, weight, bias, upstream = torch.rand(4, 47, dtype=torch.float64) * 2 - 1
+    weight = weight + weight.sign()
+    weight[::5] = gain
+    tensors = (tensor.to(dtype) for tensor in (token, weight, bias * bias_size, upstream))
+    assert_promise(backend, *tensors, center=center, memory_efficient=True)
+
+
+@pytest.mark.parametrize("dtype", sampled([torch.float32, torch.float64], torch.float32, rest="slow"), ids=str)
+@both_norms
+def test_memory_efficient_with_the_largest_tokens(dtype, center):
+    token = torch.randn(64, dtype=dtype).sign() * torch.finfo(dtype).max
+    weight, upstream = 1e6 * (1 + torch.rand(2, 64, dtype=dtype))
+    assert_promise(Backend("fused"), token, weight, 4 * weight, upstream, center=center, memory_efficient=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", sampled(DTYPES, torch.float32), ids=str)
+@pytest.mark.parametrize("gain, bias", [(0, 0), (1e-30, 0), (1e-5, 0), (1e-5, 1), (0.3, 1.19)])
+def test_parameter_gradients_with_memory_efficient(dtype, gain, bias):
+    def norm(x, weights, biases):
+        """These gradients do not depend on the parameters' values."""
+        weights.detach().fill_(1)[::3] = gain
+        biases.detach().fill_(bias)
+        return Backend("fused").norm(x, weights, biases, memory_efficient=True)
+
+    assert max(parameter_errors(norm, dtype)) <= PROMISED[dtype]
+
+
 @every_dtype
 @pytest.mark.parametrize("width", [1, 3, 48, 777])
 def test_a_constant_token_gives_exactly_the_bias(backend, dtype, width):
@@ -63,7 +111,9 @@ def test_a_constant_token_gives_exactly_the_bias(backend, dtype, width):
 @pytest.mark.parametrize("name", hard_tokens())
 def test_hard_tokens(backend, center, name):
     token = hard_tokens()[name]
-    assert_promise(backend, token, *torch.randn(3, len(token)), center=center)
+    weight, bias, upstream = torch.randn(3, len(token))
+    assert_promise(backend, token, weight, bias, upstream, center=center)
+    assert_promise(backend, token, weight, bias.tanh() * weight, upstream, center=center, memory_efficient=True)
 
 
 @pytest.mark.slow

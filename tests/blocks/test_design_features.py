@@ -87,8 +87,10 @@ def test_autocast_keeps_the_state_in_float32(ordering):
     assert_close(found[:2], expected[:2], rtol=0.1, atol=0.1)
 
 
-def test_autocast_leaves_the_coefficients_alone(ordering):
+def test_autocast_leaves_the_coefficients_alone(ordering, monkeypatch):
     """attnres has nothing to weigh in its first step, so this takes three."""
+    if ordering == "gated":  # Under autocast it takes its tensor operations, so those are what must keep their bits.
+        monkeypatch.setattr("blocks.kernels.steps._has_kernel", lambda *arguments: False)
     wrappers = [disturb(blocks.SublayerWrapper(DIM, ordering, layer=0, sublayer=k, sublayers=[3])) for k in range(3)]
     x, branches = torch.randn(5, DIM), torch.randn(3, 5, DIM)
 

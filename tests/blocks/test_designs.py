@@ -1,5 +1,6 @@
 """hc, mhc, attnres and gated against their equations, and a user's own design. test_placements.py has the models'."""
 
+import itertools
 import runpy
 
 import pandas as pd
@@ -25,6 +26,7 @@ from helpers import (
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import blocks
 from blocks import AttentionResiduals, SublayerWrapper, TransformerStack, final_norm
@@ -189,6 +191,30 @@ def test_attnres_keeps_memory_linear_in_depth(backend, numbers, group):
     stacks = (TransformerStack(64, 2, depth, AttentionResiduals(group=group), backend=backend) for depth in (4, 8, 12))
     shallow, middle, deep = (saved_bytes(stack, x) for stack in stacks)
     assert 0 <= (deep - middle) - (middle - shallow) <= 8 * 8 * 4 * numbers  # Eight more reads of eight more rows.
+
+
+def peak_bytes(run):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_attnres_copies_no_state_and_needs_less_memory(reentrant):
+    x, storages = torch.randn(4, 64, DIM, requires_grad=True), []
+
+    def step(depth, checkpointed):
+        stack, state = TransformerStack(DIM, 2, depth, "attnres"), x
+        for block in stack.blocks:
+            block.attention_residual.register_forward_hook(lambda _, inputs, state: storages.append(state.data_ptr()))
+            state = checkpoint(block, state, use_reentrant=reentrant) if checkpointed else block(state)
+        stack.final_norm(state).square().sum().backward()
+
+    step(6, checkpointed=True)
+    assert storages[6:-1] == storages[:5]  # Only the first block, which runs last, starts a state of its own.
+    shallow, deep = (peak_bytes(lambda depth=depth: step(depth, checkpointed=True)) for depth in (8, 16))
+    assert deep <= min(2 * shallow, 0.6 * peak_bytes(lambda: step(16, checkpointed=False)))
 
 
 def test_a_copy_of_the_state_reserves_little_room():

@@ -348,7 +348,8 @@ def test_the_profiler_shows_the_operators():
     with torch.profiler.profile(acc_events=True) as profile:
         eager(x).sum().backward()
     ours = [event for event in profile.key_averages() if event.key.startswith("addnorm::")]
-    assert {e.key: e.count for e in ours} == {"addnorm::add_norm": 2, "addnorm::norm": 3, "addnorm::backward": 5}
+    counts = dict(add_norm=2, norm=3, backward=5, rotate=1, rotate_backward=1, swiglu=1, swiglu_backward=1)
+    assert {event.key.removeprefix("addnorm::"): event.count for event in ours} == counts
     assert all(event.self_cpu_time_total > 0 for event in ours)
 
 

@@ -22,14 +22,14 @@ def results(tensors):
 @contextlib.contextmanager
 def watched_threads():
     """The thread of each share of the work, for the forward and the backward kernels that are compiled by now."""
-    shares = {operators.FORWARD: [], operators.BACKWARD: [], operators.ADD_UP: []}
+    shares = [[] for _ in range(operators.KINDS)]
     signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
     def watching(kind, kernel):
         return signature(lambda *arguments: (shares[kind].append(threading.get_ident()), kernel(*arguments))[1])
 
     table = {slot: address for slot, address in enumerate(cpu._table) if address}
-    watchers = {slot: watching(slot % 3, signature(address)) for slot, address in table.items()}
+    watchers = {slot: watching(slot % operators.KINDS, signature(address)) for slot, address in table.items()}
     for slot, watcher in watchers.items():
         cpu._table[slot] = ctypes.cast(watcher, ctypes.c_void_p).value
     try:

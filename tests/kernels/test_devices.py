@@ -3,6 +3,7 @@
 import sys
 import warnings
 import weakref
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy
@@ -141,6 +142,25 @@ def test_each_triton_kernel_is_checked_once_and_unseen(launches, monkeypatch):
     assert len(checks) == 4
     assert seen[0] == seen[1]
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.triton
+def test_the_check_needs_no_new_thread(launches, monkeypatch):
+    """A server may live on in a worker thread after the main thread has returned, when no pool takes work."""
+    monkeypatch.setattr("threading.Thread.start", Mock(side_effect=RuntimeError("cannot start a thread")))
+    assert_right(4, 20)
+    assert launches == ["add_norm", "backward"]
+
+
+@pytest.mark.triton
+def test_a_missing_c_compiler_is_a_reason_for_convert_to_warn(monkeypatch, tmp_path):
+    weight = SimpleNamespace(device=torch.device("cuda"), dtype=torch.float32)
+    monkeypatch.setattr(devices, "failures", {})
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    assert "Triton needs a C compiler" in devices.missing_kernel(weight)
+    monkeypatch.setenv("CC", "cc")
+    assert devices.missing_kernel(weight) is None
 
 
 @pytest.mark.triton

@@ -65,6 +65,15 @@ def test_a_damaged_file_is_compiled_again_and_mended(compile_and_call, tmp_path,
     assert [compile_and_call(number) for number in (1, 2, 1)] == [True, False, False]
 
 
+def test_a_process_says_once_why_it_waits_and_only_if_it_compiles(compile_and_call, caplog):
+    for numbers, lines in ((1, 2), 1), ((1, 2), 0):
+        compiler._say_why_it_waits.cache_clear()
+        caplog.clear()
+        for number in numbers:
+            compile_and_call(number)
+        assert sum("is compiling its CPU kernels" in message for message in caplog.messages) == lines
+
+
 def test_without_a_writable_cache(compile_and_call, tmp_path, monkeypatch):
     # Root can write anywhere, so the only permitted folder is put below a file.
     (tmp_path / "file").touch()

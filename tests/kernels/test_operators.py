@@ -59,10 +59,14 @@ MISFITS = {
 @pytest.mark.parametrize("misfit", MISFITS)
 def test_the_compiled_operators_check_their_arguments_and_release_them(misfit):
     x, s, weight, bias = (tensor.detach() for tensor in inputs(4, 8))
-    calls = {"add_norm": [x, s, weight, bias, 1e-5, True], "backward": [x, s, s, weight, 1e-5, True, True, True]}
+    calls = {
+        "add_norm": [x, s, weight, bias, 1e-5, True],
+        "backward": [x, s, s, weight, 1e-5, True, True, True],
+        "backward_from_output": [x, s, s, weight, bias, torch.ones(4), True, True, True],
+    }
     for name, arguments in calls.items():
         assert devices.run(name, "fused", *arguments)[0].shape == x.shape
-        for place in range(2 if misfit == "absent" else 4):
+        for place in range(2 if misfit == "absent" else sum(map(torch.is_tensor, arguments))):
             wrong = MISFITS[misfit](arguments[place])
             results = getattr(OPS, name)(*arguments[:place], wrong, *arguments[place + 1 :])
             assert all(result is None for result in results), (name, place)
@@ -84,6 +88,26 @@ def test_no_memory_stays_allocated():
     changes = [event.self_cpu_memory_usage for event in profile.events()]
     assert max(changes) >= 30 * 40 * 4
     assert sum(changes) == 0
+
+
+def test_the_sum_is_allocated_before_the_output_and_scratch_after_the_gradient():
+    """In any other order glibc shrinks the heap after most calls, and the next pays page faults."""
+    x, s, weight, bias = (tensor.detach() for tensor in inputs(300, 32))
+    arguments = x, s, None, weight, 1e-5, True, True, True
+    devices.run("add_norm", "fused", x, s, weight, bias, 1e-5, True)
+    devices.run("backward", "fused", *arguments)
+    with torch.profiler.profile(profile_memory=True, record_shapes=True, with_stack=True) as profile:
+        y, z = OPS.add_norm(x, s, weight, bias, 1e-5)
+        grad_z = OPS.backward(*arguments)[0]
+
+    def allocations(events):
+        for event in events:
+            if getattr(event.extra_fields, "alloc_size", 0) > 0:
+                yield event.extra_fields.ptr
+            yield from allocations(event.children)
+
+    addresses = list(allocations(profile.profiler.kineto_results.experimental_event_tree()))
+    assert addresses[:3] == [z.data_ptr(), y.data_ptr(), grad_z.data_ptr()]
 
 
 def test_an_output_too_large_to_allocate_raises():

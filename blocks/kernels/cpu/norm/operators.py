@@ -112,7 +112,7 @@ def backward_from_output(stack: Any, inputs: int, results: Any, outputs: int) ->
     y, grad_y, grad_sum, weight = read(stack, 0), read(stack, 1), read(stack, 2), read(stack, 3)
     bias, rstd, center, wants = read(stack, 4), read(stack, 5), stack[6] & 1, (stack[7] & 1, stack[8] & 1)
     width = _width(y)
-    require(_absent_or_row(bias, width) and rstd.dtype == y.dtype and rstd.numel * width == y.numel)
+    require(_absent_or_row(bias, width) and rstd.dtype == y.dtype and rstd.dim == 1 and rstd.numel * width == y.numel)
     sums, _ = sum_dtypes(y.dtype, weight.dtype, wants[0], wants[1])
     kernel = _find(FROM_OUTPUT, (y.dtype, weight.dtype, bias.dtype, grad_sum.dtype, sums[0], sums[1]))
     _run_backward(kernel, results, (y, grad_y, grad_sum, weight), (bias.data, rstd.data), 0.0, center, wants)
