@@ -7,6 +7,7 @@ import pytest
 from helpers import finish, run_python, start_python
 
 from blocks.kernels.cpu import compiler
+from blocks.kernels.cpu.norm import passes
 
 CHECK = """
 import sys, torch, blocks
@@ -72,6 +73,13 @@ def test_a_process_says_once_why_it_waits_and_only_if_it_compiles(compile_and_ca
         for number in numbers:
             compile_and_call(number)
         assert sum("is compiling its CPU kernels" in message for message in caplog.messages) == lines
+
+
+def test_equal_names_of_dtypes_find_one_cached_kernel(compile_and_call, capsys):
+    """The norms and the designs both ask for the kernel that adds up sums, and build its names in different ways."""
+    for names, is_saved in (["float32"] * 3, True), ([f"float{bits}" for bits in [32] * 3], False):
+        compiler.kernel_address.__wrapped__(passes.add_up, passes.AddUp, *names)
+        assert ("data saved" in capsys.readouterr().out) == is_saved
 
 
 def test_without_a_writable_cache(compile_and_call, tmp_path, monkeypatch):

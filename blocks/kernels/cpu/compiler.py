@@ -36,7 +36,9 @@ def kernel_address(build: Callable[..., Any], record: Any, *dtypes: str) -> int:
     """The kernel for these dtypes, as `torch_parallel_for` calls it: with a range, and a pointer to its record."""
     arguments = numba.typeof(record(*(field() for field in typing.get_type_hints(record).values())))
     name = "_".join([build.__name__, *dtypes])
-    return compiled(build(*dtypes), name, numba.int64, numba.int64, numba.types.CPointer(arguments))
+    # Numba's key holds a pickle of the closure, which differs by whether equal strings are one object.
+    kernel = build(*map(sys.intern, dtypes))
+    return compiled(kernel, name, numba.int64, numba.int64, numba.types.CPointer(arguments))
 
 
 def _through_cache(function: Callable[..., None], build: Callable[..., Any]) -> Any:
