@@ -18,7 +18,7 @@ from yaml import YAMLError
 from .command import added_options, arguments
 from .command.identity import resolve_run_name
 from .command.invocation import Stop, invocation
-from .command.settings import read_settings
+from .command.reading import read_settings
 from .errors import UserError
 
 TASK_MODULES = {

@@ -13,8 +13,8 @@ from blocks import Ordering, SublayerWrapper, final_norm
 
 from .command import user_code
 from .command.identity import claim
-from .command.settings import Choice, ToySettings
 from .display import literal, png, print_table
+from .settings import Choice, ToySettings
 from .store import files
 
 OFFSETS = [0.0, 5.0, -3.0, 20.0, -12.0, 1.0, 8.0, 2.0]

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from .command import assembly
-from .command.settings import USER_GROUPS, TrainSettings
 from .command.user_code import fingerprint
+from .settings import USER_GROUPS, TrainSettings
 from .store import files, names, runs
 
 

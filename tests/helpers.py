@@ -75,7 +75,7 @@ def read_result(folder):
 
 
 def settings_for(*overrides):
-    from blocks.experiments.command.settings import read_settings
+    from blocks.experiments.command.reading import read_settings
     from hydra import compose, initialize_config_dir
 
     with initialize_config_dir(str(ROOT / "configs"), version_base="1.3"):

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 import blocks
 
-from ..command.settings import Benchmark
 from ..display import print_table, progress
 from ..errors import require_transformers
+from ..settings import Benchmark
 from .model_costs import saved_bytes
 from .timing import median_seconds
 

@@ -8,8 +8,8 @@ from torch import nn
 
 from blocks import TransformerStack
 
-from ..command.settings import Benchmark
 from ..display import print_table, progress
+from ..settings import Benchmark
 from .model_costs import saved_bytes, training_step
 from .peers import PEERS
 from .processes import in_fresh_process

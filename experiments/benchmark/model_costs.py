@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from blocks import TransformerBlock, TransformerStack
 
-from ..command.settings import Benchmark
+from ..settings import Benchmark
 from .speed import verify
 from .timing import median_seconds
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 import blocks
 
-from ..command.settings import Benchmark
 from ..display import print_table, progress
 from ..errors import require_transformers
+from ..settings import Benchmark
 from . import families
 from .timing import median_seconds
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from blocks import TransformerStack
 
-from ..command.settings import Benchmark
 from ..display import print_table
+from ..settings import Benchmark
 from .model_costs import DEPTH, saved_bytes, training_step
 from .processes import in_fresh_process
 from .speed import EPS, verify

@@ -14,8 +14,8 @@ from torch.nn import functional as F
 
 import blocks
 
-from ..command.settings import Benchmark
 from ..errors import UserError
+from ..settings import Benchmark
 from .timing import median_seconds
 
 Entrant = Callable[..., Tensor]

@@ -15,9 +15,9 @@ from scipy.stats import gmean
 from torch import Tensor
 
 from ..command.identity import claim
-from ..command.settings import Benchmark, BenchmarkSettings
 from ..display import png, print_table
 from ..errors import UserError
+from ..settings import Benchmark, BenchmarkSettings
 from ..store import files
 from . import converting, designs, model_costs, rewiring, rivals, verdicts
 from .accuracy import Norm, hard_tokens, parameter_errors, token_errors

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..command.settings import Benchmark
+from ..analysis import pilot, statistics
 from ..display import print_table, progress
-from ..report import pilot, statistics
+from ..settings import Benchmark
 
 # Like post-LN with four blocks: the mean loss and its spread over seeds, by rate. It collapses above the last.
 CURVE = {0.003: (1.845, 0.022), 0.005: (1.806, 0.020), 0.01: (2.075, 0.18)}

@@ -1,1 +1,1 @@
-"""The command's settings, a user's own code, jobs and sweeps: all that knows Hydra."""
+"""Reading the settings, a user's own code, jobs and sweeps: all that knows Hydra."""

@@ -9,11 +9,11 @@ import torch
 from hydra.utils import to_absolute_path
 from torch import nn
 
-from ..training.batches import Batches
-from ..training.corpus import Corpus, load_corpus
+from ..data.batches import Batches
+from ..data.corpus import Corpus, load_corpus
+from ..settings import TrainSettings
 from ..training.model import LanguageModel
 from . import user_code
-from .settings import TrainSettings
 
 if TYPE_CHECKING:
     from ..training.learner import Learner

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from ..analysis import pilot
+from ..analysis.variants import Variant
 from ..errors import UserError
-from ..report import pilot
-from ..report.variants import Variant
 from ..store import names, runs
 from ..store.plan import Plan, Stage, Tuning
 from .grid import Choices, Composer, Job

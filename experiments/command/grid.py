@@ -16,10 +16,11 @@ from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from ..display import progress
 from ..errors import UserError
+from ..settings import USER_GROUPS, Settings, TrainSettings
 from ..store import names, ownership
 from .arguments import as_string
 from .identity import identity
-from .settings import USER_GROUPS, Settings, TrainSettings, read_settings
+from .reading import read_settings
 
 MOST_JOBS, QUIET_SECONDS = 100_000, 2
 # Composing takes Hydra 0.2 s, so jobs that differ in only these keys share one composition.

@@ -5,9 +5,10 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from ..settings import USER_GROUPS, Settings, TrainSettings
 from ..store import names, ownership
 from .assembly import corpus_for
-from .settings import USER_GROUPS, Settings, TrainSettings, read_settings
+from .reading import read_settings
 from .user_code import fingerprint
 
 

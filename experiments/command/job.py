@@ -17,14 +17,15 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from hydra.utils import to_absolute_path
 
+from ..analysis import texts
+from ..data import repeats
 from ..errors import Damaged, UserError
-from ..report import texts
+from ..settings import TrainSettings
 from ..store import files, names, ownership, runs
-from ..training import hardware, repeats
+from ..training import hardware
 from . import assembly, cards, preflight, user_code
 from .identity import identity
 from .invocation import invocation
-from .settings import TrainSettings
 
 
 def run(settings: TrainSettings, folder: Path) -> None:

@@ -13,9 +13,9 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
 from ..display import progress
+from ..settings import TrainSettings
 from ..training import hardware
 from .grid import Job
-from .settings import TrainSettings
 
 
 class Launching:

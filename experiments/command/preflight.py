@@ -2,12 +2,12 @@
 
 import torch
 
+from ..analysis.variants import Variant
 from ..errors import UserError
-from ..report.variants import Variant
+from ..settings import TrainSettings
 from ..training import architecture, hardware
 from ..training.model import least_training_bytes
 from . import assembly, user_code
-from .settings import TrainSettings
 
 
 def check_options(settings: TrainSettings, alone: bool) -> None:

@@ -4,11 +4,12 @@ from pathlib import Path
 
 from hydra.utils import to_absolute_path
 
+from ..analysis import from_sweep, from_table
 from ..errors import UserError
-from ..report import from_sweep, from_table, publish
+from ..report import publish
+from ..settings import Report, ReportSettings
 from ..store import ownership
 from .arguments import unquoted
-from .settings import Report, ReportSettings
 
 
 def run(settings: ReportSettings, folder: Path) -> None:

@@ -14,9 +14,9 @@ from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
+from ..analysis import texts
+from ..analysis.variants import Variant, choose_baseline, with_planned
 from ..errors import Damaged, UserError
-from ..report import texts
-from ..report.variants import Variant, choose_baseline, with_planned
 from ..store import names, ownership, runs
 from ..store.plan import Plan, add_to_plan, read_plan
 from ..training import hardware

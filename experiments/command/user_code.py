@@ -14,7 +14,7 @@ import hydra
 import blocks
 
 from ..errors import UserError
-from .settings import Choice
+from ..settings import Choice
 
 
 def build(choice: Choice, **options: Any) -> Any:

@@ -8,8 +8,8 @@ from rich.progress import track
 
 from ..command import preflight
 from ..command.identity import claim
-from ..command.settings import PapersSettings
 from ..display import print_table
+from ..settings import PapersSettings
 from ..store import files
 from . import designs, orderings
 from .findings import seeded

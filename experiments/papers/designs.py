@@ -9,8 +9,8 @@ from torch import Tensor
 
 from blocks import SublayerWrapper
 
-from ..command.settings import Choice, PapersSettings
 from ..diagnostics import quiet_output
+from ..settings import Choice, PapersSettings
 from .findings import Finding, seeded, trained
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..command import assembly
-from ..command.settings import Choice, PapersSettings
+from ..settings import Choice, PapersSettings
 from ..training.learner import Learner
 from ..training.loop import fit
 

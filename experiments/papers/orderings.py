@@ -11,8 +11,8 @@ from torch import Tensor
 from blocks import TransformerStack
 
 from ..command import assembly
-from ..command.settings import PapersSettings
 from ..diagnostics import output_change, quiet_output
+from ..settings import PapersSettings
 from ..training.loop import outcome
 from ..training.model import mean_loss
 from .findings import Finding, seeded, trained

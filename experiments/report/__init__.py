@@ -1,1 +1,1 @@
-"""A sweep's statistics, its plots and its page."""
+"""The sentences, the figures and the page of a report."""

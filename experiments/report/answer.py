@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+from ..analysis.statistics import MOST_SEEDS
 from ..display import some
-from .statistics import MOST_SEEDS
 
 YARDSTICKS = {
     "one_block": "the baseline with one block",

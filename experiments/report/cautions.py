@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from ..analysis import statistics, texts
+from ..analysis.pilot import CLIFF
+from ..analysis.study import Study
+from ..analysis.yardsticks import COUNTS, Yardsticks
 from ..display import some
-from . import statistics, texts
-from .pilot import CLIFF
-from .study import Study
-from .yardsticks import COUNTS, Yardsticks
 
 
 class Flip(NamedTuple):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from .variants import Variant
+from ..analysis.variants import Variant
 
 FRESH_SEEDS, LEADERS = 8, 2
 REPLACED = ("seed=", "out=", "report.baseline=")

@@ -13,11 +13,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ..analysis.statistics import cells, scored, searched_runs
+from ..analysis.variants import short
+from ..analysis.yardsticks import Yardsticks
 from ..display import literal
 from .canvas import Styles, grid_of_panels, legend, styles_for
-from .statistics import cells, scored, searched_runs
-from .variants import short
-from .yardsticks import Yardsticks
 
 AT_THE_EDGE: dict[str, Any] = {"clip_on": False, "in_layout": False}
 LOSS = "validation loss (nats)"

@@ -10,13 +10,14 @@ import pandas as pd
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
+from ..analysis import statistics, summary, yardsticks
+from ..analysis.study import UNPUBLISHED, Study
 from ..display import png, print_table, svg
 from ..store import files
 from ..store.ownership import CREATOR, DETAILED
-from . import confirmation, curves, plots, sections, statistics, summary, yardsticks
+from . import confirmation, curves, plots, sections
 from .canvas import Styles, styles_for
 from .cautions import cautions
-from .study import UNPUBLISHED, Study
 
 SCOPE = "Runs this small show mechanisms and stability, not quality at scale."
 MARGIN = 0.02

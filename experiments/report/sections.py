@@ -5,9 +5,10 @@ from typing import Any
 
 import pandas as pd
 
-from . import answer, statistics
-from .study import Study
-from .yardsticks import Yardsticks
+from ..analysis import statistics
+from ..analysis.study import Study
+from ..analysis.yardsticks import Yardsticks
+from . import answer
 
 HEADER = [
     "variant",

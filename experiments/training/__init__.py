@@ -1,1 +1,1 @@
-"""The data, the model and the Lightning module. They know no Hydra and no results folder."""
+"""The model, its optimizer and the Lightning module. They know no Hydra and no results folder."""

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from ..any_block import first_stack
+from ..data.batches import Batches
 from ..diagnostics import BlockMonitor, loss_rises, output_change, quiet_output
-from .batches import Batches
 from .model import LanguageModel, mean_loss
 from .options import Optim, Trainer
 

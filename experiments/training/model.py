@@ -9,7 +9,8 @@ from blocks.design import OrderingLike
 from blocks.norms import NormLike
 from blocks.sublayers import Initialiser, projection
 
-from .options import Data, Model, Trainer
+from ..data.options import Data
+from .options import Model, Trainer
 
 
 class LanguageModel(nn.Module):

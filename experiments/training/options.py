@@ -10,14 +10,6 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 NonNegative = Annotated[float, Field(ge=0)]
 
 
-class Data(Section):
-    path: str | None
-    val_path: str | None
-    context: PositiveInt
-    batch_size: PositiveInt
-    val_tokens: PositiveInt | None
-
-
 class Model(Section):
     dim: PositiveInt
     heads: PositiveInt

@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pandas as pd
 import pytest
+from blocks.experiments.analysis.statistics import conclusion, holm, seeds_needed, summarize
 from blocks.experiments.report.cautions import about_the_rates, flips
-from blocks.experiments.report.statistics import conclusion, holm, seeds_needed, summarize
 
 
 def runs(losses, setting="xavier"):

@@ -166,7 +166,7 @@ def test_mixed_library_versions_get_a_caution(addnorm, lab):
 @pytest.mark.slow
 @pytest.mark.parametrize("command", [SINGLE, SWEEP], ids=["alone", "sweep"])
 def test_a_text_that_repeats_itself_gets_a_caution(addnorm, tmp_path, command):
-    from blocks.experiments.training.text import default_text
+    from blocks.experiments.data.text import default_text
 
     (tmp_path / "twice").write_text(2 * default_text()[:20001], encoding="utf-8")
     output = addnorm(*command, "data.path=twice").succeeded()

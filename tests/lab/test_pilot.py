@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 import pytest
+from blocks.experiments.analysis import pilot
 from blocks.experiments.benchmark import verdicts
-from blocks.experiments.report import pilot
 from helpers import read_result
 from hypothesis import example, given
 from hypothesis import strategies as st

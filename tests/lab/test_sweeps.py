@@ -10,7 +10,7 @@ import time
 import pandas as pd
 import pytest
 from blocks.experiments.command import user_code
-from blocks.experiments.command.settings import Choice
+from blocks.experiments.settings import Choice
 from helpers import ADDNORM, HERE, ROOT, TINY, read_result, run_addnorm
 
 LONGER = ["experiment=train", *TINY, "trainer.max_steps=300", "trainer.checkpoint_seconds=0.2", "seed=0,1,2"]

@@ -2,8 +2,8 @@
 
 import pandas as pd
 import pytest
+from blocks.experiments.analysis import from_table
 from blocks.experiments.errors import UserError
-from blocks.experiments.report import from_table
 from helpers import contents
 from scipy import stats
 

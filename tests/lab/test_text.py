@@ -4,11 +4,11 @@ import unicodedata
 import numpy as np
 import pytest
 import torch
+from blocks.experiments.data import text
+from blocks.experiments.data.batches import Batches
+from blocks.experiments.data.corpus import load_corpus
+from blocks.experiments.data.options import Data
 from blocks.experiments.errors import UserError
-from blocks.experiments.training import text
-from blocks.experiments.training.batches import Batches
-from blocks.experiments.training.corpus import load_corpus
-from blocks.experiments.training.options import Data
 from helpers import settings_for
 
 SAMPLE = "Ça va, 世界 🙂 Việt 한글\nsecond line\n\n" * 30

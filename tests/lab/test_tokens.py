@@ -8,13 +8,13 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 import pytest
+from blocks.experiments.data import ids
+from blocks.experiments.data.batches import Batches
+from blocks.experiments.data.corpus import load_corpus
+from blocks.experiments.data.counts import count_losses
+from blocks.experiments.data.options import Data
 from blocks.experiments.errors import UserError
 from blocks.experiments.trained import load_model
-from blocks.experiments.training import ids
-from blocks.experiments.training.batches import Batches
-from blocks.experiments.training.corpus import load_corpus
-from blocks.experiments.training.counts import count_losses
-from blocks.experiments.training.options import Data
 from helpers import HERE, TINY, read_result, run_python
 
 IDS = np.random.default_rng(0).zipf(1.5, 3000) % 300
@@ -156,7 +156,7 @@ def test_the_counts_against_plain_python(tmp_path, monkeypatch, spread, names):
 def test_a_large_file_costs_no_more_memory_than_a_small_one(tmp_path):
     code = """
     import resource, sys
-    from blocks.experiments.report import texts
+    from blocks.experiments.analysis import texts
     from lab.test_tokens import Batches, data, load_corpus
     for path in sys.argv[1:]:
         corpus, options = load_corpus(data(path)), data(path, context=256)

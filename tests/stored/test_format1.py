@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import torch
 import yaml
-from blocks.experiments.command.settings import TASKS
+from blocks.experiments.settings import TASKS
 from blocks.experiments.store import names
 from helpers import ROOT, STORED, contents, read_result, run_name
 from stored import kinds

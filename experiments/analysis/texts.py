@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..data.batches import Batches
+from ..data.corpus import Corpus, load_corpus
+from ..data.counts import count_losses
+from ..data.options import Data
+from ..data.repeats import repeated_share
 from ..display import some
 from ..errors import UserError
 from ..store.plan import TextFacts
 from ..store.runs import Result
-from ..training.batches import Batches
-from ..training.corpus import Corpus, load_corpus
-from ..training.counts import count_losses
-from ..training.options import Data
-from ..training.repeats import repeated_share
 
 NOTABLE_REPEATS = 0.2
 MOST_SCORED = 500_000  # Held-out tokens. Each costs the counts about 100 bytes.

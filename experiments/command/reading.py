@@ -1,124 +1,18 @@
-"""The type and range of every config key. Defaults are in the YAML files."""
+"""Turns a config that Hydra has composed into checked settings."""
 
 from collections.abc import Collection
-from typing import Annotated, Any, Literal
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
-from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import ValidationError
 
-from blocks import DyT
 from blocks.norms import NORMS
 from blocks.residual import NAMED
-from blocks.streams import DESIGNS
 
 from ..errors import UserError
-from ..schema import Section
+from ..settings import ARCHITECTURE_KEYWORDS, TASKS, Choice, PapersSettings, Settings, TrainSettings
 from ..store import names
-from ..training.options import Data, Model, Optim, Trainer
-
-USER_GROUPS = ("ordering", "norm", "architecture")
-"""The groups in which a user's own code can stand."""
-ARCHITECTURE_KEYWORDS = ("vocabulary_size", "context", "dim", "depth", "ordering", "norm")
-WITH_OPTIONS: dict[str, Any] = {"dyt": DyT} | {name: type(design) for name, design in DESIGNS.items()}
-
-
-class Choice(Section):
-    """One of ours by name with its options, or a user's object with `_target_` and its arguments."""
-
-    model_config = ConfigDict(extra="allow")
-    name: str
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        return self.model_extra or {}
-
-    @property
-    def is_ours(self) -> bool:
-        return "_target_" not in self.arguments
-
-    def as_ours(self) -> Any:
-        """What `blocks` takes for it: the name alone, unless an option differs from its default."""
-        kind = WITH_OPTIONS.get(self.name)
-        return self.name if kind is None or kind(**self.arguments) == kind() else kind(**self.arguments)
-
-
-class Report(Section):
-    baseline: str | None
-    margin: PositiveFloat | None
-    runs: str | None
-
-
-class Compare(Section):
-    seeds: Annotated[int, Field(ge=2, le=10_000)]
-    pilot_seeds: Annotated[int, Field(ge=1, le=100)]
-
-
-class Toy(Section):
-    eps: PositiveFloat
-
-
-class Papers(Section):
-    seeds: PositiveInt
-    depths: Annotated[list[Annotated[int, Field(ge=2)]], Field(min_length=2)]
-
-
-class Benchmark(Section):
-    tables: Annotated[list[Literal["norms", "designs", "converting", "rewiring", "verdicts"]], Field(min_length=1)]
-    device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")]
-    shapes: Annotated[list[tuple[PositiveInt, PositiveInt]], Field(min_length=1)]
-    dtypes: Annotated[list[Literal["float32", "float64", "bfloat16", "float16"]], Field(min_length=1)]
-    operations: Annotated[
-        list[Literal["post_norm_residual", "layer_norm", "add_rms_norm", "rms_norm"]], Field(min_length=1)
-    ]
-    allocators: Annotated[list[Literal["default", "kept"]], Field(min_length=1)]
-    compile: bool
-    compiled_block: bool
-    rounds: PositiveInt
-    processes: PositiveInt
-
-
-class Settings(Section):
-    task: str
-    ordering: Choice
-    norm: Choice
-    architecture: Choice | None
-    logger: dict[str, Any] | None
-    compare: Compare | None
-    seed: Annotated[int, Field(ge=0, lt=2**63)]
-    out: Annotated[str, Field(min_length=1)]
-
-
-class ToySettings(Settings):
-    toy: Toy
-
-
-class ReportSettings(Settings):
-    report: Report
-
-
-class BenchmarkSettings(Settings):
-    benchmark: Benchmark
-
-
-class TrainSettings(ReportSettings):
-    data: Data
-    model: Model
-    optim: Optim
-    trainer: Trainer
-
-
-class PapersSettings(TrainSettings):
-    papers: Papers
-
-
-TASKS: dict[str, type[Settings]] = {
-    "toy": ToySettings,
-    "train": TrainSettings,
-    "papers": PapersSettings,
-    "report": ReportSettings,
-    "benchmark": BenchmarkSettings,
-}
 
 
 def read_settings(config: DictConfig) -> Settings:
