@@ -3,6 +3,7 @@ task: train
 data:
   path: ???
   val_path: null
+  dtype: uint16
   context: 32
   batch_size: 16
   val_tokens: 8192

@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from .command import added_options, arguments
+from .command import added_options, arguments, user_code
 from .command.identity import resolve_run_name
 from .command.invocation import Stop, invocation
 from .command.reading import read_settings
@@ -35,7 +35,8 @@ def run_task(config: DictConfig) -> None:
     settings = read_settings(config)
     # Imported on demand: Lightning alone takes seconds. The folder is Hydra's, which DDP ranks agree on.
     task = importlib.import_module(TASK_MODULES[settings.task], __package__)
-    task.run(settings, Path(HydraConfig.get().runtime.output_dir))
+    with user_code.exit_as_error():
+        task.run(settings, Path(HydraConfig.get().runtime.output_dir))
 
 
 def main() -> None:

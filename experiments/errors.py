@@ -17,6 +17,13 @@ class Damaged(UserError):
         return "{} is damaged ({})".format(*self.args)
 
 
+class Terminated(SystemExit):
+    """Ends the process after SIGTERM, with the status that a shell gives that signal."""
+
+    def __init__(self) -> None:
+        super().__init__(143)
+
+
 def require_transformers(what: str) -> None:
     if importlib.util.find_spec("transformers") is None:
         raise UserError(f"{what} needs transformers. Run `pip install transformers`.")

@@ -23,9 +23,9 @@ Trials = dict[float, list[Trial]]
 
 
 def next_rates(trials: Trials, start: list[float], most_seeds: int) -> list[float]:
-    """The rates that get one more run each. None once the choice is settled."""
+    """Return the learning rates to try next, or an empty list when the search is over."""
     if not trials:
-        return sorted(start) if len(start) > 1 else [start[0] / 2, start[0], start[0] * 2]
+        return sorted({*start, *([] if len(start) > 1 else _lower(start[0], 2) + _higher(start[0], 2))})
     return _widen(trials) or _refine(trials) or _contenders(trials, most_seeds)
 
 
@@ -50,13 +50,25 @@ def _widen(trials: Trials) -> list[float]:
     lost = not any(trial.learned for own in trials.values() for trial in own)
     step = 4 if lost or len(trials) > 4 else 2
     rates = []
-    if (lost or best == lowest) and lowest > LOWEST_RATE:
-        rates.append(lowest / step)
-    if (lost or best == highest) and highest < HIGHEST_RATE:
-        rates.append(highest * step)
+    if lost or best == lowest:
+        rates += _lower(lowest, step)
+    if lost or best == highest:
+        rates += _higher(highest, step)
     if lost:  # The valley may also lie between two rates that the user gave.
         rates += [_between(low, high) for low, high in itertools.pairwise(sorted(trials)) if high > step * low]
     return rates
+
+
+def _lower(rate: float, step: int) -> list[float]:
+    return [_in_range(rate / step)] if rate > LOWEST_RATE else []
+
+
+def _higher(rate: float, step: int) -> list[float]:
+    return [_in_range(rate * step)] if rate < HIGHEST_RATE else []
+
+
+def _in_range(rate: float) -> float:
+    return min(max(rate, LOWEST_RATE), HIGHEST_RATE)
 
 
 def _refine(trials: Trials) -> list[float]:

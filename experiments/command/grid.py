@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+from pydantic import ValidationError
 
 from ..display import progress
 from ..errors import UserError
@@ -25,6 +27,7 @@ from .reading import read_settings
 MOST_JOBS, QUIET_SECONDS = 100_000, 2
 # Composing takes Hydra 0.2 s, so jobs that differ in only these keys share one composition.
 QUICK_KEYS = ("seed", "optim.lr")
+MAY_FOLLOW_QUICK_KEYS = re.compile(r"\$\{[^}]*(seed|optim|lr|:)")  # An interpolation of one, or any resolver.
 KEPT_COMPOSITIONS = 256
 
 Choices = dict[str, str]
@@ -78,6 +81,7 @@ class Composer:
         self.jobs: dict[str, Job] = {}
         self._folders: set[Path] = set()
         self._composed: dict[tuple[Any, ...], DictConfig] = {}
+        self._siblings: dict[tuple[Any, ...], Settings] = {}
         self._applied: set[str] = set()
         self._dropped: set[str] = set()
 
@@ -98,28 +102,52 @@ class Composer:
 
     def job(self, choices: Choices) -> Job:
         choices = self._applicable(choices)
-        config = self._compose(choices)
-        with open_dict(config.hydra), read_write(config.hydra):
-            config.hydra.job.id = config.hydra.job.num = len(self.jobs)
-            config.hydra.runtime.output_dir = str(self.out.absolute())
-        HydraConfig.instance().set_config(config)  # For values that use `${hydra:...}`.
-        settings = read_settings(config)
+        config, settings = None, self._from_a_sibling(choices)
+        if settings is None:
+            config, settings = self._read(choices)
         known = identity(settings)  # Also reads the data and imports the user's code.
         name = names.run_name(known)
         if name not in self.jobs:
-            overrides, subdir = _as_overrides(choices), str(config.hydra.sweep.subdir)
+            overrides, subdir = _as_overrides(choices), name if config is None else str(config.hydra.sweep.subdir)
             if subdir != name:  # The user's own pattern, which may count jobs that are not launched again.
                 overrides.append(f"hydra.sweep.subdir={as_string(subdir)}")
             self.jobs[name] = Job(choices, overrides, settings, known, name, self.out / subdir)
             self._check_folder(self.jobs[name])
         return self.jobs[name]
 
+    def _read(self, choices: Choices) -> tuple[DictConfig, Settings]:
+        config = self._compose(choices)
+        with open_dict(config.hydra), read_write(config.hydra):
+            config.hydra.job.id = config.hydra.job.num = len(self.jobs)
+            config.hydra.runtime.output_dir = str(self.out.absolute())
+        HydraConfig.instance().set_config(config)  # For values that use `${hydra:...}`.
+        settings = read_settings(config)
+        own = OmegaConf.masked_copy(config, [str(key) for key in config if key not in ("hydra", "out")])
+        if self.subdir_pattern == "${run_name:}" and not MAY_FOLLOW_QUICK_KEYS.search(OmegaConf.to_yaml(own)):
+            self._siblings[_slow(choices)] = settings
+        return config, settings
+
+    def _from_a_sibling(self, choices: Choices) -> Settings | None:
+        """The settings of a job that differs from a checked one in only its seed and rate, without Hydra."""
+        if (sibling := self._siblings.get(_slow(choices))) is None:
+            return None
+        values = sibling.model_dump()
+        if "seed" in choices:
+            values["seed"] = choices["seed"]
+        if "optim.lr" in choices:
+            values["optim"]["lr"] = choices["optim.lr"]
+        try:
+            return type(sibling).model_validate(values)
+        except ValidationError:  # No plain number, so Hydra has to read it.
+            return None
+
     def _applicable(self, choices: Choices) -> Choices:
         """An argument, such as `ordering.a`, applies to the choices that have it. An added one, to the user's own."""
         arguments = [key for key in choices if key.lstrip("+").partition(".")[0] in USER_GROUPS and "." in key]
         if not arguments:
             return choices
-        bare = self._compose({key: value for key, value in choices.items() if key not in arguments})
+        others = {key: value for key, value in choices.items() if key not in arguments}
+        bare = self._composed.get(_slow(others)) or self._compose(others)
         kept = dict(choices)
         for key in arguments:
             group, name = key.lstrip("+").split(".")[:2]

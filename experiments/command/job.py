@@ -67,7 +67,8 @@ def _name_a_damaged_result(folder: Path) -> None:
 def _attempt(settings: TrainSettings, folder: Path, known: dict[str, Any], alone: bool) -> None:
     started = time.monotonic()
     try:
-        result, history = _train(settings, folder, known, alone)
+        with user_code.exit_as_error():
+            result, history = _train(settings, folder, known, alone)
         files.write_csv(folder / "metrics.csv", pd.DataFrame(history["metrics"], columns=runs.METRICS))
         if history["blocks"]:
             files.write_csv(folder / "diagnostics.csv", pd.DataFrame(history["blocks"], columns=runs.DIAGNOSTICS))
@@ -101,7 +102,9 @@ def _train(
     if not alone:
         preflight.check_here(settings, card or 0)
 
-    from ..training.loop import Checkpoints, fit, outcome  # Lightning takes seconds, and a finished run needs none.
+    # Lightning takes seconds to import, and a finished run needs none of it.
+    from ..training.callbacks import Checkpoints, LoggedSettings, Progress
+    from ..training.loop import fit, outcome
 
     learner, checkpoint = assembly.build_learner(settings), folder / "last.ckpt"
     corpus = learner.batches.corpus
@@ -114,10 +117,10 @@ def _train(
             print(f"{damage}. Starting that run again.", file=sys.stderr)
     kept = alone or settings.trainer.keep_checkpoints
     saving = Checkpoints(lambda: files.replacing(checkpoint), settings.trainer.checkpoint_seconds, at_end=kept)
-    if logger := assembly.build_logger(settings, folder):
-        logger.log_hyperparams(names.flattened(known))
+    callbacks = [saving, LoggedSettings(names.flattened(known)), *([Progress()] if alone else [])]
+    logger = assembly.build_logger(settings, folder)
     try:
-        fit(learner, saving, alone, card, logger)
+        fit(learner, callbacks, card, logger)
     finally:
         if finish := getattr(getattr(logger, "experiment", None), "finish", None):
             finish()  # Or Weights & Biases would add this worker's next job to the same run.

@@ -6,7 +6,7 @@ from ..analysis.variants import Variant
 from ..errors import UserError
 from ..settings import TrainSettings
 from ..training import architecture, hardware
-from ..training.model import least_training_bytes
+from ..training.memory import least_training_bytes
 from . import assembly, user_code
 
 
@@ -38,11 +38,14 @@ def check_here(settings: TrainSettings, card: int = 0) -> None:
 
 def memory_problem(settings: TrainSettings, card: int = 0) -> str | None:
     model, vocabulary_size = settings.model, assembly.corpus_for(settings).vocabulary_size
-    needed = least_training_bytes(model, settings.data, settings.trainer, vocabulary_size, bool(settings.architecture))
+    needed = least_training_bytes(settings, vocabulary_size)
     if needed <= (available := hardware.memory_bytes(settings.trainer, card)):
         return None
+    options = settings.ordering.arguments if settings.ordering.is_ours else {}
+    keys = [f"ordering.{key}={value}" for key, value in options.items() if value is not None]
+    keys.append(f"data.batch_size={settings.data.batch_size}")
     return (
-        f"model.depth={model.depth} and model.dim={model.dim}, with data.batch_size={settings.data.batch_size} and "
+        f"model.depth={model.depth} and model.dim={model.dim}, with {', '.join(keys)} and "
         f"a vocabulary of {vocabulary_size:,}, need at least {needed / 1e9:,.1f} GB of memory to train. "
         f"This machine has {available / 1e9:,.1f} GB."
     )
@@ -53,7 +56,8 @@ def check_architecture(settings: TrainSettings, device: torch.device) -> None:
         return
     size = assembly.corpus_for(settings).vocabulary_size
     try:
-        architecture.check(assembly.build_model(settings, size), size, settings.data.context, device)
+        with user_code.exit_as_error():
+            architecture.check(assembly.build_model(settings, size), size, settings.data.context, device)
     except Exception as error:  # The user's code may raise anything.
         variant = Variant(settings.ordering.name, settings.norm.name)
         where = f"architecture={settings.architecture.name} with {variant.name}"

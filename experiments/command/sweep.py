@@ -20,7 +20,7 @@ from ..errors import Damaged, UserError
 from ..store import names, ownership, runs
 from ..store.plan import Plan, add_to_plan, read_plan
 from ..training import hardware
-from . import assembly, grid, preflight
+from . import assembly, grid, preflight, user_code
 from .compare import Comparison
 from .invocation import Stop, invocation
 from .launching import Launching
@@ -56,7 +56,8 @@ class Sweep(Sweeper):
 
     def sweep(self, arguments: list[str]) -> None:
         try:
-            self._sweep([*(f"{key}={values}" for key, values in self.params.items()), *arguments])
+            with user_code.exit_as_error():
+                self._sweep([*(f"{key}={values}" for key, values in self.params.items()), *arguments])
         finally:
             HydraConfig.instance().cfg = None
 

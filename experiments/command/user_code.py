@@ -6,6 +6,7 @@ import hashlib
 import sys
 import traceback
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import hydra
 
 import blocks
 
-from ..errors import UserError
+from ..errors import Terminated, UserError
 from ..settings import Choice
 
 
@@ -36,10 +37,25 @@ def describe(error: Exception) -> str:
     """An error in one line, with the last place in the user's own code that it passed."""
     if isinstance(error, UserError):
         return str(error)
+    return f"{type(error).__name__}: {error}{_place(error)}"
+
+
+def _place(error: BaseException) -> str:
     installed = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), str(Path(blocks.__file__).parent), "<")
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(installed)]
-    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error}{place}"
+    return f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+
+
+@contextmanager
+def exit_as_error() -> Iterator[None]:
+    """A `sys.exit` in the user's code would end the whole command, perhaps in silence and with status 0."""
+    try:
+        yield
+    except SystemExit as stop:
+        is_requeued = "submitit" in Path(traceback.extract_tb(stop.__traceback__)[-1].filename).parts
+        if is_requeued or isinstance(stop, Terminated):
+            raise
+        raise UserError(f"a call of sys.exit({stop.code!r}) in your code{_place(stop)}.") from stop
 
 
 def fingerprint(choice: Choice) -> str | None:

@@ -54,7 +54,7 @@ class File(NamedTuple):
 
 def load_corpus(data: Data, start: Path = Path()) -> Corpus:
     """A relative path starts at `start`."""
-    corpus = _corpus(_find("data.path", data.path, start), _find("data.val_path", data.val_path, start))
+    corpus = _corpus(_find("data.path", data.path, start), _find("data.val_path", data.val_path, start), data.dtype)
     name, window = data.path or "The default text", data.context + 1
 
     def check_length(name: str, length: int, least: int) -> None:
@@ -80,13 +80,13 @@ def _find(key: str, typed: str | None, start: Path) -> File | None:
 
 
 @functools.lru_cache(maxsize=2)
-def _corpus(file: File | None, val_file: File | None) -> Corpus:
-    source = _read(file) if file else text.read_default()
+def _corpus(file: File | None, val_file: File | None, dtype: str) -> Corpus:
+    source = _read(file, dtype) if file else text.read_default()
     if file and np.count_nonzero(source.counts) < 2:
         unit = "character" if source.alphabet else "id"
         raise UserError(f"{file.name} has only one distinct {unit}, so there is nothing to predict.")
     if val_file:
-        return _joined(source, _read(val_file), val_file.name)
+        return _joined(source, _read(val_file, dtype), val_file.name)
     train, held_out = split(source.ids, len(source.ids) * 9 // 10)
     counts = source.counts.copy()
     for piece in pieces(held_out):
@@ -104,7 +104,7 @@ def _joined(train: Source, held_out: Source, name: str) -> Corpus:
     return Corpus(train.alphabet, train.ids, held_out.ids, counts, train.sha256, held_out.sha256)
 
 
-def _read(file: File) -> Source:
+def _read(file: File, dtype: str) -> Source:
     """Whatever begins as UTF-8 text is text, under any name."""
     with file.path.open("rb") as opened:
         start = opened.read(1 << 20)
@@ -115,7 +115,7 @@ def _read(file: File) -> Source:
         if start.startswith(b"\x93NUMPY") or file.path.suffix.lower() == ".npy":
             return tokens.read_npy(file.path, file.name)
         if file.path.suffix.lower() == ".bin":
-            return tokens.read_bin(file.path, file.name)
+            return tokens.read_bin(file.path, file.name, dtype)
     return text.read(file.path, file.name)
 
 

@@ -1,6 +1,7 @@
-"""Reads a file of token ids: a NumPy array, or nanoGPT's raw 16-bit numbers."""
+"""Reads a file of token ids: a NumPy array, or raw numbers as nanoGPT writes them."""
 
 import hashlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ from ..errors import UserError
 from .ids import MappedIds, Source, pieces
 
 LARGEST_ID = 2**24
+STRETCH, STRETCHES = 64, 32  # Of 8-byte words.
+FEWEST_JUDGED_BYTES = 2048
 LLM_C_START = np.array([20240520], "<i4").tobytes()
 
 
@@ -24,23 +27,41 @@ def read_npy(path: Path, name: str) -> Source:
     return _scan(MappedIds(path, path.stat().st_mtime_ns, array.dtype, array.offset, len(array)), name)
 
 
-def read_bin(path: Path, name: str) -> Source:
-    status = path.stat()
-    if status.st_size % 2:
-        raise UserError(f"{name} has an odd number of bytes, so it is cut short or does not hold 16-bit ids.")
-    ids = MappedIds(path, status.st_mtime_ns, np.dtype("<u2"), 0, status.st_size // 2)
-    start = ids[:4096]
-    if start.tobytes().startswith(LLM_C_START):
+def read_bin(path: Path, name: str, dtype: str) -> Source:
+    status, kind = path.stat(), np.dtype(dtype).newbyteorder("<")
+    if status.st_size % kind.itemsize:
+        raise UserError(f"{name} is cut short, or does not hold the {8 * kind.itemsize}-bit ids of data.dtype={dtype}.")
+    ids = MappedIds(path, status.st_mtime_ns, kind, 0, status.st_size // kind.itemsize)
+    if len(ids) and ids[:2].tobytes().startswith(LLM_C_START):
         raise UserError(f"{name} starts with llm.c's header. Save the ids after its first 1,024 bytes as .npy.")
-    if len(start) == 4096 and _alternates(start):
-        raise UserError(f"{name} seems to hold 32-bit or 64-bit numbers, but a .bin holds 16-bit ids. Save it as .npy.")
+    if status.st_size >= FEWEST_JUDGED_BYTES and (bits := _apparent_bits(ids)) not in (None, 8 * kind.itemsize):
+        raise UserError(
+            f"{name} seems to hold {bits}-bit numbers, but data.dtype is {dtype}. If they are token ids, set "
+            f"data.dtype=uint{bits}. A .npy file is read with its own dtype."
+        )
     return _scan(ids, name)
 
 
-def _alternates(ids: np.ndarray) -> bool:
-    """The halves of wider numbers, whole or floating, follow different laws. Ids at even and odd places do not."""
-    even, odd = (np.bincount(part >> 12, minlength=16) / len(part) for part in (ids[::2], ids[1::2]))
-    return bool(np.abs(even - odd).sum() > 1 or ids[1::2].max() == 0 < ids[::2].max())
+def _apparent_bits(ids: MappedIds) -> int | None:
+    """The width of the file's numbers, judged on stretches from all over it. None if the file gives no sign."""
+    words = replace(ids, dtype=np.dtype("<u8"), length=len(ids) * ids.dtype.itemsize // 8)
+    starts = np.unique(np.linspace(0, len(words) // STRETCH - 1, STRETCHES).astype(int)) * STRETCH
+    sample = np.concatenate([words[start : start + STRETCH] for start in starts])
+    if len(np.unique(sample)) < 2:
+        return None
+    if _are_halves(sample.view("<u4")):
+        return 64
+    return 32 if _are_halves(sample.view("<u2")) else 16
+
+
+def _are_halves(numbers: np.ndarray) -> bool:
+    """The two halves of wider numbers follow different laws. Ids at even and odd places do not."""
+    low, high = numbers[::2], numbers[1::2]
+    if high.max() == 0 < low.max() or 4 * len(np.unique(high)) < len(np.unique(low)):  # As with integers.
+        return True
+    shift = 8 * numbers.itemsize - 4
+    shares = [np.bincount((half >> shift).astype(int), minlength=16) / len(half) for half in (low, high)]
+    return bool(np.abs(shares[0] - shares[1]).sum() > 1)  # As with floats, whose exponents are alike.
 
 
 def _scan(ids: MappedIds, name: str) -> Source:

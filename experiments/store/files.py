@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import os
+import pickle
 import platform
 import zipfile
 from collections.abc import Iterator
@@ -32,6 +33,10 @@ def replacing(path: Path) -> Iterator[Path]:
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:  # A failed write, as on a full disk, names no file by itself.
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
 
@@ -96,11 +101,17 @@ def read_numbers(path: Path, columns: list[str], optional: list[str]) -> np.ndar
 def read_checkpoint(path: Path) -> dict[str, Any]:
     try:
         with zipfile.ZipFile(path) as archive:
-            intact = archive.testzip() is None  # torch.load does not check the checksums that torch.save writes.
-        if intact:
+            is_intact = archive.testzip() is None  # torch.load does not check the checksums that torch.save writes.
+        if is_intact:
             return torch.load(path, "cpu", weights_only=True)
     except PermissionError:
         raise
+    except pickle.UnpicklingError:  # Its checksums hold, so it is what was saved.
+        classes = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(path)) or "an object"
+        raise UserError(
+            f"{path} is intact, but holds {classes}, which PyTorch does not load with weights_only=True. If you trust "
+            "it, pass that to torch.serialization.add_safe_globals. To start the run again, delete the file."
+        ) from None
     except Exception:  # What a cut or garbled archive raises depends on where it was hit.
         raise Damaged(path, "not a whole checkpoint") from None
     raise Damaged(path, "a checksum fails")

@@ -17,6 +17,7 @@ AS_BEFORE: dict[str, Any] = {
     "benchmark.tables": ["norms"],
     "benchmark.processes": 1,
     "data.val_path": None,
+    "data.dtype": "uint16",
     "model.positions": "learned",
     "model.rotary_base": 10000.0,
     "optim.schedule": "cosine",

@@ -110,7 +110,7 @@ class Learner(L.LightningModule):
             self.history["blocks"] += [{"step": self.history["step"], **row} for row in self._monitor.rows]
             self._monitor = None
         if self.optim.clip:
-            torch.nn.utils.clip_grad_norm_(self.parameters(), self.optim.clip, foreach=True)
+            torch.nn.utils.clip_grad_norm_(self.parameters(), self.optim.clip)
 
     def _add_loss_rises(self, monitor: BlockMonitor) -> None:
         depth = len(monitor.blocks)
@@ -136,7 +136,6 @@ class Learner(L.LightningModule):
             row["train_loss"] = statistics.mean(history["losses"])
             row["lr"] = self.trainer.optimizers[0].param_groups[0]["lr"]
             history["losses"] = []
-            self.log("loss", row["train_loss"], prog_bar=True, logger=False)
         if row:
             self._record(step, row)
 

@@ -9,8 +9,7 @@ from blocks.design import OrderingLike
 from blocks.norms import NormLike
 from blocks.sublayers import Initialiser, projection
 
-from ..data.options import Data
-from .options import Model, Trainer
+from .options import Model
 
 
 class LanguageModel(nn.Module):
@@ -62,16 +61,3 @@ class LanguageModel(nn.Module):
 def mean_loss(model: nn.Module, windows: Tensor) -> Tensor:
     """The loss, in nats, of predicting each token of the windows from those before it."""
     return F.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
-
-
-def least_training_bytes(model: Model, data: Data, trainer: Trainer, vocabulary_size: int, users_own: bool) -> int:
-    """A lower bound for one device, from sizes alone, since building a deep model takes minutes even without memory."""
-    ff_dim = model.ff_dim or 4 * model.dim
-    weights = model.depth * (4 * model.dim + 2 * ff_dim) * model.dim + vocabulary_size * model.dim
-    kept_for_each_token = model.depth * (5 * model.dim + ff_dim) + 2 * vocabulary_size
-    if users_own:  # Only one square matrix in each block is assumed.
-        weights = (model.depth * model.dim + vocabulary_size) * model.dim
-        kept_for_each_token = model.depth * model.dim + 2 * vocabulary_size
-    tokens = data.batch_size // trainer.devices * data.context
-    itemsize = 2 if trainer.precision == "bf16-mixed" else 4
-    return 16 * weights + itemsize * tokens * kept_for_each_token  # A weight, its gradient and AdamW's two moments.

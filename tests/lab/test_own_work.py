@@ -206,6 +206,8 @@ def test_a_logger_changes_neither_name_nor_numbers(addnorm, tmp_path):
     loss = read_result("none")["val_loss"]
     events = [row for path in tmp_path.glob("board/tensorboard/events*") for row in scalars(path)]
     assert ("val_loss", 6, pytest.approx(loss)) in events
+    assert "_hparams_/session_start_info" in [tag for tag, _, _ in events]
+    assert b"model.dropout" in next(tmp_path.glob("board/tensorboard/events*")).read_bytes()
     assert pd.read_csv(next(tmp_path.glob("csv/*/*/metrics.csv"))).val_loss.iloc[-1] == pytest.approx(loss)
 
 

@@ -49,7 +49,15 @@ def test_the_best_rate_ends_inside_with_neighbours_within_a_factor_of_two(expone
 @pytest.mark.parametrize("loss", [3.3, math.inf])
 def test_the_search_ends_when_nothing_learns(loss):
     rates = sorted(tune(lambda rate: loss))
-    assert rates[0] <= pilot.LOWEST_RATE < pilot.HIGHEST_RATE <= rates[-1]
+    assert (rates[0], rates[-1]) == (pilot.LOWEST_RATE, pilot.HIGHEST_RATE)
+
+
+@pytest.mark.parametrize("start", [1e-6, 1.5e-6, 0.006, 7.0, 10.0])
+@pytest.mark.parametrize("slope", [-0.01, 0.01])
+def test_the_search_stays_in_its_range(start, slope):
+    trials = tune(lambda rate: 2 + slope * math.log(rate), [start])
+    assert pilot.LOWEST_RATE <= min(trials) <= max(trials) <= pilot.HIGHEST_RATE
+    assert pilot.best_rate(trials) == (pilot.LOWEST_RATE if slope > 0 else pilot.HIGHEST_RATE)
 
 
 @pytest.mark.parametrize(

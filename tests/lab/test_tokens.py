@@ -20,8 +20,9 @@ from helpers import HERE, TINY, read_result, run_python
 IDS = np.random.default_rng(0).zipf(1.5, 3000) % 300
 
 
-def data(path, val_path=None, context=8):
-    return Data(path=str(path), val_path=val_path and str(val_path), context=context, batch_size=6, val_tokens=None)
+def data(path, val_path=None, context=8, dtype="uint16"):
+    paths = dict(path=str(path), val_path=val_path and str(val_path))
+    return Data(**paths, dtype=dtype, context=context, batch_size=6, val_tokens=None)
 
 
 def npy(array):
@@ -75,6 +76,21 @@ def test_a_bad_file_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=f"{name}.*{message}"):
         load_corpus(data(tmp_path / name))
+
+
+@pytest.mark.parametrize("written", ["uint16", "uint32", "int64"])
+@pytest.mark.parametrize(
+    "vocabulary, exponent", [(65, 1.1), (50257, 1.1), (128256, 1.01), (128256, 1.1), (262144, 1.5)]
+)
+def test_a_bin_is_read_at_its_own_width_only(tmp_path, written, vocabulary, exponent):
+    generator, size = np.random.default_rng(0), min(vocabulary, np.iinfo(written).max + 1)
+    ranks = (generator.zipf(exponent, 50000) - 1) % size
+    for number, sequence in enumerate([ranks, generator.permutation(size)[ranks], np.r_[[0] * 5000, ranks]]):
+        sequence.astype(written).tofile(path := tmp_path / f"{number}.bin")
+        assert load_corpus(data(path, dtype=written)).train[:].tolist() == sequence[: len(sequence) * 9 // 10].tolist()
+        for other in {"uint16", "uint32", "int64"} - {written}:
+            with pytest.raises(UserError, match=f"data.dtype is {other}.*data.dtype=uint{written[-2:]}"):
+                load_corpus(data(path, dtype=other))
 
 
 @pytest.mark.parametrize("name", ["a.bin", "a.npy", "a.gz"])
