@@ -12,6 +12,7 @@ model:
   heads: 4
   depth: 6
   ff_dim: null
+  parameters: null
   activation: relu
   positions: learned
   rotary_base: 10000.0
@@ -24,6 +25,7 @@ model:
   eps: 1.0e-5
   backend: auto
 optim:
+  name: adamw
   lr: 1.0e-3
   warmup_steps: 0
   schedule: cosine

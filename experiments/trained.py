@@ -12,6 +12,7 @@ from .command import assembly
 from .command.user_code import fingerprint
 from .settings import USER_GROUPS, TrainSettings
 from .store import files, names, runs
+from .training.sizing import Widths
 
 
 def load_model(folder: str | os.PathLike[str], config_dir: str | None = None) -> tuple[nn.Module, str | None]:
@@ -53,4 +54,6 @@ def _settings(result: runs.Result) -> TrainSettings:
     for group in USER_GROUPS:
         if values[group]:
             values[group].pop("code", None)
-    return TrainSettings.model_validate(values)
+    widths = [values["model"].pop(key) for key in names.DERIVED if key in values["model"]]
+    settings = TrainSettings.model_validate(values)
+    return assembly.with_widths(settings, Widths(*widths)) if widths else settings

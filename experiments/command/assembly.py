@@ -11,12 +11,16 @@ from torch import nn
 
 from ..data.batches import Batches
 from ..data.corpus import Corpus, load_corpus
-from ..settings import TrainSettings
+from ..errors import UserError
+from ..settings import USER_GROUPS, TrainSettings
 from ..training.model import LanguageModel
+from ..training.sizing import Widths, widths_for
 from . import user_code
 
 if TYPE_CHECKING:
     from ..training.learner import Learner
+
+_derived: dict[tuple[Any, ...], Widths] = {}
 
 
 def corpus_for(settings: TrainSettings) -> Corpus:
@@ -24,7 +28,47 @@ def corpus_for(settings: TrainSettings) -> Corpus:
     return load_corpus(settings.data, Path(to_absolute_path(".")))
 
 
+def sized(settings: TrainSettings, vocabulary_size: int) -> TrainSettings:
+    """The settings with the widths that `model.parameters` leads to, if that is set."""
+    if settings.model.parameters is None:
+        return settings
+    sections = settings.model_dump_json(include={"model", *USER_GROUPS})
+    code = [user_code.fingerprint(choice) for group in USER_GROUPS if (choice := getattr(settings, group))]
+    key = sections, vocabulary_size, settings.data.context, *code
+    if key not in _derived:
+        _derived[key] = _derive_widths(settings, settings.model.parameters, vocabulary_size)
+    return with_widths(settings, _derived[key])
+
+
+def with_widths(settings: TrainSettings, widths: Widths) -> TrainSettings:
+    changes: dict[str, Any] = {"model": settings.model.model_copy(update={**widths._asdict(), "parameters": None})}
+    if settings.architecture and "ff_dim" in settings.architecture.arguments:
+        changes["architecture"] = settings.architecture.model_copy(update={"ff_dim": widths.ff_dim})
+    return settings.model_copy(update=changes)
+
+
+def _derive_widths(settings: TrainSettings, target: int, vocabulary_size: int) -> Widths:
+    model = settings.model
+    step = model.heads * (2 if model.positions == "rotary" or settings.architecture else 1)
+    is_ours = settings.ordering.is_ours and settings.norm.is_ours and not settings.architecture
+
+    def count(widths: Widths) -> int:
+        # Users' code may need real numbers as it is built.
+        with torch.random.fork_rng(devices=[]), torch.device("meta" if is_ours else "cpu"):
+            built = build_model(with_widths(settings, widths), vocabulary_size)
+        return sum(parameter.numel() for parameter in built.parameters())
+
+    try:
+        if model.depth * step**2 > target:  # Building so deep a model could take minutes.
+            raise UserError(f"the blocks alone have more, even at the least width, {step}.")
+        return widths_for(target, count, step, (model.ff_dim or 4 * model.dim) / model.dim)
+    except Exception as error:  # The user's code may raise anything.
+        where = f"ordering={settings.ordering.name} with model.depth={model.depth} and model.heads={model.heads}"
+        raise UserError(f"model.parameters={target} cannot be met by {where}: {user_code.describe(error)}") from error
+
+
 def build_model(settings: TrainSettings, vocabulary_size: int) -> nn.Module:
+    settings = sized(settings, vocabulary_size)
     ordering, norm = user_code.build(settings.ordering), user_code.build(settings.norm)
     if settings.architecture is None:
         return LanguageModel(settings.model, vocabulary_size, settings.data.context, ordering, norm, settings.seed)

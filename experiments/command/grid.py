@@ -58,6 +58,8 @@ def expand(arguments: list[str], loader: ConfigLoader) -> list[Choices]:
         raise UserError(f"the grid {sizes} has more than {MOST_JOBS:,} jobs, which is the limit.")
     if swept := [key for key, values in axes.items() if key.lstrip("+").startswith("compare.") and len(values) > 1]:
         raise UserError(f"{swept[0]} applies to the whole comparison, so it takes one value.")
+    if len(axes.get("model.dim", [])) > 1 and set(axes.get("model.parameters", ["null"])) != {"null"}:
+        raise UserError("model.parameters decides the width, so model.dim cannot be swept with it.")
     if empty := [key for key, values in axes.items() if not values]:
         raise UserError(f"{empty[0]} is swept over no values.")
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]

@@ -7,7 +7,7 @@ from omegaconf import DictConfig
 
 from ..settings import USER_GROUPS, Settings, TrainSettings
 from ..store import names, ownership
-from .assembly import corpus_for
+from .assembly import corpus_for, sized
 from .reading import read_settings
 from .user_code import fingerprint
 
@@ -22,6 +22,9 @@ def identity(settings: Settings) -> dict[str, Any]:
         values["data"]["sha256"] = corpus.sha256
         if corpus.val_sha256:
             values["data"]["val_sha256"] = corpus.val_sha256
+        if settings.model.parameters:
+            model = sized(settings, corpus.vocabulary_size).model
+            values["model"] |= zip(names.DERIVED, (model.dim, model.ff_dim), strict=True)
     return values
 
 

@@ -37,8 +37,9 @@ def check_here(settings: TrainSettings, card: int = 0) -> None:
 
 
 def memory_problem(settings: TrainSettings, card: int = 0) -> str | None:
-    model, vocabulary_size = settings.model, assembly.corpus_for(settings).vocabulary_size
-    needed = least_training_bytes(settings, vocabulary_size)
+    vocabulary_size = assembly.corpus_for(settings).vocabulary_size
+    settings = assembly.sized(settings, vocabulary_size)
+    model, needed = settings.model, least_training_bytes(settings, vocabulary_size)
     if needed <= (available := hardware.memory_bytes(settings.trainer, card)):
         return None
     options = settings.ordering.arguments if settings.ordering.is_ours else {}

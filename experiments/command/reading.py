@@ -78,6 +78,10 @@ def _check_architecture(settings: TrainSettings, architecture: Choice) -> None:
 
 def _check_sizes(settings: TrainSettings) -> None:
     model = settings.model
+    if model.parameters and isinstance(settings, PapersSettings):
+        raise UserError("experiment=papers follows the papers' own sizes, and takes no model.parameters.")
+    if model.parameters:
+        return
     deepnets = [2] if isinstance(settings, PapersSettings) else []  # DeepNet's figure has two heads.
     for heads in model.heads, *deepnets:
         if model.dim % heads:

@@ -20,6 +20,8 @@ AS_BEFORE: dict[str, Any] = {
     "data.dtype": "uint16",
     "model.positions": "learned",
     "model.rotary_base": 10000.0,
+    "model.parameters": None,
+    "optim.name": "adamw",
     "optim.schedule": "cosine",
     "optim.hold_fraction": 0.0,
     "trainer.keep_checkpoints": False,
@@ -45,6 +47,8 @@ UNNAMED = [
     "trainer.checkpoint_seconds",
     "trainer.keep_checkpoints",
 ]
+DERIVED = ("derived_dim", "derived_ff_dim")
+"""With `model.parameters`, the stored `model` section also holds the two widths that it led to."""
 NAME = re.compile(r"[\w-]*-[0-9a-f]{16}")
 
 

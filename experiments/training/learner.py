@@ -14,6 +14,7 @@ from ..any_block import first_stack
 from ..data.batches import Batches
 from ..diagnostics import BlockMonitor, loss_rises, output_change, quiet_output
 from .model import LanguageModel, mean_loss
+from .optimizers import adamw, muon_with_adamw
 from .options import Optim, Trainer
 
 FIRST_UPDATES = (1, 2, 4, 8)
@@ -29,13 +30,6 @@ def learning_rate(optim: Optim, step: int, max_steps: int) -> float:
     fallen = max(step - start, 0) / (max_steps - start)
     remaining = 1 - fallen if optim.schedule == "linear" else (1 + math.cos(math.pi * fallen)) / 2
     return optim.lr * (optim.final_lr_fraction + (1 - optim.final_lr_fraction) * remaining)
-
-
-def make_optimizer(model: torch.nn.Module, optim: Optim) -> torch.optim.Optimizer:
-    matrices = [parameter for parameter in model.parameters() if parameter.dim() > 1]
-    vectors = [parameter for parameter in model.parameters() if parameter.dim() <= 1]
-    groups = [{"params": matrices, "weight_decay": optim.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
-    return torch.optim.AdamW(groups, lr=optim.lr, betas=optim.betas, fused=True)
 
 
 class Learner(L.LightningModule):
@@ -71,7 +65,13 @@ class Learner(L.LightningModule):
         return DataLoader(steps, batch_size=None, collate_fn=own_share)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        optimizer = make_optimizer(self.model, self.optim)
+        optimizer: torch.optim.Optimizer
+        if self.optim.name == "muon":
+            optimizer = muon_with_adamw(
+                self.model, self.optim, self.batches.first_validation(1)[:, :-1].to(self.device)
+            )
+        else:
+            optimizer = adamw(self.model.parameters(), self.optim)
         if self._optimizer_state:
             optimizer.load_state_dict(self._optimizer_state)
         return optimizer

@@ -23,7 +23,8 @@ def least_training_bytes(settings: TrainSettings, vocabulary_size: int) -> int:
     kept_for_each_token = model.depth * block_kept + 2 * vocabulary_size
     tokens = settings.data.batch_size // trainer.devices * settings.data.context
     itemsize = 2 if trainer.precision == "bf16-mixed" else 4
-    return 16 * weights + itemsize * tokens * kept_for_each_token  # A weight, its gradient and AdamW's two moments.
+    copies = 3 if settings.optim.name == "muon" else 4  # A weight, its gradient, and one or two moments.
+    return 4 * copies * weights + itemsize * tokens * kept_for_each_token
 
 
 def _design_sizes(design: Any, dim: int) -> tuple[int, int]:

@@ -29,7 +29,7 @@ class LanguageModel(nn.Module):
             causal=True,
             init=init,
             positions="rotary" if model.positions == "rotary" else None,
-            **model.model_dump(exclude={"init", "positions", "embed_std", "tie_head"}),
+            **model.model_dump(exclude={"init", "positions", "embed_std", "tie_head", "parameters"}),
         )
         self.head = projection(model.dim, [(vocabulary_size, 1.0)], init, bias=model.bias)
 

@@ -15,6 +15,7 @@ class Model(Section):
     heads: PositiveInt
     depth: PositiveInt
     ff_dim: PositiveInt | None
+    parameters: PositiveInt | None
     activation: Literal["relu", "gelu", "swiglu"]
     positions: Literal["learned", "rotary"]
     rotary_base: Annotated[float, Field(ge=1)]
@@ -29,6 +30,7 @@ class Model(Section):
 
 
 class Optim(Section):
+    name: Literal["adamw", "muon"]
     lr: PositiveFloat
     warmup_steps: NonNegativeInt
     schedule: Literal["cosine", "linear"]

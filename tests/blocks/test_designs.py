@@ -10,7 +10,7 @@ import yaml
 from blocks.experiments.benchmark.model_costs import saved_bytes
 from blocks.experiments.diagnostics import BlockMonitor
 from blocks.experiments.trained import load_model
-from blocks.experiments.training.learner import make_optimizer
+from blocks.experiments.training.optimizers import adamw
 from helpers import (
     DESIGNS,
     EVERY_ORDERING,
@@ -146,7 +146,7 @@ def test_one_seed_gives_every_design_the_same_sublayers(ordering):
 )
 def test_only_the_designs_matrices_decay(ordering, matrices):
     stack = TransformerStack(DIM, 2, 1, ordering)
-    groups = make_optimizer(stack, settings_for("experiment=train", "optim.weight_decay=0.1").optim).param_groups
+    groups = adamw(stack.parameters(), settings_for("experiment=train", "optim.weight_decay=0.1").optim).param_groups
     decayed = {parameter for group in groups if group["weight_decay"] for parameter in group["params"]}
     names = {name.rpartition("design.")[2] for name, parameter in stack.named_parameters() if parameter in decayed}
     linear_maps = {f"{name}.weight" for name, module in stack.named_modules() if isinstance(module, nn.Linear)}

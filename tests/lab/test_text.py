@@ -15,7 +15,7 @@ SAMPLE = "Ça va, 世界 🙂 Việt 한글\nsecond line\n\n" * 30
 
 
 def data(path=None):
-    return Data(path=path and str(path), val_path=None, context=8, batch_size=4, val_tokens=None)
+    return Data(path=path and str(path), val_path=None, dtype="uint16", context=8, batch_size=4, val_tokens=None)
 
 
 def decode(corpus, numbers):

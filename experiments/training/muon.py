@@ -1,0 +1,56 @@
+"""Muon (Jordan et al., 2024), with each update scaled to the size of AdamW's (arXiv 2502.16982).
+
+It computes what `torch.optim.Muon` does with `adjust_lr_fn="match_rms_adamw"`. That one iterates in bfloat16, one
+matrix at a time, which is slow on a CPU without bfloat16, and it cannot split a weight that packs several matrices.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MOMENTUM, ITERATIONS, ADAMW_RMS = 0.95, 5, 0.2
+LINEAR, CUBIC, QUINTIC = 3.4445, -4.775, 2.0315
+
+
+def orthogonalized(matrices: Tensor) -> Tensor:
+    """Move the singular values of each matrix in [count, rows, columns] to about 1, by Newton-Schulz iteration."""
+    if matrices.shape[1] > matrices.shape[2]:  # So that the square products are the smaller ones.
+        return orthogonalized(matrices.mT).mT
+    x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-7)
+    for _ in range(ITERATIONS):
+        square = x @ x.mT
+        x = x.baddbmm(square.baddbmm(square, square, beta=CUBIC, alpha=QUINTIC), x, beta=LINEAR)
+    return x
+
+
+class Muon(torch.optim.Optimizer):
+    """Each group names in `rows` how many rows each of the matrices has that its weights pack."""
+
+    def __init__(self, groups: list[dict[str, Any]], lr: float, weight_decay: float) -> None:
+        super().__init__(groups, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        by_shape: dict[torch.Size, list[tuple[Tensor, Tensor, float]]] = {}
+        for group in self.param_groups:
+            for matrix, direction in self._decayed_with_directions(group):
+                by_shape.setdefault(matrix.shape, []).append((matrix, direction, group["lr"]))
+        for shape, alike in by_shape.items():
+            updates = orthogonalized(torch.stack([direction for _, direction, _ in alike]))
+            for (matrix, _, rate), update in zip(alike, updates, strict=True):
+                matrix.sub_(update, alpha=rate * ADAMW_RMS * math.sqrt(max(shape)))
+
+    def _decayed_with_directions(self, group: dict[str, Any]) -> Iterator[tuple[Tensor, Tensor]]:
+        for weight in group["params"]:
+            if weight.grad is None:
+                continue
+            if not self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+            momentum = self.state[weight]["momentum"].lerp_(weight.grad, 1 - MOMENTUM)
+            direction = weight.grad.lerp(momentum, MOMENTUM)  # Nesterov's.
+            if group["weight_decay"]:
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+            yield from zip(weight.split(group["rows"]), direction.split(group["rows"]), strict=True)
