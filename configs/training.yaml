@@ -46,4 +46,5 @@ trainer:
   keep_checkpoints: false
 report:
   baseline: null
+  across: null
   margin: 0.02

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
 
 from blocks import DyT
 from blocks.streams import DESIGNS
@@ -15,6 +15,10 @@ USER_GROUPS = ("ordering", "norm", "architecture")
 """The groups in which a user's own code can stand."""
 ARCHITECTURE_KEYWORDS = ("vocabulary_size", "context", "dim", "depth", "ordering", "norm")
 WITH_OPTIONS: dict[str, Any] = {"dyt": DyT} | {name: type(design) for name, design in DESIGNS.items()}
+
+
+Keys = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+"""One key, or a list of them."""
 
 
 class Choice(Section):
@@ -40,12 +44,16 @@ class Choice(Section):
 class Report(Section):
     baseline: str | None
     margin: PositiveFloat | None
+    across: Keys | None
     runs: str | None
+    columns: dict[Literal["variant", "seed", "val_loss", "lr"], str] | None
+    encoding: str | None
 
 
 class Compare(Section):
     seeds: Annotated[int, Field(ge=2, le=10_000)]
     pilot_seeds: Annotated[int, Field(ge=1, le=100)]
+    tune: Keys | None = None
 
 
 class Toy(Section):

@@ -27,6 +27,7 @@ trainer:
 compare:
   seeds: 5
   pilot_seeds: 2
+  tune: null
 hydra:
   mode: MULTIRUN
   sweeper:

@@ -3,7 +3,10 @@ task: report
 report:
   baseline: null
   margin: null  # The sweep's own, or else 0.02.
+  across: null  # The sweep's own. [] is none.
   runs: null
+  columns: null
+  encoding: null
 
 hydra:
   run:

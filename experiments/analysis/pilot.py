@@ -29,6 +29,21 @@ def next_rates(trials: Trials, start: list[float], most_seeds: int) -> list[floa
     return _widen(trials) or _refine(trials) or _contenders(trials, most_seeds)
 
 
+def next_runs(by_choice: dict[str, Trials], start: list[float], most_seeds: int) -> list[tuple[str, float]]:
+    """The same for several values of the tuned keys. Each gets its own rate, and then the close ones get more seeds."""
+    if runs := [(name, rate) for name, own in by_choice.items() for rate in next_rates(own, start, most_seeds)]:
+        return runs
+    best = {name: own[best_rate(own)] for name, own in by_choice.items()}
+    limit = min(map(mean_loss, best.values())) + CLOSE
+    close = [name for name, own in best.items() if mean_loss(own) <= limit and own[0].learned]
+    return [(name, best_rate(by_choice[name])) for name in close if len(close) > 1 and len(best[name]) < most_seeds]
+
+
+def best_choice(by_choice: dict[str, Trials]) -> str:
+    """The one with the lowest mean loss at its best rate, and of equal ones the first."""
+    return min(by_choice, key=lambda name: min(map(mean_loss, by_choice[name].values())))
+
+
 def best_rate(trials: Trials) -> float:
     """The lowest mean loss, and of equal ones the lowest rate."""
     return min(sorted(trials), key=lambda rate: mean_loss(trials[rate]))

@@ -4,11 +4,14 @@ import bisect
 import functools
 import itertools
 import math
+import re
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import optimize, special, stats
+
+from .records import Conclusion, SummaryRow, by_setting
 
 ALPHA, POWER, MOST_SEEDS = 0.05, 0.8, 1000
 COLUMNS = "setting variant lr learned runs loss spread sensitivity rates at_edge baseline difference low high p p_holm"
@@ -70,8 +73,8 @@ def summarize(runs: pd.DataFrame, chosen_baseline: str) -> pd.DataFrame:
 
 def _baseline_among(variants: list[str], chosen: str) -> str:
     """An architecture with a norm of its own has variants that are named by their ordering alone."""
-    ordering = str(chosen).partition("/")[0]
-    return ordering if chosen not in variants and ordering in variants else chosen
+    names = chosen, re.sub(r"/[^\[]*", "", chosen, count=1), chosen.partition("/")[0]
+    return next((name for name in names if name in variants), chosen)
 
 
 def tested_runs(runs: pd.DataFrame) -> pd.DataFrame:
@@ -169,7 +172,7 @@ def _critical_values(seeds: int, comparisons: int) -> tuple[float, float]:
     return critical, shift
 
 
-def conclusion(row: Any, margin: float) -> str:
+def conclusion(row: SummaryRow, margin: float) -> Conclusion:
     """What a row's interval allows us to say. A difference that lies within the margin counts as none."""
     if row.learned + row.errors < row.runs:
         return "failed"
@@ -182,17 +185,33 @@ def conclusion(row: Any, margin: float) -> str:
     return "worse" if row.low > 0 else "undecided"
 
 
-def seeds_needed(row: Any, comparisons: int, margin: float) -> int:
+def seeds_needed(row: SummaryRow, comparisons: int, margin: float) -> int:
     """How many would, with `POWER`, show the difference or show it within the margin, if it and its spread stay."""
     seeds = int(row.pairs)
     spread = row.detectable / _critical_values(seeds, comparisons)[1] * math.sqrt(seeds)
-    distance = max(abs(row.difference), margin - abs(row.difference))
 
     def enough(count: int) -> bool:
-        return _critical_values(count, comparisons)[1] * spread / math.sqrt(count) <= distance
+        return _chance_to_settle(abs(row.difference), spread, count, comparisons, margin) >= POWER
 
     counts = range(seeds + 1, MOST_SEEDS + 1)
     return counts.start + bisect.bisect_left(counts, True, key=enough)
+
+
+def _chance_to_settle(difference: float, spread: float, seeds: int, comparisons: int, margin: float) -> float:
+    """The chance that the interval lies within the margin at both ends, or else excludes 0.
+
+    An interval on the wrong side of 0 counts against it, so that luck alone adds nothing.
+    """
+    error, quantiles = spread / math.sqrt(seeds), (np.arange(200) + 0.5) / 200
+    estimated_errors = error * np.sqrt(special.chdtri(seeds - 1, quantiles) / (seeds - 1))
+    half_widths = _critical_values(seeds, comparisons)[0] * estimated_errors
+    room = np.maximum(margin - half_widths, 0)
+
+    def above(limits: np.ndarray) -> np.ndarray:
+        return special.ndtr((difference - limits) / error)
+
+    beyond = np.maximum(half_widths, room)
+    return float(np.mean(above(-room) - above(room) + above(beyond) - (1 - above(-beyond))))
 
 
 def holm(p_values: list[float]) -> np.ndarray:
@@ -202,13 +221,15 @@ def holm(p_values: list[float]) -> np.ndarray:
     return np.minimum(corrected, 1)
 
 
-def distinguishable_gaps(runs: pd.DataFrame, summary: pd.DataFrame) -> dict[str, dict[tuple[str, str], float]]:
+def distinguishable_gaps(runs: pd.DataFrame, summary: list[SummaryRow]) -> dict[str, dict[tuple[str, str], float]]:
     """By setting, the lead of one variant over another wherever it passes the bar that the verdicts had to pass."""
-    bar = max([ALPHA / max(summary.p.count(), 1), *summary.p[summary.p_holm < ALPHA]])
+    bar = max(
+        [ALPHA / max(sum(row.is_tested for row in summary), 1), *(row.p for row in summary if row.p_holm < ALPHA)]
+    )
     scores = _scores(runs)
-    gaps: dict[str, dict[tuple[str, str], float]] = {setting: {} for setting in summary.setting}
-    for setting, rows in summary[summary.learned == summary.runs].groupby("setting", sort=False):
-        for one, other in itertools.permutations(rows.itertuples(), 2):
+    gaps: dict[str, dict[tuple[str, str], float]] = {row.setting: {} for row in summary}
+    for setting, rows in by_setting([row for row in summary if row.learned == row.runs]).items():
+        for one, other in itertools.permutations(rows, 2):
             lead = _paired(scores[setting, other.variant, other.lr], scores[setting, one.variant, one.lr])
             if len(lead) > 1 and lead.mean() > 0 and _p_value(lead) <= bar:
                 gaps[setting][one.variant, other.variant] = lead.mean()

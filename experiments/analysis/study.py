@@ -1,50 +1,63 @@
-"""All that a report is made from.
-
-A *variant* is an ordering with a norm. A *setting* is everything else but seed and rate: depth, text and so on.
-"""
+"""All that a report is made from."""
 
 from dataclasses import dataclass, field
-
-import pandas as pd
+from functools import cached_property
 
 from ..errors import UserError
 from ..store.plan import Plan, TextFacts
+from . import statistics
+from .records import RunRecord, Values, frame
+from .roles import varying_keys
 
-UNPUBLISHED = [
-    "arguments",  # The overrides that made the run.
-    "chosen_lr",  # The rate that the variant's pilot chose, if it had one.
-    "one_block",  # For a baseline, the `tuning` of its yardstick.
-    "role",  # `pilot` or `test`, also for a yardstick.
-    "setting_values",  # What `setting` says, by key.
-    "tables",  # The run's metrics and diagnostics.
-    "text_key",
-    "text_name",
-    "tuning",
-    "variant_values",  # The ordering, the norm, and those of their arguments that were swept.
-    "versions",
-]
-"""The columns of `Study.runs` that runs.csv leaves out."""
+
+@dataclass
+class TableFacts:
+    """What only the reader of a user's table could notice."""
+
+    ignored_columns: list[str]
+    diverged_lines: list[int]
+    has_guessed_baseline: bool
 
 
 @dataclass
 class Study:
-    runs: pd.DataFrame
+    runs: list[RunRecord]
     baseline: str
+    source: str = ""
+    """The sweep's folder or the user's table, as it was typed."""
+    across: list[str] = field(default_factory=list)
     plan: Plan = field(default_factory=Plan)
     texts: dict[str, TextFacts | None] = field(default_factory=dict)
     """By `text_key`. None where the data could not be read again."""
     unread: list[UserError] = field(default_factory=list)
     unfinished: int = 0
-    notes: list[str] = field(default_factory=list)
-    """Cautions that only the reader of the runs could know."""
-    elsewhere: bool = False
-    """Whether the runs come from a user's table."""
+    has_lost_pilots: bool = False
+    table: TableFacts | None = None
 
     @property
-    def compared(self) -> pd.DataFrame:
-        return self.runs[self.runs.stage != "yardstick"]
+    def elsewhere(self) -> bool:
+        """Whether the runs come from a user's table."""
+        return self.table is not None
+
+    @cached_property
+    def searched(self) -> list[RunRecord]:
+        return [run for run in self.runs if not run.is_yardstick]
+
+    @cached_property
+    def compared(self) -> list[RunRecord]:
+        return [run for run in self.searched if not run.is_passed_over]
+
+    @cached_property
+    def settings(self) -> dict[str, Values]:
+        """Each setting's values of the keys in which the settings differ."""
+        values = {run.setting: run.setting_values for run in self.searched}
+        keys = varying_keys(list(values.values()))
+        return {setting: {key: own[key] for key in keys} for setting, own in values.items()}
 
     @property
     def has_rates(self) -> bool:
-        """A user's table may give none. Its runs then all have the rate 0."""
-        return bool((self.runs.lr > 0).any())
+        return any(run.lr for run in self.runs)
+
+
+def tested(runs: list[RunRecord]) -> list[RunRecord]:
+    return [runs[place] for place in statistics.tested_runs(frame(runs)).index]

@@ -1,65 +1,63 @@
 """summary.csv: each variant's statistics, what they allow us to conclude, and what it costs."""
 
+import dataclasses
 import math
-from typing import Any
 
 import pandas as pd
 
 from . import pilot, statistics
+from .records import RunRecord, SummaryRow, frame
 from .study import Study
 from .yardsticks import Yardsticks
 
 KEY_COLUMNS = {"text": "data.path", "held_out": "data.val_path"}
-ADDED = ["conclusion", "seeds_needed", "cliff", "lowest_lr", "highest_lr", "parameters", "seconds"]
-FOR_THE_ANSWER = ["tuned", "lowest_tried", "highest_tried"]
-UNPUBLISHED = ["pairs", "errors", *FOR_THE_ANSWER]
+_FIELDS = [field.name for field in dataclasses.fields(SummaryRow)]
+PUBLISHED = _FIELDS[: _FIELDS.index("pairs")]
+Scored = tuple[RunRecord, float]
 
 
-def summarize(study: Study, yardsticks: Yardsticks, margin: float) -> pd.DataFrame:
-    runs = study.compared
-    summary = statistics.summarize(runs, study.baseline)
-    comparisons = int(summary.p.count())
-    runs_of: dict[tuple[str, str], list[Any]] = {}
-    for run in statistics.scored(runs).itertuples():
-        runs_of.setdefault((run.setting, run.variant), []).append(run)
+def summarize(study: Study, yardsticks: Yardsticks, margin: float) -> list[SummaryRow]:
+    """One row for each setting and variant, best first."""
+    runs = frame(study.compared)
+    table = statistics.summarize(runs, study.baseline)
+    comparisons = int(table.p.count())
+    runs_of: dict[tuple[str, str], list[Scored]] = {}
+    for run, score in zip(study.compared, statistics.scored(runs).score, strict=True):
+        runs_of.setdefault((run.setting, run.variant), []).append((run, score))
 
-    rows, keys = [], []
-    for row in summary.itertuples():
-        own = runs_of[row.setting, row.variant]
-        tested = [run for run in own if run.role == "test" and run.lr == row.lr]
-        pilots = [run for run in own if run.role == "pilot"]
-        trials = _trials(pilots or own)
-        conclusion = statistics.conclusion(row, margin)
-        lowest, highest = _rates_below(trials, yardsticks.get(row.setting, {}).get("pairs", -math.inf))
-        rows.append(
-            {
-                "conclusion": conclusion,
-                "seeds_needed": statistics.seeds_needed(row, comparisons, margin)
-                if conclusion == "undecided"
-                else None,
-                "cliff": row.lr in trials and pilot.beside_a_cliff(trials, row.lr),
-                "lowest_lr": lowest,
-                "highest_lr": highest,
-                "parameters": next((run.parameters for run in own if pd.notna(run.parameters)), None),
-                # The median, because a worker's first run also loads the libraries.
-                "seconds": pd.Series([run.seconds for run in tested]).dropna().median(),
-                "tuned": pd.notna(own[0].chosen_lr),
-                "lowest_tried": min(trials, default=math.nan),
-                "highest_tried": max(trials, default=math.nan),
-            }
-        )
-        keys.append(own[0].variant_values | own[0].setting_values)
-    added = pd.DataFrame(rows, columns=ADDED + FOR_THE_ANSWER)
-    added = added.astype({"seeds_needed": "Int64", "parameters": "Int64", "cliff": bool, "tuned": bool})
+    rows = []
+    for values in table.to_dict("records"):
+        own = runs_of[values["setting"], values["variant"]]
+        tested = [run for run, _ in own if run.role == "test" and run.lr == values["lr"]]
+        row = SummaryRow(**values, example=tested[0])
+        row.conclusion = statistics.conclusion(row, margin)
+        if row.conclusion == "undecided":
+            row.seeds_needed = statistics.seeds_needed(row, comparisons, margin)
+        trials = _trials([scored for scored in own if scored[0].role == "pilot"] or own)
+        row.cliff = row.lr in trials and pilot.beside_a_cliff(trials, row.lr)
+        row.lowest_lr, row.highest_lr = _rates_below(trials, yardsticks.get(row.setting, {}).get("pairs", -math.inf))
+        row.lowest_tried, row.highest_tried = min(trials, default=math.nan), max(trials, default=math.nan)
+        row.parameters = next((run.parameters for run, _ in own if run.parameters is not None), None)
+        # The median, because a worker's first run also loads the libraries.
+        row.seconds = pd.Series([run.seconds for run in tested]).dropna().median()
+        rows.append(row)
+    return rows
+
+
+def as_table(rows: list[SummaryRow]) -> pd.DataFrame:
+    table = pd.DataFrame([[getattr(row, name) for name in PUBLISHED] for row in rows], columns=PUBLISHED)
+    keys = [row.example.variant_values | row.example.setting_values for row in rows]
     by_key = pd.DataFrame(keys, dtype=object).rename(columns=KEY_COLUMNS)
-    return pd.concat([summary, added, by_key], axis=1)
+    if any(row.example.choice for row in rows):
+        by_key["choice"] = [row.example.choice for row in rows]
+    return pd.concat([table.astype({"seeds_needed": "Int64", "parameters": "Int64"}), by_key], axis=1)
 
 
-def _trials(runs: list[Any]) -> pilot.Trials:
+def _trials(runs: list[Scored]) -> pilot.Trials:
     trials: pilot.Trials = {}
-    for run in runs:
-        if not math.isnan(run.score):
-            trials.setdefault(run.lr, []).append(pilot.Trial(run.score, run.learned))
+    for run, score in runs:
+        if not math.isnan(score):
+            trials.setdefault(run.lr, []).append(pilot.Trial(score, run.status == "learned"))
     return trials
 
 

@@ -1,7 +1,5 @@
 """What the report needs to know about a sweep's data. A sweep measures it once, and keeps it in its plan."""
 
-import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +8,10 @@ from ..data.corpus import Corpus, load_corpus
 from ..data.counts import count_losses
 from ..data.options import Data
 from ..data.repeats import repeated_share
-from ..display import some
 from ..errors import UserError
 from ..store.plan import TextFacts
 from ..store.runs import Result
 
-NOTABLE_REPEATS = 0.2
 MOST_SCORED = 500_000  # Held-out tokens. Each costs the counts about 100 bytes.
 
 
@@ -44,17 +40,3 @@ def measure_again(result: Result, start: Path) -> TextFacts | None:
     stored = result.settings["data"]
     same = (corpus.sha256, corpus.val_sha256) == (stored["sha256"], stored.get("val_sha256"))
     return measure(corpus, data) if same else None
-
-
-def cautions(repeated_shares: dict[str, float]) -> Iterator[str]:
-    """For the data of these names."""
-    if repeating := {name: share for name, share in repeated_shares.items() if share >= NOTABLE_REPEATS}:
-        yield (
-            f"About {min(repeating.values()):.0%} of the held-out part of {some(list(repeating))} repeats its "
-            "training part, so a low loss may be memory and not learning. Remove the repeats."
-        )
-    if records := [name for name in repeated_shares if re.search(r"\.(jsonl|ndjson)($| with )", name.lower())]:
-        yield (
-            f"{some(records)} is read as plain text, so the loss includes its JSON keys, quotes and escapes. "
-            "Write the text itself to a file."
-        )

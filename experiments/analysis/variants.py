@@ -1,27 +1,32 @@
-"""A variant is what the report compares: an ordering with a norm, and the arguments and code behind their names."""
+"""A variant is what the report compares: an ordering with a norm, and the values of the keys in `report.across`."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from ..errors import UserError
-from ..store.names import flattened
+from .records import Values
+from .roles import short, value_of, varying_keys
 
 GROUPS = ("ordering.", "norm.")
+Pairs = tuple[tuple[str, Any], ...]
 
 
 @dataclass(frozen=True)
 class Variant:
     ordering: str
     norm: str
-    details: tuple[tuple[str, Any], ...] = ()
+    details: Pairs = ()
     """The other keys of both, such as `ordering.alpha` and `ordering.code`."""
+    compared: Pairs = ()
 
     @classmethod
-    def of(cls, settings: dict[str, Any]) -> Self:
-        own = flattened({"ordering": settings["ordering"], "norm": settings["norm"]})
+    def of(cls, run: Values, compared_keys: Sequence[str] = ()) -> Self:
+        own = {key: value for key, value in run.items() if key.startswith(GROUPS)}
         ordering, norm = own.pop("ordering.name"), own.pop("norm.name")
-        return cls(ordering, norm, tuple(sorted(own.items())))
+        return cls(
+            ordering, norm, tuple(sorted(own.items())), tuple((key, value_of(key, run)) for key in compared_keys)
+        )
 
     @classmethod
     def named(cls, name: str) -> Self:
@@ -33,26 +38,21 @@ class Variant:
     def name(self) -> str:
         return f"{self.ordering}/{self.norm}" if self.norm else self.ordering
 
+    def label(self, detail_keys: Iterable[str] = ()) -> str:
+        parts = [f"{key.partition('.')[2]}={dict(self.details).get(key)}" for key in sorted(detail_keys)]
+        for key, value in self.compared:
+            if value is not None or not key.startswith("architecture."):  # Another architecture's argument.
+                parts.append(f"{short(key)}={value}")
+        return f"{self.name}[{','.join(parts)}]" if parts else self.name
+
 
 def labels(variants: Iterable[Variant]) -> dict[Variant, str]:
     """Each variant's name, with the details that tell it from its namesakes."""
-    variants, found = list(dict.fromkeys(variants)), {}
-    for variant in variants:
-        namesakes = [dict(other.details) for other in variants if other.name == variant.name]
-        keys = varying_keys(namesakes)
-        details = ",".join(f"{key.partition('.')[2]}={dict(variant.details).get(key)}" for key in sorted(keys))
-        found[variant] = f"{variant.name}[{details}]" if keys else variant.name
-    return found
-
-
-def short(key: str) -> str:
-    """A key as a setting's label has it. An architecture's own keys may be named like ours."""
-    return key if key.startswith("architecture.") else key.rpartition(".")[2]
-
-
-def varying_keys(rows: Sequence[dict[str, Any]]) -> list[str]:
-    keys = dict.fromkeys(key for row in rows for key in row)
-    return [key for key in keys if len({row.get(key) for row in rows}) > 1]
+    variants = list(dict.fromkeys(variants))
+    return {
+        variant: variant.label(varying_keys([dict(other.details) for other in variants if other.name == variant.name]))
+        for variant in variants
+    }
 
 
 def with_planned(variants: list[Variant], planned: list[tuple[str, str]]) -> list[Variant]:
@@ -61,17 +61,25 @@ def with_planned(variants: list[Variant], planned: list[tuple[str, str]]) -> lis
     return [*variants, *(Variant(*names) for names in planned if names not in known)]
 
 
-def choose_baseline(wanted: str | None, newest_first: list[Variant]) -> Variant:
+def choose_baseline(wanted: str | None, newest_first: list[Variant], first_values: Values | None = None) -> Variant:
     """`wanted` is a variant's label, its name or just its ordering. Without it the baseline is pre-LN, or the first.
 
-    Of two versions of a user's code, the newer wins.
+    A compared key takes its value in `first_values`, or else its lowest. Of two versions of a user's code, the newer wins.
     """
     labelled = labels(newest_first)
     versions = list(dict.fromkeys(map(_code, labelled)))
-    variants = sorted(labelled, key=lambda variant: (variant.name, versions.index(_code(variant)), labelled[variant]))
+
+    def rank(variant: Variant) -> list[Any]:
+        firsts = first_values or {}
+        return [(value != firsts.get(key, ...), _sortable(value)) for key, value in variant.compared] or [
+            (True, (2, ""))
+        ]
+
+    variants = sorted(labelled, key=lambda own: (rank(own), own.name, versions.index(_code(own)), labelled[own]))
     name = wanted or "pre"
     exact = [variant for variant in variants if name in (labelled[variant], variant.name)]
     by_ordering = [variant for variant in variants if variant.ordering == name]
+    by_ordering = [variant for variant in by_ordering if rank(variant) == rank(by_ordering[0])]
     with_layer_norm = [variant for variant in by_ordering if variant.norm == "layer"]
     if not wanted:  # Beside `pre/layer`, a plain `pre` is an architecture's with a norm of its own.
         exact = []
@@ -81,6 +89,15 @@ def choose_baseline(wanted: str | None, newest_first: list[Variant]) -> Variant:
         choices = ", ".join(sorted(labelled.values()))
         raise UserError(f"report.baseline={wanted} is not in this sweep. Choose from {choices}.")
     return variants[0]
+
+
+def stored_baseline(stored: str | None, variants: list[Variant]) -> str | None:
+    """A sweep's own `report.baseline`. If other keys are compared now, its name stays and their values go."""
+    return stored if stored is None or stored in labels(variants).values() else stored.partition("[")[0]
+
+
+def _sortable(value: Any) -> tuple[int, Any]:
+    return (0, value) if isinstance(value, int | float) else (1, str(value))
 
 
 def _code(variant: Variant) -> tuple[Any, ...]:

@@ -3,7 +3,8 @@
 import pandas as pd
 
 from . import statistics
-from .study import Study
+from .records import frame
+from .study import Study, tested
 
 COUNTS = ("frequencies", "pairs", "triples")
 Yardsticks = dict[str, dict[str, float]]
@@ -13,16 +14,17 @@ Yardsticks = dict[str, dict[str, float]]
 def measure(study: Study) -> Yardsticks:
     if study.elsewhere:
         return {}
-    tested = statistics.scored(statistics.tested_runs(study.runs))
-    by_tuning = tested.groupby("tuning").score.mean().dropna().to_dict()
+    runs = tested([run for run in study.runs if not run.is_passed_over])
+    scores = statistics.scored(frame(runs)).assign(search=[run.search for run in runs])
+    by_search = scores.groupby("search").score.mean().dropna().to_dict()
     found: Yardsticks = {}
-    for run in study.compared.drop_duplicates(["setting", "variant"]).itertuples():
+    for run in study.searched:
         facts = study.texts[run.text_key]
         own = found.setdefault(run.setting, dict(facts.count_losses) if facts else {})
         if not facts and pd.notna(run.frequency_loss):
             own["frequencies"] = run.frequency_loss
-        if run.one_block in by_tuning:
-            own["one_block"] = by_tuning[run.one_block]
+        if run.one_block in by_search and (run.variant == study.baseline or "one_block" not in own):
+            own["one_block"] = by_search[run.one_block]
     return found
 
 

@@ -1,13 +1,16 @@
 """How often a comparison's verdict is false, on simulated losses that go through the real pilot and statistics."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from ..analysis import pilot, statistics
+from ..analysis import pilot, statistics, summary
+from ..analysis.records import RunRecord
+from ..analysis.study import Study
 from ..display import print_table, progress
 from ..settings import Benchmark
 
@@ -16,11 +19,14 @@ CURVE = {0.003: (1.845, 0.022), 0.005: (1.806, 0.020), 0.01: (2.075, 0.18)}
 STARTS = 0.01, 0.0084, 0.0071, 0.0059  # Where the pilot's rates fall on the curve matters.
 SWEEPS, PAIRS = 400, 2000
 SEEDS, MARGIN, LEARNED_BELOW = 5, 0.02, 3.1
+# Four equal variants with a key of two values, as the offsets, settings and choices of `simulate`.
+ROLES = {"setting": ([0.0] * 4, 2, 1), "compared": ([0.0] * 8, 1, 1), "tuned": ([0.0] * 4, 1, 2)}
 Outcome = tuple[str, float]
 """The report's conclusion on a variant, and its true difference from the baseline."""
 
 
 def run(grid: Benchmark) -> dict[str, Any]:
+    by_role = {role: false_share(simulate(SWEEPS, *arguments)) for role, arguments in ROLES.items()}
     share = false_share(simulate(SWEEPS, [0.0] * 4))
     separated = {
         seeds: [separated_share(start, seeds, PAIRS) for start in STARTS] for seeds in progress("Pilots", (1, 2, 3))
@@ -29,7 +35,15 @@ def run(grid: Benchmark) -> dict[str, Any]:
     title = f"How often two equal variants test as different, in {PAIRS:,} sweeps from each starting rate"
     print_table(title, ["compare.pilot_seeds", *map(str, STARTS)], rows)
     print(f"Of {SWEEPS} sweeps of four equal variants, {share:.1%} gave a false verdict about the chosen rates.")
-    return {"false_share": share, "starts": list(STARTS), "separated_shares": separated}
+    print(
+        "With a swept key of two equally good values:", ", ".join(f"{role} {own:.1%}" for role, own in by_role.items())
+    )
+    return {
+        "false_share": share,
+        "false_shares_by_role": by_role,
+        "starts": list(STARTS),
+        "separated_shares": separated,
+    }
 
 
 def loss_and_spread(rate: float) -> tuple[float, float]:
@@ -43,38 +57,52 @@ def loss_and_spread(rate: float) -> tuple[float, float]:
 
 def tune(loss_at: Callable[[float], float], start: Sequence[float] = (0.01,), most_seeds: int = 2) -> pilot.Trials:
     """Run a pilot to its end, with `loss_at(rate)` in the place of training."""
-    trials: pilot.Trials = {}
-    while rates := pilot.next_rates(trials, list(start), most_seeds):
-        for rate in rates:
+    return tune_choices(loss_at, 1, start, most_seeds)["0"]
+
+
+def tune_choices(
+    loss_at: Callable[[float], float], choices: int, start: Sequence[float] = (0.01,), most_seeds: int = 2
+) -> dict[str, pilot.Trials]:
+    by_choice: dict[str, pilot.Trials] = {str(choice): {} for choice in range(choices)}
+    while runs := pilot.next_runs(by_choice, list(start), most_seeds):
+        for choice, rate in runs:
             loss = loss_at(rate)
-            trials.setdefault(rate, []).append(pilot.Trial(loss, loss < LEARNED_BELOW))
-    return trials
+            by_choice[choice].setdefault(rate, []).append(pilot.Trial(loss, loss < LEARNED_BELOW))
+    return by_choice
 
 
-def simulate(sweeps: int, offsets: list[float]) -> list[list[Outcome]]:
-    """Each sweep's outcomes, for variants whose losses lie `offsets` above the curve. The first is the baseline."""
+def simulate(sweeps: int, offsets: list[float], settings: int = 1, choices: int = 1) -> list[list[Outcome]]:
+    """Each sweep's outcomes, for variants whose losses lie `offsets` above the curve. The first is the baseline.
+
+    Each variant runs in that many `settings`, and its pilot has that many equally good `choices` of a tuned key.
+    """
     generator = np.random.default_rng(0)
-    return [_sweep(generator, offsets) for _ in range(sweeps)]
+    return [_sweep(generator, offsets, settings, choices) for _ in range(sweeps)]
 
 
-def _sweep(generator: np.random.Generator, offsets: list[float]) -> list[Outcome]:
-    rows, truth = [], {}
-    for variant, offset in enumerate(offsets):
+def _sweep(generator: np.random.Generator, offsets: list[float], settings: int, choices: int) -> list[Outcome]:
+    runs, truth = [], {}
+    for setting, (variant, offset) in itertools.product(map(str, range(settings)), enumerate(offsets)):
 
         def draw(rate: float, offset: float = offset) -> float:
             return generator.normal(*loss_and_spread(rate)) + offset
 
-        trials = tune(draw)
-        chosen = pilot.best_rate(trials)
-        truth[variant] = loss_and_spread(chosen)[0] + offset
-        runs = [("pilot", rate, 100, trial.loss) for rate, own in trials.items() for trial in own]
-        runs += [("test", chosen, seed, draw(chosen)) for seed in range(SEEDS)]
-        rows += [(variant, chosen, *run) for run in runs]
-    table = pd.DataFrame(rows, columns=["variant", "chosen_lr", "role", "lr", "seed", "val_loss"])
-    baseline: Any = 0
-    summary = statistics.summarize(table.assign(setting="", initial_loss=5.0, status="learned"), baseline)
-    others = summary[summary.variant != baseline].itertuples()
-    return [(statistics.conclusion(row, MARGIN), truth[row.variant] - truth[baseline]) for row in others]
+        by_choice = tune_choices(draw, choices)
+        best = pilot.best_choice(by_choice)
+        chosen = pilot.best_rate(by_choice[best])
+        truth[setting, str(variant)] = loss_and_spread(chosen)[0] + offset
+        record = functools.partial(
+            RunRecord, setting=setting, variant=str(variant), chosen_lr=chosen, initial_loss=5.0, status="learned"
+        )
+        for name, trials in by_choice.items():
+            for rate, own in trials.items():
+                runs += [
+                    record(role="pilot", lr=rate, seed=seed, val_loss=trial.loss, is_passed_over=name != best)
+                    for seed, trial in zip(pilot.SEEDS, own, strict=False)
+                ]
+        runs += [record(lr=chosen, seed=seed, val_loss=draw(chosen)) for seed in range(SEEDS)]
+    rows = [row for row in summary.summarize(Study(runs, baseline="0"), {}, MARGIN) if row.variant != "0"]
+    return [(row.conclusion, truth[row.setting, row.variant] - truth[row.setting, "0"]) for row in rows]
 
 
 def false_share(sweeps: list[list[Outcome]]) -> float:

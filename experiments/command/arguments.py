@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+import re
 import sys
 from dataclasses import dataclass
 
@@ -40,6 +41,8 @@ def prepare(typed: list[str]) -> Arguments:
     for names in FLAGS:
         parser.add_argument(*names)
     known, others = parser.parse_known_args([quoted(argument) for argument in typed])
+    if any(re.match(r"\+*report\.columns=\w+:", argument) for argument in others):
+        raise UserError("report.columns needs its braces. Quote it, or the shell takes them: 'report.columns={...}'.")
     overrides = [override for argument in others if (override := _parse(argument))]
     config_dir = os.path.abspath(known.config_dir) if known.config_dir else None
 
@@ -81,6 +84,8 @@ def make_importable(folder: str) -> None:
 def quoted(argument: str) -> str:
     """Hydra's grammar rejects accents and brackets, and would read out=1e-3 as a number."""
     key, equals, value = argument.partition("=")
+    if key.lstrip("+") == "report.baseline" and value.endswith("]") and not value.startswith(("'", '"')):
+        return f"{key}={as_string(value)}"
     if not equals or key.lstrip("+") not in PATH_KEYS or value.startswith(("'", '"')) or value == "null":
         return argument
     paths = [value] if key.endswith("out") or os.path.exists(os.path.expanduser(value)) else value.split(",")

@@ -29,6 +29,7 @@ MOST_JOBS, QUIET_SECONDS = 100_000, 2
 QUICK_KEYS = ("seed", "optim.lr")
 MAY_FOLLOW_QUICK_KEYS = re.compile(r"\$\{[^}]*(seed|optim|lr|:)")  # An interpolation of one, or any resolver.
 KEPT_COMPOSITIONS = 256
+ONE_VALUE = ("compare.", "report.across")
 
 Choices = dict[str, str]
 """A job's overrides: each value as Hydra would read it, by key."""
@@ -56,8 +57,8 @@ def expand(arguments: list[str], loader: ConfigLoader) -> list[Choices]:
     if math.prod(map(len, axes.values())) > MOST_JOBS:
         sizes = " x ".join(key for key, values in axes.items() if len(values) > 1)
         raise UserError(f"the grid {sizes} has more than {MOST_JOBS:,} jobs, which is the limit.")
-    if swept := [key for key, values in axes.items() if key.lstrip("+").startswith("compare.") and len(values) > 1]:
-        raise UserError(f"{swept[0]} applies to the whole comparison, so it takes one value.")
+    if swept := [key for key, values in axes.items() if key.lstrip("+").startswith(ONE_VALUE) and len(values) > 1]:
+        raise UserError(f"{swept[0]} applies to the whole comparison, so it takes one value. Write a list as [a,b].")
     if len(axes.get("model.dim", [])) > 1 and set(axes.get("model.parameters", ["null"])) != {"null"}:
         raise UserError("model.parameters decides the width, so model.dim cannot be swept with it.")
     if empty := [key for key, values in axes.items() if not values]:

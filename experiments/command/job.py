@@ -20,6 +20,7 @@ from hydra.utils import to_absolute_path
 from ..analysis import texts
 from ..data import repeats
 from ..errors import Damaged, UserError
+from ..report import cautions
 from ..settings import TrainSettings
 from ..store import files, names, ownership, runs
 from ..training import hardware
@@ -135,7 +136,7 @@ def _print_result(settings: TrainSettings, folder: Path) -> None:
         raise UserError(f"the run failed with {result.error}\nIts traceback is in {folder / 'result.json'}")
     loss = "not finite" if result.val_loss is None else f"{result.val_loss:.4f}"
     print(f"{result.status}: validation loss {loss} (frequencies alone: {result.frequency_loss:.4f})")
-    for caution in texts.cautions({texts.name(result): result.repeated_share or 0}):
+    for caution in cautions.about_the_texts({texts.name(result): result.repeated_share or 0}):
         print(f"Caution: {caution}")
     print(f"Results: {folder}")
 

@@ -23,13 +23,18 @@ def run(settings: ReportSettings, folder: Path) -> None:
     if (out / "sweep.json").exists():
         raise UserError(f"{out} holds a sweep, whose report this one would replace. Choose another out=.")
     ownership.check_report_files(out)
-    publish.publish(from_table.read(path, f"report.runs: {options.runs}", options.baseline), out, options.margin)
+    if options.across:
+        raise UserError("report.across is for a sweep. In a table, whatever is compared belongs in the variant's name.")
+    columns = {str(ours): theirs for ours, theirs in (options.columns or {}).items()}
+    study = from_table.read(path, f"report.runs: {options.runs}", options.baseline, columns, options.encoding)
+    publish.publish(study, out, options.margin)
 
 
 def report_on(out: Path, options: Report) -> None:
     ownership.check_report_files(out)
-    study = from_sweep.read(out, options.baseline, _as_typed(Path()))
-    study.runs["arguments"] = study.runs.arguments.map(lambda stored: list(map(unquoted, stored)))
+    study = from_sweep.read(out, options.baseline, options.across, _as_typed(Path()))
+    for run in study.runs:
+        run.arguments = list(map(unquoted, run.arguments))
     publish.publish(study, out, options.margin)
 
 

@@ -14,11 +14,11 @@ from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
-from ..analysis import texts
-from ..analysis.variants import Variant, choose_baseline, with_planned
+from ..analysis import from_sweep, roles, texts
+from ..analysis.variants import Variant, choose_baseline, stored_baseline, with_planned
 from ..errors import Damaged, UserError
 from ..store import names, ownership, runs
-from ..store.plan import Plan, add_to_plan, read_plan
+from ..store.plan import Plan, Tuning, add_to_plan, read_plan
 from ..training import hardware
 from . import assembly, grid, preflight, user_code
 from .compare import Comparison
@@ -68,8 +68,10 @@ class Sweep(Sweeper):
             self.launching.launch(jobs, "Jobs")
             return
         self._check(trainings)
-        baseline = self._start_plan(trainings)
-        comparison = Comparison([job for job in trainings if job.settings.compare], baseline, self.composer, self.plan)
+        options = trainings[0].training.report
+        self.plan = Plan(baseline=options.baseline, margin=options.margin, across=options.across)
+        comparison = Comparison([job for job in trainings if job.settings.compare], self.composer, self.plan)
+        comparison.add_one_block(self._start_plan(trainings))
         invocation.out = str(self.out)
         self.plan.commands = [shlex.join(invocation.command())]
 
@@ -82,7 +84,7 @@ class Sweep(Sweeper):
             done += own
         if trainings[0].training.trainer.keep_checkpoints:
             _name_missing_checkpoints(done)
-        report_on(self.out, trainings[0].training.report)
+        report_on(self.out, options)
         self._raise_failures(done)
 
     def _check(self, jobs: list[grid.Job]) -> None:
@@ -103,12 +105,18 @@ class Sweep(Sweeper):
             ownership.check_damaged_plan(self.out)
             print(f"{damage}. Writing it anew.", file=sys.stderr)
             stored = Plan()
-        options, variants = jobs[0].training.report, [Variant.of(job.identity) for job in jobs]
-        earlier = [Variant.of(run.result.settings) for run in runs.read_runs(self.out, stored.runs)[0]]
-        candidates = with_planned([*variants, *earlier], stored.variants)
-        baseline = choose_baseline(options.baseline or stored.baseline, candidates)
-        self.plan = Plan(baseline=options.baseline, margin=options.margin, texts=stored.texts)
-        self.plan.variants = [(variant.ordering, variant.norm) for variant in variants]
+        tunings = [self.plan.tunings.get(names.tuning_name(job.identity), Tuning()) for job in jobs]
+        own = [roles.as_compared(job.identity, tuning.choice) for job, tuning in zip(jobs, tunings, strict=True)]
+        placed = [from_sweep.placed(run, stored) for run in runs.read_runs(self.out, stored.runs)[0]]
+        everything = own + [entry.values for entry in placed if not entry.tuning.yardstick]
+        across = stored.across if self.plan.across is None else self.plan.across
+        compared = roles.compared_keys(across or [], everything)
+        candidates = with_planned([Variant.of(values, compared) for values in everything], stored.variants)
+        self.plan.first_values = {key: roles.value_of(key, own[0]) for key in roles.varying_keys(own)}
+        wanted = self.plan.baseline or stored_baseline(stored.baseline, candidates)
+        baseline = choose_baseline(wanted, candidates, stored.first_values | self.plan.first_values)
+        self.plan.variants = sorted({(values["ordering.name"], values["norm.name"]) for values in own})
+        self.plan.texts = stored.texts
         for job in jobs:
             if (key := texts.key(job.identity)) not in self.plan.texts:
                 self.plan.texts[key] = texts.measure(assembly.corpus_for(job.training), job.training.data)

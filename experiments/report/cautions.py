@@ -1,153 +1,239 @@
-"""What a reader must know before trusting the summary: one caution for each kind, which groups its cases."""
+"""What a reader must know before trusting the summary: one caution for each kind, which groups its cases.
 
-import itertools
+Each says what is the matter, and ends in something to type.
+"""
+
 import math
+import re
+import shlex
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
 
-import pandas as pd
-
-from ..analysis import statistics, texts
-from ..analysis.pilot import CLIFF
-from ..analysis.study import Study
+from ..analysis import roles
+from ..analysis.flips import find_flips
+from ..analysis.pilot import CLIFF, HIGHEST_RATE
+from ..analysis.records import SummaryRow, by_setting
+from ..analysis.study import Study, TableFacts, tested
 from ..analysis.yardsticks import COUNTS, Yardsticks
 from ..display import some
 
-
-class Flip(NamedTuple):
-    leader: str
-    other: str
-    lead: float
-    first: str
-    lag: float
-    second: str
+NOTABLE_REPEATS = 0.2
+Summary = list[SummaryRow]
 
 
-def cautions(study: Study, summary: pd.DataFrame, yardsticks: Yardsticks, margin: float) -> list[str]:
+def cautions(study: Study, summary: Summary, yardsticks: Yardsticks, margin: float) -> list[str]:
     return [
-        *study.notes,
+        *(_about_the_table(study, study.table) if study.table else []),
         *_about_the_runs(study),
         *_about_the_data(study),
-        *_about_twins(study.compared, summary),
+        *_about_twins(study, summary),
         *_about_the_margin(summary, margin),
         *_about_the_yardsticks(summary, yardsticks),
-        *(about_the_rates(summary) if study.has_rates else []),
-        *flips(study.compared, summary),
+        *(about_the_rates(summary, study.elsewhere) if study.has_rates else []),
+        *about_flips(study, summary),
     ]
+
+
+def _caution(matter: str, remedy: str, typed: str) -> str:
+    return f"{matter} {remedy}: {typed}"
+
+
+def _key(key: str, value: object) -> str:
+    return shlex.quote(f"{key}={value}")
+
+
+def _again(study: Study) -> str:
+    """The commands that made the sweep, or as much as is known of them."""
+    return "; ".join(study.plan.commands) or f"addnorm experiment=NAME KEYS {_key('out', study.source)}"
+
+
+def _about_the_table(study: Study, facts: TableFacts) -> Iterator[str]:
+    again = _key("report.runs", study.source)
+    if facts.ignored_columns:
+        matter = f"These columns are ignored, so runs that differ in them are pooled: {some(facts.ignored_columns)}."
+        yield _caution(matter, "To take one as the variant", _key("report.columns", "{variant:COLUMN}"))
+    if lone := [name for name, count in Counter(run.variant for run in study.runs).items() if count == 1]:
+        matter = f"These variants have one run: {some(lone)}."
+        yield _caution(
+            matter, "If one is a misspelt name or a row of totals, correct it and read the file again", again
+        )
+    if lines := [f"line {line}" for line in facts.diverged_lines]:
+        matter = (
+            f"{len(lines)} of {len(study.runs)} runs have no finite loss ({some(lines)}). Each counts as diverged, and "
+            "scores 1 above the table's worst."
+        )
+        yield _caution(matter, "If a run is only unfinished, delete its row and read the file again", again)
+    if facts.has_guessed_baseline:
+        other = next((run.variant for run in study.runs if run.variant != study.baseline), "NAME")
+        matter = f"The baseline is {study.baseline}, which sorts first."
+        yield _caution(matter, "To choose another", _key("report.baseline", other))
 
 
 def _about_the_runs(study: Study) -> Iterator[str]:
-    runs = study.runs
+    runs, plan, again = study.runs, study.plan, _again(study)
+    if study.has_lost_pilots:
+        yield _caution("sweep.json has no record of this comparison's pilots.", "Run its command again", again)
     if study.unfinished:
-        yield f"This sweep is unfinished: {study.unfinished} of {len(study.plan.runs)} planned runs have no result."
-    if searching := sum(tuning.lr is None for tuning in study.plan.tunings.values()):
-        yield f"{searching} of {len(study.plan.tunings)} pilots are unfinished, so their variants are not tested yet."
+        matter = f"This sweep is unfinished: {study.unfinished} of {len(plan.runs)} planned runs have no result."
+        yield _caution(matter, "To continue", again)
+    if searching := sum(tuning.lr is None for tuning in plan.tunings.values()):
+        matter = f"{searching} of {len(plan.tunings)} pilots are unfinished, so their variants are not tested yet."
+        yield _caution(matter, "To continue", again)
     if study.unread:
-        yield f"Left out: {some([str(problem).rstrip('.') for problem in study.unread], '; ', shown=10)}."
-    if failed := (runs.status == "failed").sum():
-        yield f"{failed} of {len(runs)} runs failed with an error and have no loss. runs.csv gives each error."
+        matter = f"Left out: {some([str(problem).rstrip('.') for problem in study.unread], '; ', shown=10)}."
+        yield _caution(matter, "To train a run again, delete its result.json and type", again)
+    if failed := sum(run.status == "failed" for run in runs):
+        matter = f"{failed} of {len(runs)} runs failed with an error and have no loss. runs.csv gives each error."
+        yield _caution(matter, "To try them again", again)
     mixed = []
-    for library in dict.fromkeys(name for versions in runs.versions for name in versions):
-        counts = Counter(versions.get(library, "unknown") for versions in runs.versions)
+    for library in dict.fromkeys(name for run in runs for name in run.versions):
+        counts = Counter(run.versions.get(library, "unknown") for run in runs)
         if len(counts) > 1:
             mixed.append(f"{library} {some([f'{version} ({count})' for version, count in counts.most_common()])}")
     if mixed:
-        yield f"These runs were made with different library versions, and are pooled: {'; '.join(mixed)}."
+        matter = f"These runs were made with different library versions, and are pooled: {'; '.join(mixed)}."
+        yield _caution(
+            matter, "To train them all with today's, give the sweep a new folder", _key("out", f"{study.source}-new")
+        )
 
 
 def _about_the_data(study: Study) -> Iterator[str]:
-    names = dict(zip(study.runs.text_key, study.runs.text_name, strict=True))
-    yield from texts.cautions({names[key]: facts.repeated_share for key, facts in study.texts.items() if facts})
+    names = {run.text_key: run.text_name for run in study.runs}
+    yield from about_the_texts({names[key]: facts.repeated_share for key, facts in study.texts.items() if facts})
     if gone := sorted({names[key] for key, facts in study.texts.items() if not facts}):
-        yield f"The data could not be counted or checked for repeats, because it has moved or changed: {some(gone)}."
+        matter = f"The data could not be counted or checked for repeats, because it has moved or changed: {some(gone)}."
+        yield _caution(
+            matter, "Put it back, and report again", f"addnorm experiment=report {_key('out', study.source)}"
+        )
 
 
-def _about_twins(runs: pd.DataFrame, summary: pd.DataFrame) -> Iterator[str]:
+def about_the_texts(repeated_shares: dict[str, float]) -> Iterator[str]:
+    """For the data of these names."""
+    if repeating := {name: share for name, share in repeated_shares.items() if share >= NOTABLE_REPEATS}:
+        matter = (
+            f"About {min(repeating.values()):.0%} of the held-out part of {some(list(repeating))} repeats its "
+            "training part, so a low loss may be memory and not learning."
+        )
+        yield _caution(
+            matter, "Remove the repeats, or score on a file that shares nothing with it", "data.val_path=FILE"
+        )
+    if records := [name for name in repeated_shares if re.search(r"\.(jsonl|ndjson)($| with )", name.lower())]:
+        matter = f"{some(records)} is read as plain text, so the loss includes its JSON keys, quotes and escapes."
+        yield _caution(matter, "Write the text itself to a file, and train on that", "data.path=FILE")
+
+
+def _about_twins(study: Study, summary: Summary) -> Iterator[str]:
     """An ordering that a model ignores, or a swept key that never reaches it, leaves every loss as it was."""
-    learned = summary.loc[summary.learned == summary.runs, ["setting", "variant", "lr"]]
-    if learned.empty:
-        return
-    tested = statistics.tested_runs(runs).merge(learned).sort_values("seed")
+    losses: dict[tuple[str, str, float], list[float]] = {
+        (row.setting, row.variant, row.lr): [] for row in summary if row.learned == row.runs
+    }
+    for run in sorted(tested(study.compared), key=lambda run: run.seed):
+        losses.get((run.setting, run.variant, run.lr), []).append(run.val_loss)
     by_losses: dict[tuple[float, ...], list[str]] = {}
-    for (setting, variant), losses in tested.groupby(["setting", "variant"]).val_loss:
-        where = f" with {setting}" if summary.setting.nunique() > 1 else ""
-        by_losses.setdefault(tuple(losses), []).append(variant + where)
+    for (setting, variant, _), own in sorted(losses.items()):
+        by_losses.setdefault(tuple(own), []).append(variant + _where(setting, summary))
     if twins := [f"{first} = {other}" for first, *others in by_losses.values() for other in others]:
-        yield f"These have the very same losses, so what tells them apart had no effect: {some(twins, '; ', shown=2)}."
+        matter = (
+            f"These have the very same losses, so what tells them apart had no effect: {some(twins, '; ', shown=2)}."
+        )
+        if study.elsewhere:
+            yield _caution(
+                matter, "If rows were copied, correct them and read again", _key("report.runs", study.source)
+            )
+        else:
+            yield _caution(matter, "To see which keys an architecture is passed, add to the command", "--cfg job")
 
 
-def _about_the_margin(summary: pd.DataFrame, margin: float) -> Iterator[str]:
-    lowest = summary.loss[summary.conclusion == "equal"].abs().min()
+def _where(setting: str, summary: Summary) -> str:
+    return f" with {setting}" if any(row.setting != setting for row in summary) else ""
+
+
+def _about_the_margin(summary: Summary, margin: float) -> Iterator[str]:
+    lowest = min((abs(row.loss) for row in summary if row.conclusion == "equal"), default=math.inf)
     if margin > lowest / 10:
-        yield f'A margin of {margin:g} is wide beside a loss of {lowest:.2g}, so "equal" is weak. Set report.margin.'
+        matter = f'A margin of {margin:g} is wide beside a loss of {lowest:.2g}, so "equal" is weak.'
+        yield _caution(matter, "Narrow it", f"report.margin={(lowest or margin) / 100:.1g}")
 
 
-def _about_the_yardsticks(summary: pd.DataFrame, yardsticks: Yardsticks) -> Iterator[str]:
+def _about_the_yardsticks(summary: Summary, yardsticks: Yardsticks) -> Iterator[str]:
     behind_counts, behind_one_block = [], []
-    for setting, rows in summary.dropna(subset="loss").groupby("setting", sort=False):
-        own, leader = yardsticks.get(setting, {}), rows.iloc[0]
-        where = f" with {setting}" if summary.setting.nunique() > 1 else ""
+    for setting, rows in by_setting([row for row in summary if not math.isnan(row.loss)]).items():
+        own, leader, where = yardsticks.get(setting, {}), rows[0], _where(setting, summary)
         if unbeaten := [f"{name} ({own[name]:.3f})" for name in COUNTS if name in own and own[name] <= leader.loss]:
             behind_counts.append(f"{leader.variant} ({leader.loss:.3f}) against {' and '.join(unbeaten)}{where}")
-        for base in rows[(rows.variant == rows.baseline) & (rows.loss > own.get("one_block", math.inf))].itertuples():
-            behind_one_block.append(f"{base.loss:.3f} against {own['one_block']:.3f}{where}")
+        for row in rows:
+            if row.variant == row.baseline and row.loss > own.get("one_block", math.inf):
+                behind_one_block.append(f"{row.loss:.3f} against {own['one_block']:.3f}{where}")
+    longer = f"trainer.max_steps={2 * max((row.example.max_steps for row in summary), default=0)}"
     if behind_counts:
-        yield (
+        matter = (
             f"The leader does not beat the counts: {some(behind_counts, '; ', shown=2)}. "
-            "The ranking may reward whatever does least. Train longer or deeper, on the recipe of experiment=compare."
+            "A model so weak may rank first by changing its input least."
         )
+        if any(row.is_tuned for row in summary):
+            yield _caution(matter, "Train for longer", longer)
+        else:
+            yield _caution(matter, "Use a recipe that is made to beat them", "experiment=compare")
     if behind_one_block:
-        yield f"The baseline does not beat one block, so depth is not at work: {some(behind_one_block, '; ', shown=2)}."
+        matter = (
+            f"The baseline does not beat one block, so depth is not at work: {some(behind_one_block, '; ', shown=2)}."
+        )
+        yield _caution(matter, "Train for longer", longer)
 
 
-def about_the_rates(summary: pd.DataFrame) -> Iterator[str]:
-    if len(edge := summary[summary.at_edge & ~summary.tuned]):
-        yield f"The best rate is at the grid's edge for {_cases(edge, summary)}. Widen the grid of rates."
-    if len(edge := summary[summary.at_edge & summary.tuned]):
-        yield f"The pilot reached the edge of the rates that it may try for {_cases(edge, summary)}."
-    if len(cliffs := summary[summary.cliff & summary.tuned]):
-        yield (
+def about_the_rates(summary: Summary, elsewhere: bool = False) -> Iterator[str]:
+    def wider(rows: Summary) -> tuple[str, str]:
+        rates = {rate for row in rows for rate in (row.lr / 3, row.lr, row.lr * 3)}
+        listed = ",".join(dict.fromkeys(f"{rate:.3g}" for rate in sorted(rates)))
+        if elsewhere:
+            return f"Add runs at the rates {listed}, and read the new table", "report.runs=FILE"
+        return "Try more rates", f"optim.lr={listed}"
+
+    if edge := [row for row in summary if row.at_edge and not row.is_tuned]:
+        yield _caution(f"The best rate is at the grid's edge for {_cases(edge, summary)}.", *wider(edge))
+    if edge := [row for row in summary if row.at_edge and row.is_tuned]:
+        matter = f"The pilot reached the edge of the rates that it may try for {_cases(edge, summary)}."
+        beyond = edge[0].lr * 10 if edge[0].lr >= HIGHEST_RATE else edge[0].lr / 10
+        yield _caution(matter, "It also tries any rates that you list", f"optim.lr={edge[0].lr:g},{beyond:g}")
+    if cliffs := [row for row in summary if row.cliff and row.is_tuned]:
+        matter = (
             f"A cliff lies beside the chosen rate of {_cases(cliffs, summary)}: a neighbouring rate is over "
             f"{CLIFF} worse, or fails to learn. Losses there can be skewed, which makes the intervals too narrow."
         )
-    if (summary.rates == 1).any():
-        yield "Where only one rate was tried, it may suit one variant more than another."
+        seeds = 2 * max(row.runs for row in cliffs)
+        yield _caution(matter, "More seeds make that matter less", f"compare.seeds={seeds}")
+    if single := [row for row in summary if row.rates == 1]:
+        yield _caution("Where only one rate was tried, it may suit one variant more than another.", *wider(single))
 
 
-def _cases(rows: pd.DataFrame, summary: pd.DataFrame) -> str:
+def _cases(rows: Summary, summary: Summary) -> str:
     """Variants with their rates, by setting if there are few."""
-    if summary.setting.nunique() == 1:
-        return some([f"{row.variant} ({row.lr:g})" for row in rows.itertuples()], shown=8)
-    if rows.setting.nunique() <= 2:
-        by_setting = rows.groupby("setting", sort=False)
-        return "; ".join(f"{_cases(own, own)} with {setting}" for setting, own in by_setting)
-    counts = rows.variant.value_counts()
-    return some([f"{variant} in {count} of {summary.setting.nunique()} settings" for variant, count in counts.items()])
+    settings = len(by_setting(summary))
+    if settings == 1:
+        return some([f"{row.variant} ({row.lr:g})" for row in rows], shown=8)
+    if len(grouped := by_setting(rows)) <= 2:
+        return "; ".join(f"{_cases(own, own)} with {setting}" for setting, own in grouped.items())
+    counts = Counter(row.variant for row in rows).most_common()
+    return some([f"{variant} in {count} of {settings} settings" for variant, count in counts])
 
 
-def flips(runs: pd.DataFrame, summary: pd.DataFrame) -> Iterator[str]:
-    """Pairs that change places between two settings that differ in one key, by gaps distinguishable in both."""
-    gaps = statistics.distinguishable_gaps(runs, summary)
-    values = dict(zip(runs.setting, runs.setting_values, strict=True))
-    by_key: dict[str, list[Flip]] = {}
-    for first, second in itertools.combinations(gaps, 2):
-        changed = [key for key in values[first] if values[first][key] != values[second][key]]
-        if len(changed) > 1 and len(gaps) > 2:
-            continue
-        for (leader, other), lead in gaps[first].items():
-            if lag := gaps[second].get((other, leader)):
-                by_key.setdefault(" and ".join(changed), []).append(Flip(leader, other, lead, first, lag, second))
-    if not by_key:
+def about_flips(study: Study, summary: Summary) -> Iterator[str]:
+    if not (by_keys := find_flips(study, summary)):
         return
     counts = [
-        f"with {key} for {len({frozenset((flip.leader, flip.other)) for flip in found})}"
-        for key, found in by_key.items()
+        f"with {' and '.join(keys)} for {len({frozenset((flip.leader, flip.other)) for flip in found})}"
+        for keys, found in by_keys.items()
     ]
-    variants = summary.variant.nunique()
-    most = max(itertools.chain(*by_key.values()), key=lambda flip: min(flip.lead, flip.lag))
-    yield (
+    variants = len({row.variant for row in summary})
+    flips = [(keys, flip) for keys, found in by_keys.items() for flip in found]
+    keys, most = max(flips, key=lambda own: min(own[1].lead, own[1].lag))
+    matter = (
         f"The ranking flips {', '.join(counts)} of {variants * (variants - 1) // 2} pairs. Most of all, "
         f"{most.leader} leads {most.other} by {most.lead:.3f} with {most.first}, "
         f"and trails it by {most.lag:.3f} with {most.second}."
     )
+    if {"text", "held_out", *roles.SCORED_ON} & set(keys):
+        yield _caution(matter, "So compare on the data that you care about", "data.path=FILE")
+    else:
+        across = _key("report.across", f"[{','.join([*study.across, *keys])}]")
+        yield _caution(matter, "To test the combinations against each other", across)

@@ -3,29 +3,27 @@
 import shlex
 from pathlib import Path
 
-import pandas as pd
-
-from ..analysis.variants import Variant
+from ..analysis.records import SummaryRow, by_setting
+from ..analysis.study import Study
 
 FRESH_SEEDS, LEADERS = 8, 2
-REPLACED = ("seed=", "out=", "report.baseline=")
+REPLACED = ("seed=", "out=", "report.baseline=", "report.across=")
 
 
-def commands(out: Path, runs: pd.DataFrame, summary: pd.DataFrame) -> list[str]:
+def commands(out: Path, study: Study, summary: list[SummaryRow]) -> list[str]:
     """None where a pilot chose the rates, since the tested seeds were fresh already."""
-    if summary.variant.nunique() < 2:
+    if len({row.variant for row in summary}) < 2:
         return []
-    first = runs.seed[runs.role == "test"].max() + 1
+    first = max(run.seed for run in study.compared if run.role == "test") + 1
     seeds = ",".join(map(str, range(first, first + FRESH_SEEDS)))
-    example = {(run.setting, run.variant, run.lr): run for run in runs[::-1].itertuples()}
     found = []
-    for _, rows in summary[(summary.learned > 0) & ~summary.tuned].groupby("setting", sort=False):
-        leaders = rows.head(LEADERS)
-        chosen = pd.concat([rows[rows.variant == rows.baseline], leaders[leaders.variant != leaders.baseline]])
-        for row in chosen.itertuples():
-            run = example[row.setting, row.variant, row.lr]
-            words = [word for word in run.arguments if not word.lstrip("+").startswith(REPLACED)]
+    for rows in by_setting([row for row in summary if row.learned and not row.is_tuned]).values():
+        baseline = [row for row in rows if row.variant == row.baseline]
+        for row in baseline + [row for row in rows[:LEADERS] if row.variant != row.baseline]:
+            words = [word for word in row.example.arguments if not word.lstrip("+").startswith(REPLACED)]
+            if study.across:
+                words.append(f"++report.across=[{','.join(study.across)}]")
             if row.variant == row.baseline:
-                words.append(f"report.baseline={Variant(run.ordering, run.norm).name}")
+                words.append(f"report.baseline={row.example.as_baseline}")
             found.append(shlex.join(["addnorm", *words, f"seed={seeds}", f"out={out / 'confirm'}"]))
     return found

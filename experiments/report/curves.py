@@ -5,6 +5,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
+from ..analysis.records import RunRecord
 from ..store.runs import TABLES
 from .canvas import Styles, grid_of_panels, legend
 
@@ -16,7 +17,7 @@ FINAL_MEASURES = {
 }
 
 
-def training(runs: pd.DataFrame, styles: Styles) -> Figure | None:
+def training(runs: list[RunRecord], styles: Styles) -> Figure | None:
     if not (tables := _tables(runs, "metrics.csv")):
         return None
     figure, (losses, changes) = grid_of_panels(2, 3.8)
@@ -36,7 +37,7 @@ def training(runs: pd.DataFrame, styles: Styles) -> Figure | None:
     return figure
 
 
-def blocks(runs: pd.DataFrame, styles: Styles) -> Figure | None:
+def blocks(runs: list[RunRecord], styles: Styles) -> Figure | None:
     if not (tables := _tables(runs, "diagnostics.csv")):
         return None
     last = max(table.step.max() for table in tables.values())
@@ -60,14 +61,14 @@ def blocks(runs: pd.DataFrame, styles: Styles) -> Figure | None:
     return figure
 
 
-def has_loss_rises(runs: pd.DataFrame) -> bool:
+def has_loss_rises(runs: list[RunRecord]) -> bool:
     return any(table.loss_rise.notna().any() for table in _tables(runs, "diagnostics.csv").values())
 
 
-def _tables(runs: pd.DataFrame, name: str) -> dict[str, pd.DataFrame]:
+def _tables(runs: list[RunRecord], name: str) -> dict[str, pd.DataFrame]:
     """For each variant, the rows of one file from all its runs."""
-    found = {}
-    for variant, own in runs.groupby("variant"):
-        if arrays := [tables[name] for tables in own.tables if name in tables]:
-            found[variant] = pd.DataFrame(np.concatenate(arrays), columns=TABLES[name])
-    return found
+    arrays: dict[str, list[np.ndarray]] = {}
+    for run in runs:
+        if name in run.tables:
+            arrays.setdefault(run.variant, []).append(run.tables[name])
+    return {variant: pd.DataFrame(np.concatenate(arrays[variant]), columns=TABLES[name]) for variant in sorted(arrays)}

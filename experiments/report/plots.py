@@ -1,76 +1,33 @@
-"""The figures that compare variants. Panels side by side share one scale, which spans the differences that matter.
+"""The loss against the rate, against each swept number, and against what a variant costs.
 
-`most` limits the panels of a figure.
+Panels side by side share one scale, which spans the differences that matter. `most` limits the panels of a figure.
 """
 
 import math
-import textwrap
 from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 
+from ..analysis import roles
+from ..analysis.records import SummaryRow, by_setting, frame
 from ..analysis.statistics import cells, scored, searched_runs
-from ..analysis.variants import short
+from ..analysis.study import Study
 from ..analysis.yardsticks import Yardsticks
 from ..display import literal
-from .canvas import Styles, grid_of_panels, legend, styles_for
+from .canvas import AT_THE_EDGE, Styles, grid_of_panels, legend, mark, styles_for, title
 
-AT_THE_EDGE: dict[str, Any] = {"clip_on": False, "in_layout": False}
 LOSS = "validation loss (nats)"
+MOST_SHORT_LINES = 6  # More lines of two points only cross. The figure of differences shows them better.
+SPREAD = "standard deviation over seeds"
 
 
-def differences(summary: pd.DataFrame, styles: Styles, margin: float, most: int) -> Figure:
-    """Each variant's difference from the baseline, with its interval. A hollow mark was not tested."""
-    by_setting = list(summary.groupby("setting", sort=False))[:most]
-    shown = pd.concat([rows for _, rows in by_setting])
-    variants, baseline = list(dict.fromkeys(shown.variant)), shown.baseline.iloc[0]
-    figure, panels = grid_of_panels(len(by_setting), 1.3 + 0.36 * len(variants), sharex=True)
-    ends = pd.concat([shown.low, shown.high] if shown.p.count() else [shown.difference]).dropna()
-    low, high = min([-margin, *ends]), max([margin, *ends])
-    low, high = low - 0.1 * (high - low), high + 0.1 * (high - low)
-    for panel, (setting, rows) in zip(panels, by_setting, strict=True):
-        band = panel.axvspan(-margin, margin, color="grey", alpha=0.15, linewidth=0)
-        panel.axvline(0, color="black", linewidth=0.8)
-        for row in rows.itertuples():
-            _mark_difference(panel, row, variants.index(row.variant), styles[row.variant], (low, high))
-        panel.set(xlim=(low, high), ylim=(len(variants) - 0.4, -0.75))
-        panel.set_xlabel(literal(f"loss minus {baseline}'s (nats); lower is better"))
-        panel.set_yticks(range(len(variants)), list(map(literal, variants)))
-        panel.tick_params(labelbottom=True)
-        panel.grid(False, axis="y")
-        _title(panel, setting if len(by_setting) > 1 else "")
-    labels = [f"equal within {margin:g}", "95% interval, for all comparisons at once"]
-    bar = panels[0].plot([], [], color="black", linewidth=2)[0]
-    figure.legend([band, bar], labels, loc="outside lower center", ncols=2, frameon=False, fontsize="small")
-    return figure
-
-
-def _mark_difference(panel: Axes, row: Any, place: int, style: dict[str, Any], limits: tuple[float, float]) -> None:
-    style = style | AT_THE_EDGE | {"markersize": 7}
-    if row.variant == row.baseline:
-        at, text = 0.0, "baseline"
-    elif pd.isna(row.difference):
-        return
-    else:
-        at, text = float(np.clip(row.difference, *limits)), f"{row.difference:+.3f}"
-    if pd.notna(row.low):
-        panel.plot([row.low, row.high], [place, place], color=style["color"], linewidth=2)
-    elif row.variant != row.baseline:
-        style["markerfacecolor"], text = "white", f"{text}, untested"
-    panel.plot(at, place, **style)
-    side = "left" if at in (0, limits[0]) else "center"
-    if at == limits[1]:
-        side = "right"
-    offset = (3 if side == "left" else 0, 6)
-    panel.annotate(text, (at, place), offset, textcoords="offset points", ha=side, fontsize="small")
-
-
-def loss_against_rate(runs: pd.DataFrame, yardsticks: Yardsticks, styles: Styles, most: int) -> Figure:
+def loss_against_rate(study: Study, yardsticks: Yardsticks, styles: Styles, most: int) -> Figure:
     """A panel for each setting: lines are means over seeds, faint dots single runs, and rings tested means."""
+    runs = frame(study.compared)
     runs = scored(runs[runs.setting.isin(runs.setting.unique()[:most])])
     searched = searched_runs(runs)
     tested = cells(runs[(runs.role == "test") & (runs.lr == runs.chosen_lr)])
@@ -94,9 +51,19 @@ def loss_against_rate(runs: pd.DataFrame, yardsticks: Yardsticks, styles: Styles
         rates = rates[:: math.ceil(len(rates) / 8)]
         panel.set_xticks(rates, [f"{rate:.3g}" for rate in rates])
         panel.minorticks_off()
-        _title(panel, setting)
-    legend(figure, styles)
+        title(panel, roles.spelt_out(study.settings[setting]))
+    marks = {"single run": mark(".", alpha=0.3), **_above_the_top(means.loss, top)}
+    if len(tested):
+        marks["mean of the tested seeds"] = mark("o", fillstyle="none", markersize=10)
+    if any(bottom < loss < top for setting in runs.setting.unique() for loss in yardsticks.get(setting, {}).values()):
+        marks["yardstick"] = mark(linestyle=":")
+    title(figure, f"{'Pilot' if len(tested) else 'Mean validation'} loss by learning rate")
+    legend(figure, styles, marks)
     return figure
+
+
+def _above_the_top(losses: pd.Series, top: float) -> dict[str, Artist]:
+    return {"loss above the plot": mark("^")} if (losses > top).any() else {}
 
 
 def _loss_limits(scores: pd.Series, best: pd.DataFrame) -> tuple[float, float]:
@@ -119,49 +86,71 @@ def _yardstick_lines(panel: Axes, yardsticks: dict[str, float]) -> None:
             panel.text(0.99, loss, name.replace("_", " "), transform=place, ha="right", va="bottom", color="dimgrey")
 
 
-def loss_against_numbers(
-    summary: pd.DataFrame, runs: pd.DataFrame, styles: Styles, most: int
-) -> Iterator[tuple[str, Figure]]:
-    """For each swept number, such as depth: the loss at each variant's rate, with its spread over seeds."""
-    table = summary.merge(
-        runs[["setting", "variant", "setting_values", "variant_values"]].drop_duplicates(["setting", "variant"])
-    )
-    settings, variants = (
-        pd.DataFrame(list(table[name]), dtype=object) for name in ("setting_values", "variant_values")
-    )
-    for key in settings:
-        rows = table.assign(x=settings[key], panel=_other_values(settings, key), line=table.variant)
-        if by_panel := _panels(rows)[:most]:
-            yield key, _loss_against(key, by_panel, styles)
-    for key in variants:  # The argument of an ordering or a norm.
-        rows = table.assign(x=variants[key], panel=table.setting, line=_other_values(variants, key))
-        if by_panel := _panels(rows)[:most]:
-            lines = sorted({line for _, own in by_panel for line in own.line})
-            yield key, _loss_against(key, by_panel, styles_for(lines))
+def loss_against_costs(study: Study, summary: list[SummaryRow], styles: Styles, most: int) -> Figure | None:
+    """For each setting, the loss against the number of parameters and against the time of a run."""
+    measured = by_setting([row for row in summary if row.parameters and row.learned == row.runs])
+    if not (grouped := [rows for rows in measured.values() if len(rows) > 1][:most]):
+        return None
+    figure, panels = grid_of_panels(2 * len(grouped), 3.6, sharey="row")
+    for rows, by_size, by_time in zip(grouped, panels[::2], panels[1::2], strict=True):
+        for panel, cost, label in (by_size, "parameters", "parameters"), (by_time, "seconds", "seconds for one run"):
+            for row in rows:
+                style = styles[row.variant] | {"markersize": 6}
+                panel.errorbar(getattr(row, cost), row.loss, 0 if math.isnan(row.spread) else row.spread, **style)
+            panel.set(xlabel=label, ylabel=LOSS, xlim=(0, 1.1 * max(getattr(row, cost) for row in rows)))
+            title(panel, roles.spelt_out(study.settings[rows[0].setting]))
+        by_size.xaxis.set_major_formatter(EngFormatter(sep=""))
+    title(figure, "Mean validation loss by size and by time")
+    shown = {row.variant for rows in grouped for row in rows}
+    dots = {name: style | {"linestyle": "", "markersize": 6} for name, style in styles.items() if name in shown}
+    legend(figure, dots, {SPREAD: mark("|", markersize=12)})
+    return figure
 
 
-def _other_values(values: pd.DataFrame, key: str) -> list[str]:
-    """Each row's label without this key, and without any that merely follows it."""
+def loss_against_numbers(summary: list[SummaryRow], styles: Styles, most: int) -> Iterator[tuple[str, Figure]]:
+    """For each swept number, such as depth: the loss at each variant's rate. Keys that vary together get one figure."""
+    names = ["variant", "loss", "spread", "learned"]
+    table = pd.DataFrame([[getattr(row, name) for name in names] for row in summary], columns=names)
+    settings = pd.DataFrame([row.example.setting_values for row in summary], dtype=object)
+    variants = pd.DataFrame([row.example.variant_values for row in summary], dtype=object)
+    values, drawn = pd.concat([settings, variants], axis=1), set[str]()
+    for key in values:
+        together = _varying_with(key, values)
+        rows = table.assign(x=values[key], panel=_labels(settings, together), line=table.variant)
+        if key in variants:  # A compared key, or the argument of an ordering or a norm.
+            rows["line"] = [label or "all variants" for label in _labels(variants, together)]
+        by_panel = _panels(rows)[:most]
+        lines = sorted({line for _, own in by_panel for line in own.line})
+        only_cross = len(lines) > MOST_SHORT_LINES and all(own.x.nunique() == 2 for _, own in by_panel)
+        if by_panel and key not in drawn and not only_cross:
+            drawn.update(together)
+            own_styles = styles_for(lines) if key in variants else {line: styles[line] for line in lines}
+            yield key, _loss_against(key, together, by_panel, own_styles)
+
+
+def _varying_with(key: str, values: pd.DataFrame) -> list[str]:
+    """The key, and those whose values go one to one with its own."""
     text = values.map(str)
-    own = text[key].nunique()
-    follows = [
-        name for name in text if text[name].nunique() == len(set(zip(text[name], text[key], strict=True))) == own
-    ]
-    others = text.drop(columns=follows)
-    return [", ".join(f"{short(name)}={others.at[row, name]}" for name in others) for row in others.index]
+    count = text[key].nunique()
+    return [name for name in text if text[name].nunique() == len(set(zip(text[name], text[key], strict=True))) == count]
+
+
+def _labels(values: pd.DataFrame, without: list[str]) -> list[str]:
+    varying = [name for name in values if name not in without and values[name].map(str).nunique() > 1]
+    return [roles.spelt_out({name: values.at[row, name] for name in varying}) for row in values.index]
 
 
 def _panels(rows: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
     rows = rows[[type(x) in (int, float) for x in rows.x]].astype({"x": float})
-    return [(title, own) for title, own in rows.groupby("panel", sort=False) if own.x.nunique() > 1]
+    return [(name, own) for name, own in rows.groupby("panel", sort=False) if own.x.nunique() > 1]
 
 
-def _loss_against(key: str, by_panel: list[tuple[str, pd.DataFrame]], styles: Styles) -> Figure:
+def _loss_against(key: str, together: list[str], by_panel: list[tuple[str, pd.DataFrame]], styles: Styles) -> Figure:
     shown = pd.concat([rows for _, rows in by_panel])
     spread = shown.spread.fillna(0)
     bottom, top = _loss_limits(pd.concat([shown.loss - spread, shown.loss + spread]), shown)
     figure, panels = grid_of_panels(len(by_panel), min(max(0.5 * len(styles), 3.6), 6.5), sharey=True)
-    for panel, (title, rows) in zip(panels, by_panel, strict=True):
+    for panel, (name, rows) in zip(panels, by_panel, strict=True):
         for variant, own in rows.sort_values("x").groupby("line"):
             panel.errorbar(own.x, own.loss, own.spread.fillna(0), capsize=2, **styles[variant])
             above = own.x[own.loss > top]
@@ -171,10 +160,7 @@ def _loss_against(key: str, by_panel: list[tuple[str, pd.DataFrame]], styles: St
         panel.set(xscale="log" if wide else "linear", xlabel=literal(key), ylabel=LOSS, ylim=(bottom, top))
         panel.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
         panel.minorticks_off()
-        _title(panel, title)
-    legend(figure, styles)
+        title(panel, name)
+    title(figure, f"Mean validation loss by {' and '.join(together)}")
+    legend(figure, styles, {SPREAD: mark("|", markersize=12), **_above_the_top(shown.loss, top)})
     return figure
-
-
-def _title(panel: Axes, text: str) -> None:
-    panel.set_title(literal(textwrap.fill(text, 55)), fontsize="medium")

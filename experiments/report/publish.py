@@ -10,37 +10,40 @@ import pandas as pd
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
-from ..analysis import statistics, summary, yardsticks
-from ..analysis.study import UNPUBLISHED, Study
+from ..analysis import summary, yardsticks
+from ..analysis.records import SummaryRow
+from ..analysis.study import Study, tested
 from ..display import png, print_table, svg
 from ..store import files
 from ..store.ownership import CREATOR, DETAILED
 from . import confirmation, curves, plots, sections
 from .canvas import Styles, styles_for
 from .cautions import cautions
+from .differences import differences
 
 SCOPE = "Runs this small show mechanisms and stability, not quality at scale."
 MARGIN = 0.02
 MOST_SETTINGS, SAMPLE = 12, 2  # A panel takes half a second. Of a larger sweep, figures show only a sample.
 ALSO_AS_PNG = ("differences", "loss_vs_lr")
-PRINTED_COLUMNS = ["variant", "rate", "learned", "loss", "spread", "difference", "verdict"]
+PRINTED_COLUMNS = ["variant", "rate", "learned", "loss", "spread", "difference", "conclusion"]
 
 
 def publish(study: Study, out: Path, margin: float | None) -> None:
     margin = margin or study.plan.margin or MARGIN
     measured = yardsticks.measure(study)
-    table = summary.summarize(study, measured, margin)
+    rows = summary.summarize(study, measured, margin)
     out.mkdir(parents=True, exist_ok=True)
-    styles = styles_for(sorted(study.runs.variant.unique()))
-    images = {name: _save(figure, out, name) for name, figure in _figures(study, table, measured, styles, margin)}
-    for name, own, hidden in ("runs", study.runs, UNPUBLISHED), ("summary", table, summary.UNPUBLISHED):
-        files.write_csv(out / f"{name}.csv", own.drop(columns=hidden).assign(lr=own.lr.where(own.lr > 0)))
+    styles = styles_for(sorted({run.variant for run in study.searched or study.runs}))
+    images = {name: _save(figure, out, name) for name, figure in _figures(study, rows, measured, styles, margin)}
+    runs = pd.DataFrame([run.columns for run in study.runs], dtype=object)
+    for name, table in ("runs", runs), ("summary", summary.as_table(rows)):
+        files.write_csv(out / f"{name}.csv", table.assign(lr=table.lr.where(table.lr > 0)))
     if not study.elsewhere:
         files.write_csv(out / "yardsticks.csv", yardsticks.as_table(measured))
 
-    parts = sections.for_each_setting(study, table, measured, margin)
-    notes = cautions(study, table, measured, margin)
-    commands = [] if study.elsewhere else confirmation.commands(out, study.compared, table)
+    parts = sections.for_each_setting(study, rows, measured, margin)
+    notes = cautions(study, rows, measured, margin)
+    commands = [] if study.elsewhere else confirmation.commands(out, study, rows)
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     page = environment.get_template("page.html.jinja").render(
         study=study,
@@ -49,7 +52,7 @@ def publish(study: Study, out: Path, margin: float | None) -> None:
         cautions=notes,
         scope=SCOPE,
         margin=margin,
-        comparisons=table.p.count(),
+        comparisons=sum(row.is_tested for row in rows),
         images=images,
         has_loss_rises=curves.has_loss_rises(study.compared),
         most_panels=_panels(study),
@@ -62,24 +65,28 @@ def publish(study: Study, out: Path, margin: float | None) -> None:
 
 
 def _panels(study: Study) -> int:
-    return MOST_SETTINGS if study.compared.setting.nunique() <= MOST_SETTINGS else SAMPLE
+    return MOST_SETTINGS if len(study.settings) <= MOST_SETTINGS else SAMPLE
 
 
 def _figures(
-    study: Study, table: pd.DataFrame, measured: yardsticks.Yardsticks, styles: Styles, margin: float
+    study: Study, rows: list[SummaryRow], measured: yardsticks.Yardsticks, styles: Styles, margin: float
 ) -> Iterator[tuple[str, Figure]]:
-    runs, most = study.compared, _panels(study)
-    if study.has_rates and len(runs):
-        yield "loss_vs_lr", plots.loss_against_rate(runs, measured, styles, most)
-    if table.empty:
+    most = _panels(study)
+    detailed = DETAILED if most == MOST_SETTINGS else 1
+    if study.has_rates and study.compared:
+        yield "loss_vs_lr", plots.loss_against_rate(study, measured, styles, most)
+    if not rows:
         return
-    yield "differences", plots.differences(table, styles, margin, most)
-    for key, figure in plots.loss_against_numbers(table, runs, styles, most):
+    yield "differences", differences(study, rows, styles, margin, most)
+    for key, figure in plots.loss_against_numbers(rows, styles, most):
         yield "loss_vs_" + re.sub(r"[^\w.-]", "_", key), figure
-    tested = statistics.tested_runs(runs).merge(table[["setting", "variant", "lr"]])
-    for number, setting in enumerate(runs.setting.unique()[: DETAILED if most == MOST_SETTINGS else 1], 1):
+    if costs := plots.loss_against_costs(study, rows, styles, detailed):
+        yield "loss_vs_cost", costs
+    at_best_rates = {(row.setting, row.variant, row.lr) for row in rows}
+    runs = [run for run in tested(study.compared) if (run.setting, run.variant, run.lr) in at_best_rates]
+    for number, setting in enumerate(list(study.settings)[:detailed], 1):
         for name, draw in ("curves", curves.training), ("blocks", curves.blocks):
-            if drawn := draw(tested[tested.setting == setting], styles):
+            if drawn := draw([run for run in runs if run.setting == setting], styles):
                 yield f"{name}_{number}", drawn
 
 

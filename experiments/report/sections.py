@@ -1,11 +1,11 @@
 """What the page and the terminal say about each setting."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import pandas as pd
 
 from ..analysis import statistics
+from ..analysis.records import SummaryRow, by_setting, frame
 from ..analysis.study import Study
 from ..analysis.yardsticks import Yardsticks
 from . import answer
@@ -20,7 +20,7 @@ HEADER = [
     "difference",
     "interval",
     "detectable",
-    "verdict",
+    "conclusion",
 ]
 
 
@@ -36,18 +36,19 @@ class Section:
     grid: list[list[str]]
 
 
-def for_each_setting(study: Study, summary: pd.DataFrame, yardsticks: Yardsticks, margin: float) -> list[Section]:
-    runs, summary_rows, places = study.compared, list(summary.itertuples()), answer.decimals(margin)
-    grids: dict[str, dict[str, dict[float, str]]] = {setting: {} for setting in runs.setting}
-    for cell in statistics.cells(statistics.searched_runs(runs)).itertuples():
+def for_each_setting(study: Study, summary: list[SummaryRow], yardsticks: Yardsticks, margin: float) -> list[Section]:
+    places, rows_of, runs = answer.decimals(margin), by_setting(summary), study.searched
+    grids: dict[str, dict[str, dict[float, str]]] = {setting: {} for setting in study.settings}
+    with_choices = frame(runs).assign(variant=[f"{run.variant}, {run.choice}".removesuffix(", ") for run in runs])
+    for cell in statistics.cells(statistics.searched_runs(with_choices)).itertuples():
         text = f"{_number(cell.loss, places)} ({cell.learned} of {cell.runs})"
         grids[cell.setting].setdefault(cell.variant, {})[cell.lr] = text
-    tested = set(zip(summary.setting, summary.variant, strict=True))
-    waiting = runs[[names not in tested for names in zip(runs.setting, runs.variant, strict=True)]]
-    with_pilots, sections = set(runs.setting[runs.role == "pilot"]), []
+    tested = {(row.setting, row.variant) for row in summary}
+    waiting = [run for run in runs if (run.setting, run.variant) not in tested]
+    with_pilots, sections = {run.setting for run in runs if run.role == "pilot"}, []
     for setting, grid in grids.items():
-        rows = [row for row in summary_rows if row.setting == setting]
-        own, rates = yardsticks.get(setting, {}), sorted({rate for cells in grid.values() for rate in cells})
+        rows, own = rows_of.get(setting, []), yardsticks.get(setting, {})
+        rates = sorted({rate for cells in grid.values() for rate in cells})
         section = Section(
             setting=setting,
             verdicts=answer.verdicts(rows, own, margin),
@@ -57,13 +58,12 @@ def for_each_setting(study: Study, summary: pd.DataFrame, yardsticks: Yardsticks
             grid_header=["variant", *(f"{rate:g}" for rate in rates)],
             grid=[[name, *(cells.get(rate, "") for rate in rates)] for name, cells in grid.items() if study.has_rates],
         )
-        if len(waiting):
-            section.verdicts += answer.still_in_the_pilot(waiting[waiting.setting == setting])
+        section.verdicts += answer.still_in_the_pilot([run for run in waiting if run.setting == setting])
         sections.append(section)
     return sections
 
 
-def _row(row: Any, places: int) -> list[str]:
+def _row(row: SummaryRow, places: int) -> list[str]:
     return [
         row.variant,
         f"{row.lr:g}" if row.lr else "",
@@ -74,7 +74,7 @@ def _row(row: Any, places: int) -> list[str]:
         _number(row.difference, places, "+"),
         "" if pd.isna(row.low) else f"{row.low:+.{places}f} to {row.high:+.{places}f}",
         _number(row.detectable, places),
-        row.conclusion if pd.notna(row.p) else row.verdict,
+        row.conclusion,
     ]
 
 

@@ -20,7 +20,7 @@ from pydantic import BaseModel, ValidationError
 
 from ..errors import Damaged, UserError
 
-FORMAT = 2
+FORMAT = 3
 Record = TypeVar("Record", bound=BaseModel)
 
 

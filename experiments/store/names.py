@@ -25,6 +25,9 @@ AS_BEFORE: dict[str, Any] = {
     "optim.schedule": "cosine",
     "optim.hold_fraction": 0.0,
     "trainer.keep_checkpoints": False,
+    "report.across": None,
+    "report.columns": None,
+    "report.encoding": None,
     "report.margin": None,
     "report.runs": None,
 }

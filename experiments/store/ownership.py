@@ -24,7 +24,7 @@ CREATOR = "addnorm report"
 """In the metadata of the report's figures."""
 DETAILED = 4  # A figure takes about a second and 100 kB, so only the first settings get their own.
 _FIGURES = [
-    *("differences.png", "differences.svg", "loss_vs_lr.png", "loss_vs_lr.svg"),
+    *("differences.png", "differences.svg", "loss_vs_lr.png", "loss_vs_lr.svg", "loss_vs_cost.svg"),
     *("loss_vs_*.*.svg", f"curves_[1-{DETAILED}].svg", f"blocks_[1-{DETAILED}].svg"),
 ]
 REPORT_FILES = {

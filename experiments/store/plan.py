@@ -1,7 +1,7 @@
 """`sweep.json`: what the commands run in a folder set out to do."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from filelock import FileLock
 from pydantic import BaseModel
@@ -27,7 +27,11 @@ class Tuning(BaseModel):
     yardstick: bool = False
     """Whether it runs only to be set beside the others."""
     one_block: str | None = None
-    """For a baseline, the name of its tuning with one block."""
+    """For a baseline, the name of its search with one block."""
+    choice: dict[str, Any] = {}
+    """Its values of the keys in `compare.tune`."""
+    search: str | None = None
+    """Shared with the tunings of those keys' other values. Without such keys, a search is named like its tuning."""
 
 
 class Plan(BaseModel):
@@ -38,9 +42,14 @@ class Plan(BaseModel):
     """Each ordering and norm by name, so that a baseline can be chosen before it has run."""
     baseline: str | None = None
     margin: float | None = None
+    across: list[str] | None = None
+    first_values: dict[str, Any] = {}
+    """The value that each swept key was given first."""
     texts: dict[str, TextFacts] = {}
     tunings: dict[str, Tuning] = {}
     """By `names.tuning_name`."""
+    chosen: dict[str, str] = {}
+    """By search, the tuning that it chose."""
     stages: dict[str, Stage] = {}
     """By the run's name."""
 
@@ -65,11 +74,13 @@ def add_to_plan(out: Path, own: Plan) -> None:
         plan.commands = list(dict.fromkeys([*plan.commands, *own.commands]))
         plan.runs, plan.variants = sorted({*plan.runs, *own.runs}), sorted({*plan.variants, *own.variants})
         plan.baseline, plan.margin = own.baseline or plan.baseline, own.margin or plan.margin
+        plan.across = plan.across if own.across is None else own.across
+        plan.first_values |= own.first_values
+        plan.chosen |= own.chosen
         plan.texts |= own.texts
         plan.stages |= own.stages
         for name, new in own.tunings.items():
             old = plan.tunings.get(name, new)
-            plan.tunings[name] = Tuning(
-                lr=new.lr or old.lr, yardstick=new.yardstick and old.yardstick, one_block=new.one_block or old.one_block
-            )
+            kept = {"lr": new.lr or old.lr, "one_block": new.one_block or old.one_block}
+            plan.tunings[name] = new.model_copy(update=kept | {"yardstick": new.yardstick and old.yardstick})
         files.write_json(out / "sweep.json", plan.model_dump(mode="json"))

@@ -15,12 +15,13 @@ LATER_COLUMNS = ["median_variance", "peak_over_median", "loss_rise"]  # Format 1
 DIAGNOSTICS = ["step", "block", "variance", "angular_distance", "grad_norm", *LATER_COLUMNS]
 TABLES = {"metrics.csv": METRICS, "diagnostics.csv": DIAGNOSTICS}
 _LABELS = "ordering.name norm.name seed optim.lr optim.warmup_steps model.init model.depth data.context data.sha256"
+Status = Literal["learned", "collapsed", "diverged", "failed"]
 
 
 class Result(BaseModel):
     """A training run's `result.json`. A failed run has no losses."""
 
-    status: Literal["learned", "collapsed", "diverged", "failed"]
+    status: Status
     val_loss: float | None
     initial_loss: float | None = None
     frequency_loss: float | None = None
