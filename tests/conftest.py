@@ -3,6 +3,7 @@ import gc
 import io
 import os
 import pickle
+import re
 import shutil
 import sys
 from unittest.mock import patch
@@ -79,6 +80,10 @@ def addnorm(tmp_path, monkeypatch, capsys, request):
         except SystemExit as stop:
             status, message = (1, stop.code) if isinstance(stop.code, str) else (stop.code, "")
         captured = capsys.readouterr()
+        for caution in re.findall("^Caution: .*", captured.out, re.MULTILINE):
+            assert re.search(r": (addnorm .*|--cfg job|'?[\w.]+=[^:]+|'report.columns=.*')$", caution), (
+                "Nothing to type"
+            )
         return Finished(status, captured.err + captured.out + message)
 
     if not request.node.get_closest_marker("figures"):

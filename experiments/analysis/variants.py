@@ -64,7 +64,8 @@ def with_planned(variants: list[Variant], planned: list[tuple[str, str]]) -> lis
 def choose_baseline(wanted: str | None, newest_first: list[Variant], first_values: Values | None = None) -> Variant:
     """`wanted` is a variant's label, its name or just its ordering. Without it the baseline is pre-LN, or the first.
 
-    A compared key takes its value in `first_values`, or else its lowest. Of two versions of a user's code, the newer wins.
+    A compared key takes its value in `first_values`, or else its lowest.
+    Of two versions of a user's code, the newer wins.
     """
     labelled = labels(newest_first)
     versions = list(dict.fromkeys(map(_code, labelled)))

@@ -44,9 +44,9 @@ class Corpus:
 
 
 class File(NamedTuple):
-    """`size` and `modified` make an edited file miss the cache."""
+    """`size` and `modified` make an edited file miss the cache. Python's library source has no `path`."""
 
-    path: Path
+    path: Path | None
     name: str
     size: int
     modified: int
@@ -73,6 +73,8 @@ def load_corpus(data: Data, start: Path = Path()) -> Corpus:
 def _find(key: str, typed: str | None, start: Path) -> File | None:
     if typed is None:
         return None
+    if typed == text.LIBRARY:
+        return File(None, f"{key}: {typed}", 0, 0)
     path, name = (start / typed).absolute(), f"{key}: {typed}"
     if not path.is_file():
         raise UserError(f"{name} {'is not a file' if path.exists() else 'does not exist'}.")
@@ -106,6 +108,8 @@ def _joined(train: Source, held_out: Source, name: str) -> Corpus:
 
 def _read(file: File, dtype: str) -> Source:
     """Whatever begins as UTF-8 text is text, under any name."""
+    if file.path is None:
+        return text.read_library()
     with file.path.open("rb") as opened:
         start = opened.read(1 << 20)
     if not _is_text(start):

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import sys
+import sysconfig
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from .ids import Source, pieces
 SIZE_LIMIT = 500_000_000
 PIECE = 1 << 22  # Characters read at a time, so that the whole text is never held as a string.
 OVERLAP = 32  # A piece can end between a letter and its accents, of which Unicode's stream-safe form allows 30.
+LIBRARY, LIBRARY_PIECE = "python:library", 4000
 REMEDY = "Save it as UTF-8. Token ids need a name that ends in .npy or .bin."
 
 
@@ -27,6 +29,28 @@ def default_text() -> str:
         for paragraph in re.split(r"\n\s*\n", topics[name]):
             paragraphs.setdefault(" ".join(paragraph.split()), paragraph.strip("\n"))
     return "\n\n".join(paragraphs.values())
+
+
+def library_text() -> str:
+    """The ASCII source files of Python's library, without tests, with a tab for four spaces.
+
+    It is cut into pieces and shuffled, so that the held-out tenth is like the rest.
+    """
+    root, sources = Path(sysconfig.get_path("stdlib")), []
+    folders = [folder for folder in root.iterdir() if folder.name.isidentifier()]  # Not site-packages.
+    for path in sorted([*root.glob("*.py"), *(path for folder in folders for path in folder.rglob("*.py"))]):
+        is_test = {"test", "tests", "idle_test"} & set(path.relative_to(root).parts)
+        is_generated = path.name.startswith("_sysconfigdata") or path.parent.name in ("encodings", "pydoc_data")
+        if not (is_test or is_generated) and (source := path.read_bytes()).isascii():
+            sources.append(source.decode().replace("\r\n", "\n").replace("    ", "\t"))
+    text = "".join(sources)
+    parts = [text[start : start + LIBRARY_PIECE] for start in range(0, len(text), LIBRARY_PIECE)]
+    return "".join(sorted(parts, key=lambda part: hashlib.sha256(part.encode()).digest()))
+
+
+def read_library() -> Source:
+    text = library_text()
+    return _encode(lambda: [text], "Python's library source")
 
 
 def read_default() -> Source:

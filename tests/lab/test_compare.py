@@ -96,7 +96,7 @@ def test_the_answer(addnorm, trained, tmp_path):
         f"deepnorm/layer is better than pre/layer by {-deep.difference:.3f} nats (interval {-deep.high:.3f} to ",
         "mix/layer equals pre/layer within 0.02",
         "rezero/layer failed to learn in 1 of 6 runs.",
-        f"About {branch.seeds_needed:.0f} seeds would settle it.",
+        f"About {branch.seeds_needed:.0f} seeds would settle it, if the spread is as estimated from these 6.",
         "These verdicts are about the rates chosen by the pilot",
     ):
         assert sentence in answer

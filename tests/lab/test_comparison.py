@@ -1,12 +1,17 @@
 """With 3 seeds Student's t has 2 degrees of freedom and closed forms, so these expectations need no SciPy."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
-from blocks.experiments.analysis.statistics import conclusion, holm, seeds_needed, summarize
-from blocks.experiments.report.cautions import about_the_rates, flips
+from blocks.experiments.analysis import summary as summaries
+from blocks.experiments.analysis.records import RunRecord
+from blocks.experiments.analysis.statistics import conclusion, holm, paired_test, seeds_needed, summarize
+from blocks.experiments.analysis.study import Study
+from blocks.experiments.report.cautions import about_flips, about_the_rates
+from scipy import stats
 
 
 def runs(losses, setting="xavier"):
@@ -14,7 +19,6 @@ def runs(losses, setting="xavier"):
     return pd.DataFrame(
         {
             "setting": setting,
-            "setting_values": {"model.init": setting},
             "variant": variant,
             "lr": lr,
             "seed": seed,
@@ -75,13 +79,25 @@ def test_a_case_worked_by_hand():
     assert shaky.verdict == "untested: not every run learned"
 
 
-@pytest.mark.parametrize("differences, needed", [([0.0, 0.1, 0.2], 10), ([-0.1, 0.0, 0.1], 199)])
+@pytest.mark.parametrize("differences, needed", [([0.0, 0.1, 0.2], 10), ([-0.1, 0.0, 0.1], 265)])
 def test_the_seeds_that_would_settle_an_undecided_case(differences, needed):
-    """By the tables of power, 80% at the 5% level takes 10 pairs for an effect of one spread, and 199 for a fifth."""
+    """By the tables of power, 80% takes 10 pairs to show one spread, and 265 for equality within a fifth of it."""
     summary = summarize(runs({("a", 1): [2.0] * 3, ("b", 1): 2 + np.array(differences)}), "a")
     (row,) = summary[summary.variant == "b"].itertuples()
     assert conclusion(row, 0.02) == "undecided"
     assert seeds_needed(row, 1, 0.02) == needed
+
+
+@pytest.mark.parametrize("difference", [0, 0.004, 0.01, 0.016, -0.03])
+@pytest.mark.parametrize("comparisons", [1, 12])
+def test_that_many_seeds_settle_four_cases_in_five(difference, comparisons):
+    spread = 0.05
+    test = paired_test(difference + spread * np.array([-1, 0, 1]), comparisons)
+    seeds = seeds_needed(SimpleNamespace(pairs=3, difference=difference, **test), comparisons, 0.02)
+    samples = np.random.default_rng(0).normal(abs(difference), spread, (4000, seeds))
+    low, high = stats.ttest_1samp(samples, 0, axis=1).confidence_interval(1 - 0.05 / comparisons)
+    is_rightly_settled = ((low > 0) & (difference != 0)) | ((low >= -0.02) & (high <= 0.02))
+    assert 0.78 < is_rightly_settled.mean() < 0.84
 
 
 def test_a_conclusion_never_contradicts_its_interval():
@@ -107,8 +123,14 @@ def test_equal_variants_rarely_look_different():
     assert false_alarms <= 7  # 3 are expected, and 19 without the correction.
 
 
+def summarized(table, baseline):
+    records = [RunRecord(**row, setting_values={"model.init": row["setting"]}) for row in table.to_dict("records")]
+    return (study := Study(records, baseline)), summaries.summarize(study, {}, 0.02)
+
+
 def test_a_best_rate_at_the_edge_is_named():
-    assert "grid's edge for good (1)." in next(about_the_rates(summarize(runs(CASE), "base").assign(tuned=False)))
+    caution = next(about_the_rates(summarized(runs(CASE), "base")[1]))
+    assert caution.endswith("grid's edge for good (1). Try more rates: optim.lr=0.333,1,3")
 
 
 @pytest.mark.parametrize("baseline", ["base", "other"])
@@ -119,6 +141,7 @@ def test_a_ranking_flips_only_when_both_gaps_are_distinguishable(baseline, losse
     table = pd.concat([runs(first), runs(second, "normal")], ignore_index=True)
     expected = (
         "The ranking flips with model.init for 1 of 3 pairs. "
-        "Most of all, good leads base by 0.100 with xavier, and trails it by 0.400 with normal."
+        "Most of all, good leads base by 0.100 with xavier, and trails it by 0.400 with normal. "
+        "To test the combinations against each other: 'report.across=[model.init]'"
     )
-    assert list(flips(table, summarize(table, baseline))) == [expected] * flipped
+    assert list(about_flips(*summarized(table, baseline))) == [expected] * flipped

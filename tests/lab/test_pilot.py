@@ -75,6 +75,23 @@ def test_about_five_percent_of_sweeps_give_a_false_verdict():
     assert 0.01 < verdicts.false_share(verdicts.simulate(400, [0, 0, 0, 0])) <= 0.065  # One standard error is 0.011.
 
 
+@pytest.mark.rare
+@pytest.mark.parametrize("role", verdicts.ROLES)
+def test_no_role_of_a_swept_key_makes_false_verdicts_likelier(role):
+    assert 0.01 < verdicts.false_share(verdicts.simulate(400, *verdicts.ROLES[role])) <= 0.065
+
+
+@pytest.mark.parametrize("gap, seeds", [(0.03, [2, 2]), (0.1, [1, 1])])
+def test_close_choices_get_more_seeds(gap, seeds):
+    by_choice = {"a": {}, "b": {}}
+    while runs := pilot.next_runs(by_choice, [0.01], 2):
+        for name, rate in runs:
+            loss = 2 + gap * (name == "a") + 0.1 * abs(math.log2(rate / {"a": 0.01, "b": 0.02}[name]))
+            by_choice[name].setdefault(rate, []).append(pilot.Trial(loss, True))
+    assert pilot.best_choice(by_choice) == "b"
+    assert [len(by_choice["a"][0.01]), len(by_choice["b"][0.02])] == seeds
+
+
 @pytest.mark.slow
 def test_true_differences_are_found():
     sweeps = verdicts.simulate(60, [0, 0.08, -0.08, 0.021])

@@ -1,9 +1,12 @@
 """`report.runs=`: our statistics for a user's table of runs."""
 
+import numpy as np
 import pandas as pd
 import pytest
 from blocks.experiments.analysis import from_table
+from blocks.experiments.analysis.records import frame
 from blocks.experiments.errors import UserError
+from blocks.experiments.report.cautions import cautions
 from helpers import contents
 from scipy import stats
 
@@ -22,6 +25,10 @@ TABLE = table_of(LOSSES)
 def read(tmp_path, content):
     (tmp_path / "runs").write_bytes(content if isinstance(content, bytes) else content.encode())
     return from_table.read(tmp_path / "runs", "mine.csv", None)
+
+
+def notes(study):
+    return cautions(study, [], {}, 0.02)
 
 
 @pytest.mark.figures
@@ -73,16 +80,16 @@ def test_small_losses(addnorm):
 def test_the_baseline_is_pre_in_any_case_or_else_named(tmp_path):
     clean = TABLE.to_csv(index=False)
     study = read(tmp_path, clean.replace("pre", "Pre"))
-    assert (study.baseline, study.notes) == ("Pre", [])
-    (note,) = read(tmp_path, clean.replace("pre", "usual")).notes
+    assert (study.baseline, notes(study)) == ("Pre", [])
+    (note,) = notes(read(tmp_path, clean.replace("pre", "usual")))
     assert note.startswith("The baseline is =odd<b>")
 
 
 def test_names_that_split_a_variant(tmp_path):
     clean = TABLE.to_csv(index=False)
-    assert read(tmp_path, clean.replace("ü", "u\u0308", 1)).runs.variant.nunique() == 3
-    assert read(tmp_path, clean).notes == []
-    (note,) = read(tmp_path, clean.replace("pre", "PRE", 1) + "Total,18,24.8\n").notes
+    assert frame(read(tmp_path, clean.replace("ü", "u\u0308", 1)).runs).variant.nunique() == 3
+    assert notes(read(tmp_path, clean)) == []
+    (note,) = notes(read(tmp_path, clean.replace("pre", "PRE", 1) + "Total,18,24.8\n"))
     assert "have one run" in note and "PRE, Total" in note
 
 
@@ -108,7 +115,7 @@ def test_the_table_is_never_replaced_by_its_report(addnorm, tmp_path):
     ids=range(7),
 )
 def test_a_file_as_a_spreadsheet_saves_it(tmp_path, content):
-    runs = read(tmp_path, content).runs
+    runs = frame(read(tmp_path, content).runs)
     assert runs.groupby("variant").val_loss.agg(list).to_dict() == LOSSES
     assert list(runs.seed) == [0, 1, 2, 3] * 3
 
@@ -128,11 +135,40 @@ def test_a_file_as_a_spreadsheet_saves_it(tmp_path, content):
         ("variant,seed,val_loss\na,0,2\n,1,2\n", "line 3: its variant is empty"),
         ("variant,seed,val_loss\na,0\n", "ends before its val_loss"),
         ("variant,seed,val_loss,lr\na,0,2,0.00\n", "lr is '0.00'"),
-        (TABLE.to_csv().encode("utf-16"), "not UTF-8"),
-        (TABLE.to_csv().encode("cp1252"), "not UTF-8"),
+        (TABLE.to_csv().encode("utf-16"), "not UTF-8.*report.encoding=utf-16"),
+        (TABLE.to_csv().encode("cp1252"), "not UTF-8.*report.encoding=cp1252"),
+        ("variant,seed,val_loss\na,0.5,2\n", "seed is '0.5', not a whole"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_bad_table_is_named(tmp_path, content, message):
     with pytest.raises(UserError, match=f"mine.csv.*{message}"):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize("missing", ["", "NA", "N/A", "#N/A", "null", "None", "NaN", "<NA>", "-inf"])
+def test_the_usual_spellings_of_a_missing_loss_and_a_whole_seed(tmp_path, missing):
+    runs = read(tmp_path, f"variant,seed,val_loss\nNone,1e3,{missing}\nNone,3.000,2\nNone,{2**60 + 1},2\n").runs
+    assert [(run.seed, run.status) for run in runs] == [(3, "learned"), (1000, "diverged"), (2**60 + 1, "learned")]
+    assert {run.variant for run in runs} == {"None"}
+
+
+@pytest.mark.parametrize("rate", [1e-3, 3e-4, 0.0123456, 7e-6])
+def test_a_rate_that_went_through_float32_is_the_same_rate(tmp_path, rate):
+    runs = read(tmp_path, f"variant,seed,val_loss,lr\na,0,2,{rate}\na,1,2,{float(np.float32(rate))}\n").runs
+    assert [run.lr for run in runs] == [rate, rate]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_a_table_as_mlflow_exports_it(addnorm, encoding):
+    columns = {"variant": "params.ordering", "seed": "params.seed", "val_loss": "metrics.val_loss"}
+    TABLE.rename(columns=columns).assign(variant="other").to_csv("my runs (1).csv", index=False, encoding=encoding)
+    given = [f"{ours}:{theirs}" for ours, theirs in columns.items()]
+    command = [*REPORT, f"report.encoding={encoding}"]
+    assert "'report.columns={variant:params.ordering," in addnorm(*command).refused()
+    assert "Quote it" in addnorm(*command, *(f"report.columns={own}" for own in given)).refused()  # As bash expands it.
+    assert "no header with rate" in addnorm(*command, f"report.columns={{{','.join(given)},lr:rate}}").refused()
+    assert (
+        "Früh, früh is better than pre by 0.100"
+        in addnorm(*command, f"report.columns={{{','.join(given)}}}").succeeded()
+    )

@@ -8,6 +8,7 @@ from blocks.experiments.data import text
 from blocks.experiments.data.batches import Batches
 from blocks.experiments.data.corpus import load_corpus
 from blocks.experiments.data.options import Data
+from blocks.experiments.data.repeats import repeated_share
 from blocks.experiments.errors import UserError
 from helpers import settings_for
 
@@ -90,3 +91,11 @@ def test_batches_depend_on_seed_and_step_alone():
     assert not torch.equal(first.training(5), other.training(5))
     assert torch.equal(next(first.validation(10**6)), next(other.validation(10**6)))
     assert 3.0 < first.frequency_loss() < 3.5
+
+
+@pytest.mark.slow
+def test_pythons_library_is_large_enough_for_the_deep_recipe_to_see_it_once():
+    settings = settings_for("experiment=deep")
+    corpus = load_corpus(settings.data)
+    assert len(corpus.train) > 3 * settings.trainer.max_steps * settings.data.batch_size * settings.data.context
+    assert corpus.alphabet.isascii() and repeated_share(corpus) < 0.2
