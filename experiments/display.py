@@ -36,6 +36,12 @@ def some(cases: list[str], separator: str = ", ", shown: int = 4) -> str:
     return separator.join(cases[:shown]) + more
 
 
+def listed(parts: list[str]) -> str:
+    """As in a sentence: a, b and c."""
+    *others, last = parts
+    return f"{', '.join(others)} and {last}" if others else last
+
+
 def literal(text: str) -> str:
     """Matplotlib would read what lies between two dollar signs as a formula."""
     return text.replace("$", r"\$")

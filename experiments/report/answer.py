@@ -7,7 +7,7 @@ import pandas as pd
 
 from ..analysis.records import RunRecord, SummaryRow
 from ..analysis.statistics import MOST_SEEDS
-from ..display import some
+from ..display import listed, some
 
 NOTABLE_SIZE_GAP = 0.1
 YARDSTICKS = {
@@ -60,7 +60,7 @@ def still_in_the_pilot(runs: list[RunRecord]) -> list[str]:
 def costs(rows: list[SummaryRow], yardsticks: dict[str, float]) -> list[str]:
     """For each variant, how much its rate matters and what it costs."""
     parts = {row.variant: list(_facts(row, "pairs" in yardsticks)) for row in rows if row.errors < row.runs}
-    return [f"{variant} {_listed(own)}." for variant, own in parts.items() if own]
+    return [f"{variant} {listed(own)}." for variant, own in parts.items() if own]
 
 
 def _is_twin(row: SummaryRow) -> bool:
@@ -137,11 +137,6 @@ def _facts(row: SummaryRow, has_pairs: bool) -> Iterator[str]:
         yield f"has {row.parameters:,} parameters"
     if pd.notna(row.seconds):
         yield f"takes {row.seconds:.1f} seconds a run"
-
-
-def _listed(parts: list[str]) -> str:
-    *others, last = parts
-    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _untried(row: SummaryRow) -> str:

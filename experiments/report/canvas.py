@@ -52,7 +52,7 @@ def legend(figure: Figure, styles: Styles, marks: dict[str, Artist] | None = Non
     figure.legend(entries.values(), labels, loc="outside lower center", ncols=per_row, frameon=False, fontsize="small")
 
 
-def mark(marker: str = "", linestyle: str = "", **style: Any) -> Line2D:
+def mark(marker: str = "", linestyle: Any = "", **style: Any) -> Line2D:
     """A mark for the legend, in no variant's colour."""
     return Line2D([], [], marker=marker, linestyle=linestyle, **{"color": "dimgrey", **style})
 

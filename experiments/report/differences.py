@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from ..analysis import roles
 from ..analysis.records import SummaryRow, by_setting
 from ..analysis.study import Study
+from ..display import listed
 from .canvas import AT_THE_EDGE, Style, Styles, grid_of_panels, legend, mark, title, wrapped
 
 
@@ -35,8 +36,8 @@ def differences(study: Study, summary: list[SummaryRow], styles: Styles, margin:
         panel.tick_params(labelbottom=True)
         panel.grid(False, axis="y")
         title(panel, roles.spelt_out(study.settings[setting]))
-    varying = ", ".join(map(roles.short, roles.varying_keys([row.example.variant_values for row in shown])))
-    title(figure, f"Validation loss minus that of {study.baseline}, by {varying or 'variant'}")
+    varying = list(map(roles.short, roles.varying_keys([row.example.variant_values for row in shown])))
+    title(figure, f"Validation loss minus that of {study.baseline}, by {listed(varying or ['variant'])}")
     marks: dict[str, Artist] = {
         "mean over the seeds": mark("o"),
         "95% interval, for all comparisons at once": mark(linestyle="-", linewidth=2),

@@ -17,8 +17,8 @@ from ..analysis.records import SummaryRow, by_setting, frame
 from ..analysis.statistics import cells, scored, searched_runs
 from ..analysis.study import Study
 from ..analysis.yardsticks import Yardsticks
-from ..display import literal
-from .canvas import AT_THE_EDGE, Styles, grid_of_panels, legend, mark, styles_for, title
+from ..display import listed, literal
+from .canvas import AT_THE_EDGE, Style, Styles, grid_of_panels, legend, mark, styles_for, title
 
 LOSS = "validation loss (nats)"
 MOST_SHORT_LINES = 6  # More lines of two points only cross. The figure of differences shows them better.
@@ -95,7 +95,7 @@ def loss_against_costs(study: Study, summary: list[SummaryRow], styles: Styles, 
     for rows, by_size, by_time in zip(grouped, panels[::2], panels[1::2], strict=True):
         for panel, cost, label in (by_size, "parameters", "parameters"), (by_time, "seconds", "seconds for one run"):
             for row in rows:
-                style = styles[row.variant] | {"markersize": 6}
+                style: Style = styles[row.variant] | {"markersize": 6}
                 panel.errorbar(getattr(row, cost), row.loss, 0 if math.isnan(row.spread) else row.spread, **style)
             panel.set(xlabel=label, ylabel=LOSS, xlim=(0, 1.1 * max(getattr(row, cost) for row in rows)))
             title(panel, roles.spelt_out(study.settings[rows[0].setting]))
@@ -161,6 +161,6 @@ def _loss_against(key: str, together: list[str], by_panel: list[tuple[str, pd.Da
         panel.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
         panel.minorticks_off()
         title(panel, name)
-    title(figure, f"Mean validation loss by {' and '.join(together)}")
+    title(figure, f"Mean validation loss by {listed(together)}")
     legend(figure, styles, {SPREAD: mark("|", markersize=12), **_above_the_top(shown.loss, top)})
     return figure

@@ -75,7 +75,8 @@ class Own(nn.Module):
 def test_the_head_of_a_users_model_is_told_from_a_matrix_of_its_shape(tied):
     rows = {"self_attn.in_proj_weight": (8, 8, 8), "self_attn.out_proj.weight": (8,)}
     rows |= {"linear1.weight": (32,), "linear2.weight": (8,)}
-    assert named(model := Own(tied), sublayer_matrices(model, IDS)) == {f"layer.{name}": rows[name] for name in rows}
+    model = Own(tied)
+    assert named(model, sublayer_matrices(model, IDS)) == {f"layer.{name}": rows[name] for name in rows}
 
 
 def test_a_model_without_such_a_matrix_is_refused():

@@ -135,7 +135,8 @@ def test_hydra_composes_one_job_for_many_seeds_unless_a_key_follows_them(addnorm
     monkeypatch.setattr(grid, "read_settings", lambda config: read.append(1) or read_settings(config))
     monkeypatch.setattr(Launching, "launch", lambda self, jobs, title: launched.extend(jobs))
     options = ["ordering=mhc", "ordering.streams=2", *follows]
+    expected = run_name("experiment=train", *TINY, *options, "seed=19", "optim.lr=3e-3")
     addnorm(*HERE, *options, "seed=range(20)", "optim.lr=1e-3,3e-3")
     assert len(read) == reads
-    assert launched[-1].name == run_name("experiment=train", *TINY, *options, "seed=19", "optim.lr=3e-3")
+    assert launched[-1].name == expected
     assert len({job.name for job in launched}) == 40
