@@ -70,8 +70,8 @@ ADDED_ATTRIBUTES: dict[Any, dict[str, Any]] = {
     residual.SublayerWrapper: dict.fromkeys(
         ["design", "dim", "drop_path", "layer_scale", "stream_dtype", "model_dtype"]
     ),
-    sublayers.SelfAttention: {"rotary_base": None, "kv_heads": None, "backend": "auto"},
-    sublayers.SwiGLU: {"backend": "auto"},
+    sublayers.SelfAttention: {"rotary_base": None, "kv_heads": None, "backend": "reference"},
+    sublayers.SwiGLU: {"backend": "reference"},
     transformer.TransformerBlock: {
         "names": ("attention", "feed_forward"),
         "gate_names": {"attention": "gate", "feed_forward": "gate"},

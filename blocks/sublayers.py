@@ -38,6 +38,9 @@ class SwiGLU(nn.Module):
         self.backend = backend
 
     def forward(self, x: Tensor) -> Tensor:
+        if torch.jit.is_scripting():  # TorchScript cannot compile the choice of a kernel.
+            gate, value = x.chunk(2, -1)
+            return F.silu(gate) * value
         return swiglu(x, backend=self.backend)
 
 

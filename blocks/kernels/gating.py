@@ -47,7 +47,7 @@ class Gate(torch.autograd.Function):
             logits = F.linear(hidden, up).view_as(units)
             grad_units, grad_logits, grad_gain = call.step.backward.call((units, logits, factor, grad_read))
             grad_logits = grad_logits.view(-1, n * width)
-            grad_up = (hidden.T @ grad_logits).T
+            grad_up = (hidden.T @ grad_logits).T.contiguous()
 
             grad_z = torch.ops.aten.silu_backward(grad_logits @ up, low)
             if later:

@@ -35,6 +35,19 @@ def is_intercepted() -> bool:
         return _assume_so(error)
 
 
+def is_faking() -> bool:
+    """Whether a `FakeTensorMode` is active, which takes real tensors for fake ones too."""
+    try:
+        return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    except AttributeError as error:
+        return _assume_so(error)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Counts the changes in place, and does so for the tensor's views as well."""
+    return getattr(tensor, "_version", 0)
+
+
 def unwatched() -> AbstractContextManager[Any]:
     """Hides the operations inside from dispatch modes."""
     try:

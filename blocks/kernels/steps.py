@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from ..checks import check_memory, has_memory
 from . import devices
 from .obstacles import obstacle
-from .private import call_backward_directly
+from .private import call_backward_directly, is_faking
 from .step_operators import Operator, Step
 
 Tensors = tuple[Tensor, ...]
@@ -56,7 +56,7 @@ def fused(
 
 
 def _has_kernel(operator: Operator, tensors: Tensors, suits: Callable[..., bool] | None = None) -> bool:
-    if obstacle(*tensors) or not all([tensor.is_cpu for tensor in tensors]):
+    if obstacle(*tensors) or is_faking() or not all([tensor.is_cpu for tensor in tensors]):
         return False
     if suits is not None and not suits(*tensors):
         return False
@@ -87,11 +87,23 @@ def _by_kernel(ctx: Any, tensors: Tensors) -> Any:
     return step.backward.call(tensors, options) if has_backward_kernel(step, tensors) else None
 
 
-def by_definition(ctx: Any, inputs: Tensors, upstream: Tensors) -> Tensors:
+def by_definition(ctx: Any, inputs: Tensors, upstream: Tensors) -> tuple[Tensor | None, ...]:
+    """The gradients of those inputs that need one. `torch.func.vjp` would refuse to run under saved-tensor hooks."""
     _check_memory(inputs + upstream)
-    _, definition, options = ctx.call
-    outputs, pull_back = torch.func.vjp(lambda *tensors: definition(*tensors, *options), *inputs)[:2]
-    return pull_back(upstream if isinstance(outputs, tuple) else upstream[0])
+    (_, definition, options), create_graph = ctx.call, is_grad_enabled()
+    with torch.enable_grad():
+        inputs = tuple(tensor.view_as(tensor) for tensor in inputs)  # One input may have been computed from another.
+        outputs = definition(*inputs, *options)
+    pairs = zip(outputs if isinstance(outputs, tuple) else (outputs,), upstream, strict=True)
+    outputs, upstream = zip(*((output, grad) for output, grad in pairs if output.requires_grad), strict=True)
+    wanted = [tensor for tensor in inputs if tensor.requires_grad]
+    found = iter(torch.autograd.grad(outputs, wanted, upstream, create_graph=create_graph, materialize_grads=True))
+    return tuple(next(found) if tensor.requires_grad else None for tensor in inputs)
+
+
+def _any_input(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """Stands for an input that was not kept, because no gradient depends on it."""
+    return torch.zeros(shape, dtype=dtype, device="cpu", requires_grad=True)
 
 
 def _run(ctx: Any, call: Call, tensors: Tensors, kept: Tensors) -> Any:
@@ -123,8 +135,11 @@ class Write(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = grad, *ctx.saved_tensors  # For the other two gradients, any streams will do.
-        return None, grad, *(_by_kernel(ctx, inputs) or by_definition(ctx, inputs, (grad,))[1:])
+        kept = ctx.saved_tensors
+        gradients = _by_kernel(ctx, (grad, *kept))
+        if gradients is None:
+            gradients = by_definition(ctx, (_any_input(grad.shape, grad.dtype), *kept), (grad,))[1:]
+        return None, grad, *gradients
 
 
 class Attend(torch.autograd.Function):
@@ -158,8 +173,7 @@ class Linear(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[None, Tensor]:
         gradient = _by_kernel(ctx, upstream)
         if gradient is None:
-            anywhere = torch.zeros(ctx.shape, dtype=upstream[0].dtype, device="cpu")
-            (gradient,) = by_definition(ctx, (anywhere,), upstream)
+            (gradient,) = by_definition(ctx, (_any_input(ctx.shape, upstream[0].dtype),), upstream)
         return None, gradient
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -35,7 +36,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.parametrize("shape", [(1,), (3, 7, 40), (300, 131), (0, 8)], ids=str)
+@pytest.mark.parametrize("shape", [(5,), (3, 7, 40), (300, 131), (0, 8)], ids=str)
 def test_the_functions_keep_the_output(name, shape):
     tensors = inputs(*shape)
     y = FUNCTIONS[name](*tensors, memory_efficient=True)
@@ -103,6 +104,34 @@ def test_a_change_in_place_raises_autograds_error(changed):
     (y if changed == "output" else bias.detach()).mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True], ids=["offloaded", "checkpointed"])
+def test_a_change_in_place_raises_under_saved_tensor_hooks_too(is_checkpointed):
+    model = nn.Sequential(blocks.LayerNorm(8, memory_efficient=True), nn.ReLU(inplace=True), nn.Linear(8, 8))
+    x = torch.randn(4, 8, requires_grad=True)
+    with torch.autograd.graph.save_on_cpu():
+        y = checkpoint(model, x, use_reentrant=False) if is_checkpointed else model(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_checkpointing_frees_the_output():
+    norm, storages = blocks.LayerNorm(8, memory_efficient=True), []
+    norm.register_forward_hook(lambda _, inputs, y: storages.append(weakref.ref(y.untyped_storage())))
+    y = checkpoint(nn.Sequential(norm, nn.Linear(8, 8)), torch.randn(4, 8), use_reentrant=False)
+    assert y.requires_grad and storages[0]() is None
+
+
+@pytest.mark.parametrize("scale, kept", [(1, "output"), (3e-3, "output"), (1e-3, "input"), (1e-11, "input")])
+def test_tokens_far_below_eps_are_not_lost_beside_a_bias(scale, kept):
+    x, upstream = torch.randn(2, 64, 32) * torch.tensor([scale, 1])[:, None, None]
+    weight = torch.ones(32, requires_grad=True)
+    y = blocks.layer_norm(x, weight, torch.ones(32), memory_efficient=True)
+    assert keeps(y) == kept
+    exact = (upstream * oracle(x.double(), 0, torch.ones(32).double(), None)).sum(0)
+    assert (torch.autograd.grad(y, weight, upstream)[0] - exact).abs().max() <= 8 * 2**-23 * exact.abs().max()
+    assert keeps(blocks.layer_norm(x, weight, None, memory_efficient=True)) == "output"
 
 
 @pytest.mark.parametrize(

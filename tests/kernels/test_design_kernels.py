@@ -1,8 +1,12 @@
 """The designs' CPU kernels against their definitions in float64."""
 
+import warnings
+
 import pytest
 import torch
 from helpers import DESIGNS, disturb, seeded, with_gradients
+from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
@@ -199,3 +203,35 @@ def test_swiglu_of_extreme_gates():
     gates = torch.tensor([-1e30, -1e4, -60, -49, -20, 0, 20, 60, 1e30])
     tensors = [torch.cat([gates, torch.randn(9)])]
     assert_close(results("swiglu", tensors), results("swiglu", tensors, "reference"), rtol=1e-6, atol=1e-20)
+
+
+LLAMA = {"positions": "rotary", "activation": "swiglu"}
+
+
+@pytest.mark.parametrize("ordering", DESIGNS)
+def test_a_gradient_penalty_under_saved_tensor_hooks(ordering):
+    stack, x = disturb(blocks.TransformerStack(16, 2, 1, ordering, **LLAMA), 0.1), torch.randn(2, 5, 16)
+
+    def penalty_gradients():
+        with torch.autograd.graph.save_on_cpu(), sdpa_kernel(SDPBackend.MATH):
+            (slope,) = torch.autograd.grad(stack(x.requires_grad_()).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), list(stack.parameters()), materialize_grads=True)
+
+    found = penalty_gradients()
+    blocks.convert(stack, backend="reference")
+    assert_close(found, penalty_gradients(), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("ordering", DESIGNS)
+def test_the_parameters_gradients_are_contiguous(ordering):
+    stack = blocks.TransformerStack(16, 2, 1, ordering, **LLAMA)
+    gradients = torch.autograd.grad(stack(torch.randn(2, 5, 16)).sum(), list(stack.parameters()))
+    assert all(gradient.is_contiguous() for gradient in gradients)
+
+
+def test_swiglu_under_torchscript_and_fake_tensors():
+    feed_forward, x = blocks.TransformerBlock(8, 2, activation="swiglu").feed_forward, torch.randn(3, 8)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        assert_close(torch.jit.script(feed_forward)(x), feed_forward(x))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert feed_forward.activation(x).shape == (3, 4)

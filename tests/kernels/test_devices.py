@@ -153,6 +153,17 @@ def test_the_check_needs_no_new_thread(launches, monkeypatch):
 
 
 @pytest.mark.triton
+@pytest.mark.parametrize("hip, width, most", [(None, 64, 2**31 - 1), ("7.0", 64, 2**26 - 1), ("7.0", 16384, 2**22 - 1)])
+def test_no_launch_exceeds_the_devices_grid(launches, monkeypatch, hip, width, most):
+    from blocks.kernels import cuda
+
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(cuda, "most_tokens", cuda.most_tokens.__wrapped__)
+    tokens = torch.zeros(width).expand(most + 1, width)
+    assert f"at most {most:,} tokens" in cuda.prepare("norm", (tokens, None, None, None, 1e-5, True), False)
+
+
+@pytest.mark.triton
 def test_a_missing_c_compiler_is_a_reason_for_convert_to_warn(monkeypatch, tmp_path):
     weight = SimpleNamespace(device=torch.device("cuda"), dtype=torch.float32)
     monkeypatch.setattr(devices, "failures", {})

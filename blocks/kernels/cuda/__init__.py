@@ -10,7 +10,7 @@ from .. import portable
 from ..devices import NO_FLOAT64
 from ..operators import library, registered_on_cuda
 from ..private import unwatched
-from .launch import MOST_PROGRAMS, Backward, Forward
+from .launch import Backward, Forward, most_tokens
 
 # Which of an operator's four tensors have one row for each token. The others are parameters.
 HAS_TOKENS = {"norm": (True, True, False, False), "backward": (True, True, True, False)}
@@ -27,8 +27,8 @@ def prepare(name: str, arguments: tuple[Any, ...], insist: bool) -> str | None:
     tokens, key = tensors[0], _key(name, tensors, flags)
     if tokens.dtype == torch.float64:
         return NO_FLOAT64
-    if tokens.numel() // tokens.shape[-1] > MOST_PROGRAMS:
-        return f"the CUDA kernels take at most {MOST_PROGRAMS} tokens"
+    if tokens.numel() // tokens.shape[-1] > (most := most_tokens(tokens.shape[-1])):
+        return f"the CUDA kernels take at most {most:,} tokens of this width"
     if key in passed:
         return None
     is_capturing = tokens.is_cuda and torch.cuda.is_current_stream_capturing()
@@ -82,7 +82,7 @@ def _run(name: str, tensors: tuple[Any, ...], eps: float, flags: tuple[Any, ...]
     kernel = passed.get(key)
     if kernel is None and key in unchecked and torch.cuda.is_current_stream_capturing():
         kernel = unchecked[key]
-    if kernel is None or first.numel() > MOST_PROGRAMS * kernel.width:
+    if kernel is None or first.numel() > most_tokens(kernel.width) * kernel.width:
         return None
     shape, dense = first.shape, []
     for tensor, has_tokens in zip(tensors, HAS_TOKENS[name], strict=True):

@@ -1,5 +1,7 @@
 """The CUDA kernels for one width and mix of dtypes. They run on the current device and stream, and nothing waits."""
 
+import functools
+
 import torch
 import triton
 from torch import Tensor
@@ -10,7 +12,7 @@ from .compiler import Tiling, compiled
 # The most numbers that a program holds in registers, without and with the sums for the parameters' gradients.
 MOST_HELD, MOST_SUMMED = 16384, 8192
 WIDE_BLOCK = 4096
-MOST_THREADS, MOST_PROGRAMS = 1024, 2**31 - 1
+MOST_THREADS = 1024
 WIDE_SUMS, ADD_UP, ADD_UP_ROWS = Tiling(block=1024, threads=128), Tiling(block=16, threads=256), 256
 Dtype = torch.dtype | None
 
@@ -18,6 +20,12 @@ Dtype = torch.dtype | None
 def tiling(width: int) -> Tiling:
     block = triton.next_power_of_2(width) if width <= MOST_HELD else WIDE_BLOCK
     return Tiling(block, threads=min(block // 16, MOST_THREADS))  # Longer sums in one thread would drift.
+
+
+@functools.cache
+def most_tokens(width: int) -> int:
+    """A launch has one program for each token. NVIDIA limits the programs, and AMD the threads of them all."""
+    return (2**32 - 1) // max(tiling(width).threads, 64) if torch.version.hip else 2**31 - 1
 
 
 class Forward:

@@ -2,7 +2,7 @@
 
 The normalized token is (y - bias) / weight, and the forward pass has kept its rstd. Rounding y moves that quotient by
 up to (|unit| + |bias / weight|) / 2 machine epsilons. The accuracy promises have room for this only in float32 and
-float64, and only while no bias is large beside its weight.
+float64, and only while no bias is large beside its weight or beside the normalized tokens.
 """
 
 from typing import Any
@@ -45,6 +45,22 @@ def _checking(number: str) -> Any:
 
     check.__qualname__ = f"checking_{number}"
     return inline(check)
+
+
+@inline
+def _count_large(rstds: Any, tokens: int, eps: float) -> int:
+    count, most = 0, RSTD_FACTOR * (0.75 / eps) ** 0.5  # A normalized token's mean square is 1 - eps * rstd^2.
+    for token in range(tokens):
+        count += rstds[token] <= most
+    return count
+
+
+@inline
+def outweigh_a_bias(dtype: int, rstd: int, tokens: int, eps: float) -> bool:
+    """Whether half of the normalized tokens have a size of 1/2 or more. Far smaller ones are lost beside a bias."""
+    if dtype == FLOAT32:
+        return 2 * _count_large(tokens_at("float32", rstd, 0), tokens, eps) >= tokens
+    return 2 * _count_large(tokens_at("float64", rstd, 0), tokens, eps) >= tokens
 
 
 _check_float32, _check_float64 = _checking("float32"), _checking("float64")

@@ -29,7 +29,7 @@ from ..interface import (
 from ..simd.llvm import inline
 from ..simd.rows import MOST_LANES
 from . import passes
-from .from_output import gives_the_input_back
+from .from_output import gives_the_input_back, outweigh_a_bias
 
 GRAIN = 4096  # Fewer numbers than this are not worth waking a thread for.
 TABLE, CODES = "addnorm_kernels", len(DTYPES)
@@ -96,6 +96,7 @@ def forward(stack: Any, inputs: int, results: Any, outputs: int) -> None:
     rstd = create(results, 2, x.dtype, 1, pointer_to(x.numel // width)) if keep_rstd else 0
     arguments = passes.Forward(width, eps, center, x.data, s.data, weight.data, bias.data, y, z, rstd)
     launch(kernel, x.numel // width, GRAIN // width, arguments)
+    require(not keep_rstd or bias.dtype == ABSENT or outweigh_a_bias(x.dtype, rstd, x.numel // width, eps))
 
 
 @inline
