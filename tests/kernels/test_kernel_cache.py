@@ -121,6 +121,7 @@ def test_a_cold_start_from_threads_at_once_a_fork_among_them_and_calls_at_exit(t
     assert os.wait()[1] == 0
     """
     lines = run_python(code, NUMBA_CACHE_DIR=str(tmp_path), PYTHONWARNINGS="ignore::DeprecationWarning").splitlines()
+    assert lines.pop(0).startswith("addnorm is compiling")
     assert sorted(lines) == [f"{who} [-1.0, 1.0]" for who in ("child", "exit", "thread", "thread", "thread")]
 
 

@@ -17,15 +17,16 @@ EXPERIMENTS = sorted(path.stem for path in (ROOT / "configs/experiment").glob("*
 def test_every_shipped_config_composes_without_the_command(path):
     group, name = path.parent.name, path.stem
     needs = {"benchmark": ["experiment=benchmark"], "architecture": ["experiment=train"]}.get(group, [])
+    needs += ["experiment=train"] * (group == "init")
     needs += ["data.path=x"] * (name == "nanogpt")
-    settings = settings_for(f"{group}={name}", *needs, "out=x")
+    settings = settings_for(f"{'+' * (group == 'init')}{group}={name}", *needs, "out=x")
     assert group not in ("ordering", "norm") or getattr(settings, group).name == name
     assert not hasattr(settings, "model") or settings.model.dropout == 0
 
 
 def test_help_lists_every_experiment(addnorm):
     output = addnorm("--help").succeeded()
-    assert all(f"experiment={name}" in output for name in [*EXPERIMENTS, "compare"] if name != "toy")
+    assert all(f"experiment={name}" in output for name in [*EXPERIMENTS, "compare", "deep"] if name != "toy")
 
 
 @pytest.mark.slow
