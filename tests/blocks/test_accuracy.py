@@ -89,8 +89,8 @@ def test_memory_efficient_with_the_largest_tokens(dtype, center):
 def test_parameter_gradients_with_memory_efficient(dtype, gain, bias):
     def norm(x, weights, biases):
         """These gradients do not depend on the parameters' values."""
-        weights.detach().fill_(1)[::3] = gain
-        biases.detach().fill_(bias)
+        weights.data.fill_(1)[::3] = gain
+        biases.data.fill_(bias)
         return Backend("fused").norm(x, weights, biases, memory_efficient=True)
 
     assert max(parameter_errors(norm, dtype)) <= PROMISED[dtype]

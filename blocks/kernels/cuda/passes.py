@@ -39,12 +39,6 @@ def _times(values: tl.tensor, weight: tl.tensor, columns: tl.tensor, WIDTH: tl.c
 
 
 @triton.jit
-def _sums(first: tl.tensor, second: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Two sums for one exchange between the threads."""
-    return tl.split(tl.sum(tl.join(first, second), 0))
-
-
-@triton.jit
 def _mean(total: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     if WIDTH & (WIDTH - 1) == 0:  # The reciprocal of a power of two is exact, and dividing is slow.
         return total.to(tl.float32) * (1 / WIDTH)
@@ -67,14 +61,14 @@ def _moments(
     """The mean and the variance of z * scale - shift."""
     columns = tl.arange(0, BLOCK)
     deviation = tl.where(columns < WIDTH, tl.fma(held, scale, -shift), 0.0)
-    total, squares = _sums(deviation, deviation * deviation)
+    total, squares = tl.sum(deviation, 0), tl.sum(deviation * deviation, 0)
     if WIDTH > BLOCK:
         total, squares = total.to(tl.float64), squares.to(tl.float64)  # Long float32 sums drift.
         start = tl.full((), BLOCK, tl.int64)
         while start < WIDTH:
             z = _read_sum(x, s, at, start + columns, WIDTH)
             deviation = tl.where(start + columns < WIDTH, tl.fma(z, scale, -shift), 0.0)
-            more, more_squares = _sums(deviation, deviation * deviation)
+            more, more_squares = tl.sum(deviation, 0), tl.sum(deviation * deviation, 0)
             total += more.to(tl.float64)
             squares += more_squares.to(tl.float64)
             start += BLOCK
@@ -216,7 +210,7 @@ def backward(
         unit, grad_unit = _unit(held, statistics, columns, WIDTH), _times(grad, weight, columns, WIDTH)
         weight_total = tl.fma(grad, unit, weight_total)
         bias_total += grad
-        along = _sums(grad_unit, grad_unit * unit)
+        along = tl.sum(grad_unit, 0), tl.sum(grad_unit * unit, 0)
         _write_gradient(unit, grad_unit, statistics, along, grad_sum, grad_z, at, columns, WIDTH, CENTER)
         at += WIDTH
     if WEIGHT_SUMS:
@@ -246,14 +240,14 @@ def wide_backward(
     for index in tl.static_range(4):
         tl.store(measured + 4 * token + index, statistics[index])
     unit_held = _unit(held, statistics, head, WIDTH)
-    along_ones, along_unit = _sums(grad_held, grad_held * unit_held)
+    along_ones, along_unit = tl.sum(grad_held, 0), tl.sum(grad_held * unit_held, 0)
     if WIDTH > BLOCK:
         along_ones, along_unit = along_ones.to(tl.float64), along_unit.to(tl.float64)
         start = tl.full((), BLOCK, tl.int64)
         while start < WIDTH:
             unit = _unit(_read(z + at, start + head, WIDTH), statistics, start + head, WIDTH)
             grad_unit = _times(_read(grad_y + at, start + head, WIDTH), weight, start + head, WIDTH)
-            more_ones, more_unit = _sums(grad_unit, grad_unit * unit)
+            more_ones, more_unit = tl.sum(grad_unit, 0), tl.sum(grad_unit * unit, 0)
             along_ones += more_ones.to(tl.float64)
             along_unit += more_unit.to(tl.float64)
             start += BLOCK
