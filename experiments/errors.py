@@ -17,6 +17,10 @@ class Damaged(UserError):
         return "{} is damaged ({})".format(*self.args)
 
 
+class OutOfReach(UserError):
+    """No width gives the model the number of parameters that was asked for."""
+
+
 class Terminated(SystemExit):
     """Ends the process after SIGTERM, with the status that a shell gives that signal."""
 

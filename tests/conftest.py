@@ -81,9 +81,7 @@ def addnorm(tmp_path, monkeypatch, capsys, request):
             status, message = (1, stop.code) if isinstance(stop.code, str) else (stop.code, "")
         captured = capsys.readouterr()
         for caution in re.findall("^Caution: .*", captured.out, re.MULTILINE):
-            assert re.search(r": (addnorm .*|--cfg job|'?[\w.]+=[^:]+|'report.columns=.*')$", caution), (
-                "Nothing to type"
-            )
+            assert re.search(r": (addnorm .*|'?[+\w.]+=[^:]+|'report.columns=.*')$", caution), "Nothing to type"
         return Finished(status, captured.err + captured.out + message)
 
     if not request.node.get_closest_marker("figures"):

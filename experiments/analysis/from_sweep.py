@@ -111,7 +111,6 @@ def _records(
             search=search,
             one_block=tuning.one_block,
             arguments=result.arguments,
-            as_baseline=variant.label(),
             setting_values=values,
             variant_values={"ordering": variant.ordering, "norm": variant.norm}
             | {key: entry.values.get(key) for key in swept if key.startswith(GROUPS)}

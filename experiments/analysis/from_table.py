@@ -27,7 +27,7 @@ def read(
 ) -> Study:
     """`columns` gives the table's own name for any of our columns. `name` stands for the file in errors."""
     try:
-        text = unicodedata.normalize("NFC", path.read_text(encoding=encoding or "utf-8-sig"))
+        text = unicodedata.normalize("NFC", path.read_text(encoding=encoding or "utf-8")).removeprefix("\ufeff")
     except UnicodeError:
         raise UserError(
             f"{name} is not {encoding or 'UTF-8'} text. Name its encoding, such as report.encoding=utf-16 or "

@@ -53,8 +53,6 @@ class RunRecord:
 
     arguments: list[str] = field(default_factory=list)
     """The overrides that made the run."""
-    as_baseline: str = ""
-    """Its variant's name in a sweep of that variant alone."""
     setting_values: Values = field(default_factory=dict)
     variant_values: Values = field(default_factory=dict)
     text_key: str = ""

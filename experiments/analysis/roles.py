@@ -9,7 +9,15 @@ from .records import Values
 
 TUNED = "tuned"
 """Stands for whichever value the pilot chose."""
-SCORED_ON = ("data.path", "data.val_path", "data.dtype", "data.val_tokens", "data.sha256", "data.val_sha256")
+SCORED_ON = (
+    "data.path",
+    "data.val_path",
+    "data.dtype",
+    "data.val_tokens",
+    "data.context",
+    "data.sha256",
+    "data.val_sha256",
+)
 
 
 def as_compared(settings: dict[str, Any], tuned: Iterable[str] = ()) -> Values:
@@ -23,7 +31,9 @@ def as_compared(settings: dict[str, Any], tuned: Iterable[str] = ()) -> Values:
 def check_role(role: str, keys: list[str]) -> None:
     for key in keys:
         if key in SCORED_ON:
-            raise UserError(f"{role} cannot take {key}, because losses on different data cannot be compared.")
+            raise UserError(
+                f"{role} cannot take {key}, because losses on different data or windows cannot be compared."
+            )
         if key in ("seed", "optim.lr", "ordering", "ordering.name", "norm", "norm.name"):
             raise UserError(
                 f"{role} cannot take {key}. Seeds are always paired, rates tuned, and orderings and norms compared."
@@ -38,7 +48,14 @@ def compared_keys(across: list[str], runs: list[Values]) -> list[str]:
         if name == "architecture":
             keys += ["architecture.name", *varying_arguments("architecture.", runs)]
         elif name not in known:
-            raise UserError(f"report.across={name} is no key of these runs. Write it in full, such as model.depth.")
+            raise UserError(
+                f"report.across={name} is no key of these runs. Write it in full, such as model.depth. "
+                "For a config group, list the keys that it sets, such as [model.init,model.embed_std]."
+            )
+        elif any(run.get(name) == TUNED for run in runs):
+            raise UserError(
+                f"report.across cannot take {name}: the pilot tuned it, so only one of its values was tested."
+            )
         elif not name.startswith(("ordering.", "norm.")):  # Those are part of the variant already.
             keys.append(name)
     return list(dict.fromkeys(keys))

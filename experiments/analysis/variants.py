@@ -45,6 +45,19 @@ class Variant:
                 parts.append(f"{short(key)}={value}")
         return f"{self.name}[{','.join(parts)}]" if parts else self.name
 
+    def answers_to(self, label: str) -> bool:
+        """Whether that is its name, with any of its details and compared values in brackets."""
+        name, parts = _split(label)
+        return label == self.name or (name == self.name and set(parts) <= set(self.every_part()))
+
+    def every_part(self) -> list[str]:
+        return _split(self.label(dict(self.details)))[1]
+
+
+def _split(label: str) -> tuple[str, list[str]]:
+    name, bracket, rest = label.partition("[")
+    return name, rest.removesuffix("]").split(",") if bracket else []
+
 
 def labels(variants: Iterable[Variant]) -> dict[Variant, str]:
     """Each variant's name, with the details that tell it from its namesakes."""
@@ -78,7 +91,8 @@ def choose_baseline(wanted: str | None, newest_first: list[Variant], first_value
 
     variants = sorted(labelled, key=lambda own: (rank(own), own.name, versions.index(_code(own)), labelled[own]))
     name = wanted or "pre"
-    exact = [variant for variant in variants if name in (labelled[variant], variant.name)]
+    exact = [variant for variant in variants if name == labelled[variant]]
+    exact += [variant for variant in variants if variant.answers_to(name)]
     by_ordering = [variant for variant in variants if variant.ordering == name]
     by_ordering = [variant for variant in by_ordering if rank(variant) == rank(by_ordering[0])]
     with_layer_norm = [variant for variant in by_ordering if variant.norm == "layer"]
@@ -93,8 +107,13 @@ def choose_baseline(wanted: str | None, newest_first: list[Variant], first_value
 
 
 def stored_baseline(stored: str | None, variants: list[Variant]) -> str | None:
-    """A sweep's own `report.baseline`. If other keys are compared now, its name stays and their values go."""
-    return stored if stored is None or stored in labels(variants).values() else stored.partition("[")[0]
+    """A sweep's own `report.baseline`. If other keys are compared now, the values of the earlier ones go."""
+    if stored is None:
+        return None
+    name, parts = _split(stored)
+    known = {part for variant in variants if variant.name == name for part in variant.every_part()}
+    kept = [part for part in parts if part in known]
+    return f"{name}[{','.join(kept)}]" if kept else name
 
 
 def _sortable(value: Any) -> tuple[int, Any]:

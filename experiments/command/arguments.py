@@ -84,7 +84,7 @@ def make_importable(folder: str) -> None:
 def quoted(argument: str) -> str:
     """Hydra's grammar rejects accents and brackets, and would read out=1e-3 as a number."""
     key, equals, value = argument.partition("=")
-    if key.lstrip("+") == "report.baseline" and value.endswith("]") and not value.startswith(("'", '"')):
+    if key.lstrip("+") == "report.baseline" and value != "null" and not value.startswith(("'", '"')):
         return f"{key}={as_string(value)}"
     if not equals or key.lstrip("+") not in PATH_KEYS or value.startswith(("'", '"')) or value == "null":
         return argument

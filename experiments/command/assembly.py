@@ -11,7 +11,7 @@ from torch import nn
 
 from ..data.batches import Batches
 from ..data.corpus import Corpus, load_corpus
-from ..errors import UserError
+from ..errors import OutOfReach, UserError
 from ..settings import USER_GROUPS, TrainSettings
 from ..training.model import LanguageModel
 from ..training.sizing import Widths, widths_for
@@ -64,7 +64,7 @@ def _derive_widths(settings: TrainSettings, target: int, vocabulary_size: int) -
         return widths_for(target, count, step, (model.ff_dim or 4 * model.dim) / model.dim)
     except Exception as error:  # The user's code may raise anything.
         where = f"ordering={settings.ordering.name} with model.depth={model.depth} and model.heads={model.heads}"
-        raise UserError(f"model.parameters={target} cannot be met by {where}: {user_code.describe(error)}") from error
+        raise OutOfReach(f"model.parameters={target} cannot be met by {where}: {user_code.describe(error)}") from error
 
 
 def build_model(settings: TrainSettings, vocabulary_size: int) -> nn.Module:

@@ -7,12 +7,13 @@ import hashlib
 import json
 import math
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ..analysis import pilot, roles
 from ..analysis.variants import Variant
-from ..errors import UserError
+from ..errors import OutOfReach, UserError
 from ..store import names, runs
 from ..store.plan import Plan, Stage, Tuning
 from .grid import QUICK_KEYS, Choices, Composer, Job
@@ -49,15 +50,33 @@ class Comparison:
         """For each of the baseline's searches, the same with one block."""
         baseline = replace(baseline, compared=())
         for search in list(self.searches.values()):
-            if search.variant in (baseline, replace(baseline, norm="")):
-                jobs = [
-                    self.composer.job(_with(job.choices, {"model.depth": "1"})) for job in search.candidates.values()
-                ]
-                shallow = replace(_search(jobs), start=search.start, seeds=search.seeds)
+            if search.variant in (baseline, replace(baseline, norm="")) and (shallow := self._with_one_block(search)):
                 if shallow.name not in self.searches:
                     self._add(shallow, yardstick=True)
                 for name in search.candidates:
                     self.plan.tunings[name].one_block = shallow.name
+
+    def _with_one_block(self, search: Search) -> Search | None:
+        if "model.depth" in search.tuned_keys:
+            return None
+        try:
+            jobs = [self.composer.job(_with(job.choices, {"model.depth": "1"})) for job in search.candidates.values()]
+        except OutOfReach as error:
+            print(f"The yardstick with one block is left out: {error}", file=sys.stderr)
+            return None
+        return replace(_search(jobs), start=search.start, seeds=search.seeds)
+
+    def check_against(self, stored: Plan) -> None:
+        """A pilot chooses among all the values that it has ever tried, so a later command must bring them along."""
+        search_of = {name: search.name for search in self.searches.values() for name in search.candidates}
+        for earlier, tunings in stored.searches().items():
+            now = {search_of.get(name) for name in tunings}
+            if len(now) > 1 or (now == {None} and earlier in self.searches):
+                tried = "; ".join(roles.spelt_out(tuning.choice) for tuning in tunings.values())
+                raise UserError(
+                    f"{self.composer.out} holds a pilot that chooses among {tried}. To add to it, sweep all of these "
+                    "again with compare.tune. Or choose another out=."
+                )
 
     def rounds(self) -> Iterator[list[Job]]:
         """Each round's jobs must have run before the next is asked for. The plan learns their stages."""

@@ -71,7 +71,9 @@ class Sweep(Sweeper):
         options = trainings[0].training.report
         self.plan = Plan(baseline=options.baseline, margin=options.margin, across=options.across)
         comparison = Comparison([job for job in trainings if job.settings.compare], self.composer, self.plan)
-        comparison.add_one_block(self._start_plan(trainings))
+        stored = self._stored_plan()
+        comparison.add_one_block(self._start_plan(trainings, stored))
+        comparison.check_against(stored)
         invocation.out = str(self.out)
         self.plan.commands = [shlex.join(invocation.command())]
 
@@ -97,24 +99,27 @@ class Sweep(Sweeper):
             if job.training.trainer.accelerator == "cpu" and not preflight.memory_problem(job.training):
                 preflight.check_architecture(job.training, torch.device("cpu"))
 
-    def _start_plan(self, jobs: list[grid.Job]) -> Variant:
-        """Begins this command's part of the plan, and returns the baseline. Nothing is written yet."""
+    def _stored_plan(self) -> Plan:
         try:
-            stored = read_plan(self.out)
+            return read_plan(self.out)
         except Damaged as damage:
             ownership.check_damaged_plan(self.out)
             print(f"{damage}. Writing it anew.", file=sys.stderr)
-            stored = Plan()
+            return Plan()
+
+    def _start_plan(self, jobs: list[grid.Job], stored: Plan) -> Variant:
+        """Begins this command's part of the plan, and returns the baseline. Nothing is written yet."""
         tunings = [self.plan.tunings.get(names.tuning_name(job.identity), Tuning()) for job in jobs]
         own = [roles.as_compared(job.identity, tuning.choice) for job, tuning in zip(jobs, tunings, strict=True)]
-        placed = [from_sweep.placed(run, stored) for run in runs.read_runs(self.out, stored.runs)[0]]
+        merged = Plan(tunings=stored.tunings | self.plan.tunings)
+        placed = [from_sweep.placed(run, merged) for run in runs.read_runs(self.out, stored.runs)[0]]
         everything = own + [entry.values for entry in placed if not entry.tuning.yardstick]
         across = stored.across if self.plan.across is None else self.plan.across
         compared = roles.compared_keys(across or [], everything)
         candidates = with_planned([Variant.of(values, compared) for values in everything], stored.variants)
         self.plan.first_values = {key: roles.value_of(key, own[0]) for key in roles.varying_keys(own)}
         wanted = self.plan.baseline or stored_baseline(stored.baseline, candidates)
-        baseline = choose_baseline(wanted, candidates, stored.first_values | self.plan.first_values)
+        baseline = choose_baseline(wanted, candidates, self.plan.first_values | stored.first_values)
         self.plan.variants = sorted({(values["ordering.name"], values["norm.name"]) for values in own})
         self.plan.texts = stored.texts
         for job in jobs:

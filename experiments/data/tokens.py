@@ -47,21 +47,23 @@ def _apparent_bits(ids: MappedIds) -> int | None:
     words = replace(ids, dtype=np.dtype("<u8"), length=len(ids) * ids.dtype.itemsize // 8)
     starts = np.unique(np.linspace(0, len(words) // STRETCH - 1, STRETCHES).astype(int)) * STRETCH
     sample = np.concatenate([words[start : start + STRETCH] for start in starts])
-    if len(np.unique(sample)) < 2:
-        return None
     if _are_halves(sample.view("<u4")):
         return 64
-    return 32 if _are_halves(sample.view("<u2")) else 16
+    if _are_halves(sample.view("<u2")):
+        return 32
+    even, odd = (len(np.unique(sample.view("<u2")[first::2])) for first in (0, 1))
+    return 16 if 1 < even < 2 * odd < 4 * even else None
 
 
 def _are_halves(numbers: np.ndarray) -> bool:
-    """The two halves of wider numbers follow different laws. Ids at even and odd places do not."""
-    low, high = numbers[::2], numbers[1::2]
-    if high.max() == 0 < low.max() or 4 * len(np.unique(high)) < len(np.unique(low)):  # As with integers.
+    """Whether they look like the halves of wider numbers. Ids may differ at even and odd places too, but not so."""
+    low, high, bits = numbers[::2], numbers[1::2], 8 * numbers.itemsize
+    if 100 * np.count_nonzero(high) < np.count_nonzero(low):  # Integers that mostly fit into one half.
         return True
-    shift = 8 * numbers.itemsize - 4
-    shares = [np.bincount((half >> shift).astype(int), minlength=16) / len(half) for half in (low, high)]
-    return bool(np.abs(shares[0] - shares[1]).sum() > 1)  # As with floats, whose exponents are alike.
+    if high.max() < 16 and low.max() >= 2 ** (bits - 1) and len(np.unique(low)) > 64:  # A tokenizer's that do not.
+        return True
+    shares = [np.bincount((half >> bits - 4).astype(int), minlength=16) / len(half) for half in (low, high)]
+    return bool(np.abs(shares[0] - shares[1]).sum() > 1)  # Floats, whose exponents are alike.
 
 
 def _scan(ids: MappedIds, name: str) -> Source:

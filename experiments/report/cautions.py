@@ -14,6 +14,7 @@ from ..analysis.flips import find_flips
 from ..analysis.pilot import CLIFF, HIGHEST_RATE
 from ..analysis.records import SummaryRow, by_setting
 from ..analysis.study import Study, TableFacts, tested
+from ..analysis.summary import KEY_COLUMNS
 from ..analysis.yardsticks import COUNTS, Yardsticks
 from ..display import some
 
@@ -26,6 +27,7 @@ def cautions(study: Study, summary: Summary, yardsticks: Yardsticks, margin: flo
         *(_about_the_table(study, study.table) if study.table else []),
         *_about_the_runs(study),
         *_about_the_data(study),
+        *_about_the_tuning(study),
         *_about_twins(study, summary),
         *_about_the_margin(summary, margin),
         *_about_the_yardsticks(summary, yardsticks),
@@ -51,7 +53,9 @@ def _about_the_table(study: Study, facts: TableFacts) -> Iterator[str]:
     again = _key("report.runs", study.source)
     if facts.ignored_columns:
         matter = f"These columns are ignored, so runs that differ in them are pooled: {some(facts.ignored_columns)}."
-        yield _caution(matter, "To take one as the variant", _key("report.columns", "{variant:COLUMN}"))
+        yield _caution(
+            matter, "To take one as the rate, or likewise as the variant", _key("report.columns", "{lr:COLUMN}")
+        )
     if lone := [name for name, count in Counter(run.variant for run in study.runs).items() if count == 1]:
         matter = f"These variants have one run: {some(lone)}."
         yield _caution(
@@ -122,6 +126,21 @@ def about_the_texts(repeated_shares: dict[str, float]) -> Iterator[str]:
         yield _caution(matter, "Write the text itself to a file, and train on that", "data.path=FILE")
 
 
+def _about_the_tuning(study: Study) -> Iterator[str]:
+    """Commands that add variants to a folder may have offered their pilots other values."""
+    searches, offers = study.plan.searches(), dict[tuple[str, str], list[set[object]]]()
+    for setting, search in {(run.setting, run.search) for run in study.searched if run.search in searches}:
+        choices = [tuning.choice for tuning in searches[search].values()]
+        for key in choices[0]:
+            offers.setdefault((setting, key), []).append({choice[key] for choice in choices})
+    for (_, key), offered in sorted(offers.items()):
+        if any(own != offered[0] for own in offered):
+            matter = f"The variants were tuned over different values of {key}, which may favour one of them."
+            values = ",".join(sorted(map(str, set().union(*offered))))
+            yield _caution(matter, "Run the sweep for all of them with all the values", _key(key, values))
+            return
+
+
 def _about_twins(study: Study, summary: Summary) -> Iterator[str]:
     """An ordering that a model ignores, or a swept key that never reaches it, leaves every loss as it was."""
     losses: dict[tuple[str, str, float], list[float]] = {
@@ -140,8 +159,11 @@ def _about_twins(study: Study, summary: Summary) -> Iterator[str]:
             yield _caution(
                 matter, "If rows were copied, correct them and read again", _key("report.runs", study.source)
             )
+        elif any("architecture" in run.columns for run in study.runs):
+            passing = _key("+architecture.NAME", "${model.NAME}")
+            yield _caution(matter, "If a key does not reach your architecture, pass it on in the sweep", passing)
         else:
-            yield _caution(matter, "To see which keys an architecture is passed, add to the command", "--cfg job")
+            yield _caution(matter, "In the sweep, give the key that tells them apart one value", "KEY=VALUE")
 
 
 def _where(setting: str, summary: Summary) -> str:
@@ -171,14 +193,14 @@ def _about_the_yardsticks(summary: Summary, yardsticks: Yardsticks) -> Iterator[
             "A model so weak may rank first by changing its input least."
         )
         if any(row.is_tuned for row in summary):
-            yield _caution(matter, "Train for longer", longer)
+            yield _caution(matter, "Run the sweep with more steps", longer)
         else:
             yield _caution(matter, "Use a recipe that is made to beat them", "experiment=compare")
     if behind_one_block:
         matter = (
             f"The baseline does not beat one block, so depth is not at work: {some(behind_one_block, '; ', shown=2)}."
         )
-        yield _caution(matter, "Train for longer", longer)
+        yield _caution(matter, "Run the sweep with more steps", longer)
 
 
 def about_the_rates(summary: Summary, elsewhere: bool = False) -> Iterator[str]:
@@ -187,21 +209,21 @@ def about_the_rates(summary: Summary, elsewhere: bool = False) -> Iterator[str]:
         listed = ",".join(dict.fromkeys(f"{rate:.3g}" for rate in sorted(rates)))
         if elsewhere:
             return f"Add runs at the rates {listed}, and read the new table", "report.runs=FILE"
-        return "Try more rates", f"optim.lr={listed}"
+        return "Give the sweep more rates", f"optim.lr={listed}"
 
     if edge := [row for row in summary if row.at_edge and not row.is_tuned]:
         yield _caution(f"The best rate is at the grid's edge for {_cases(edge, summary)}.", *wider(edge))
     if edge := [row for row in summary if row.at_edge and row.is_tuned]:
         matter = f"The pilot reached the edge of the rates that it may try for {_cases(edge, summary)}."
         beyond = edge[0].lr * 10 if edge[0].lr >= HIGHEST_RATE else edge[0].lr / 10
-        yield _caution(matter, "It also tries any rates that you list", f"optim.lr={edge[0].lr:g},{beyond:g}")
+        yield _caution(matter, "It also tries any rates that you give the sweep", f"optim.lr={edge[0].lr:g},{beyond:g}")
     if cliffs := [row for row in summary if row.cliff and row.is_tuned]:
         matter = (
             f"A cliff lies beside the chosen rate of {_cases(cliffs, summary)}: a neighbouring rate is over "
             f"{CLIFF} worse, or fails to learn. Losses there can be skewed, which makes the intervals too narrow."
         )
         seeds = 2 * max(row.runs for row in cliffs)
-        yield _caution(matter, "More seeds make that matter less", f"compare.seeds={seeds}")
+        yield _caution(matter, "More seeds in the sweep make that matter less", f"compare.seeds={seeds}")
     if single := [row for row in summary if row.rates == 1]:
         yield _caution("Where only one rate was tried, it may suit one variant more than another.", *wider(single))
 
@@ -232,8 +254,8 @@ def about_flips(study: Study, summary: Summary) -> Iterator[str]:
         f"{most.leader} leads {most.other} by {most.lead:.3f} with {most.first}, "
         f"and trails it by {most.lag:.3f} with {most.second}."
     )
-    if {"text", "held_out", *roles.SCORED_ON} & set(keys):
-        yield _caution(matter, "So compare on the data that you care about", "data.path=FILE")
+    if data := [own for key in keys if (own := KEY_COLUMNS.get(key, key)) in roles.SCORED_ON]:
+        yield _caution(matter, "So run the sweep on the data that you care about", f"{data[0]}=VALUE")
     else:
         across = _key("report.across", f"[{','.join([*study.across, *keys])}]")
         yield _caution(matter, "To test the combinations against each other", across)

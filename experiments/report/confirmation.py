@@ -24,6 +24,6 @@ def commands(out: Path, study: Study, summary: list[SummaryRow]) -> list[str]:
             if study.across:
                 words.append(f"++report.across=[{','.join(study.across)}]")
             if row.variant == row.baseline:
-                words.append(f"report.baseline={row.example.as_baseline}")
+                words.append(f"report.baseline={row.variant}")
             found.append(shlex.join(["addnorm", *words, f"seed={seeds}", f"out={out / 'confirm'}"]))
     return found

@@ -7,12 +7,15 @@ import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patheffects import withStroke
 
 from ..analysis import roles
 from ..analysis.records import SummaryRow, by_setting
 from ..analysis.study import Study
 from ..display import listed
 from .canvas import AT_THE_EDGE, Style, Styles, grid_of_panels, legend, mark, title, wrapped
+
+HALO = withStroke(linewidth=4, foreground="white")  # Keeps the line at 0 out of a label.
 
 
 def differences(study: Study, summary: list[SummaryRow], styles: Styles, margin: float, most: int) -> Figure:
@@ -72,4 +75,6 @@ def _mark_difference(panel: Axes, row: SummaryRow, place: int, style: Style, lim
     if at == limits[1]:
         side = "right"
     offset = (3 if side == "left" else 0, 6)
-    panel.annotate(text, (at, place), offset, textcoords="offset points", ha=side, fontsize="small")
+    panel.annotate(
+        text, (at, place), offset, textcoords="offset points", ha=side, fontsize="small", path_effects=[HALO]
+    )

@@ -124,8 +124,9 @@ def loss_against_numbers(summary: list[SummaryRow], styles: Styles, most: int) -
         only_cross = len(lines) > MOST_SHORT_LINES and all(own.x.nunique() == 2 for _, own in by_panel)
         if by_panel and key not in drawn and not only_cross:
             drawn.update(together)
-            own_styles = styles_for(lines) if key in variants else {line: styles[line] for line in lines}
-            yield key, _loss_against(key, together, by_panel, own_styles)
+            # A line through several variants takes a colour that none of them has.
+            own_styles = styles_for(list(dict.fromkeys([*styles, *lines])))
+            yield key, _loss_against(key, together, by_panel, {line: own_styles[line] for line in lines})
 
 
 def _varying_with(key: str, values: pd.DataFrame) -> list[str]:

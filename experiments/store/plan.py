@@ -53,6 +53,14 @@ class Plan(BaseModel):
     stages: dict[str, Stage] = {}
     """By the run's name."""
 
+    def searches(self) -> dict[str, dict[str, Tuning]]:
+        """The tunings of each search that has tuned keys, by name."""
+        found: dict[str, dict[str, Tuning]] = {}
+        for name, tuning in self.tunings.items():
+            if tuning.search:
+                found.setdefault(tuning.search, {})[name] = tuning
+        return found
+
 
 def read_plan(out: Path) -> Plan:
     path = out / "sweep.json"
@@ -75,7 +83,7 @@ def add_to_plan(out: Path, own: Plan) -> None:
         plan.runs, plan.variants = sorted({*plan.runs, *own.runs}), sorted({*plan.variants, *own.variants})
         plan.baseline, plan.margin = own.baseline or plan.baseline, own.margin or plan.margin
         plan.across = plan.across if own.across is None else own.across
-        plan.first_values |= own.first_values
+        plan.first_values = own.first_values | plan.first_values
         plan.chosen |= own.chosen
         plan.texts |= own.texts
         plan.stages |= own.stages

@@ -130,7 +130,7 @@ def summarized(table, baseline):
 
 def test_a_best_rate_at_the_edge_is_named():
     caution = next(about_the_rates(summarized(runs(CASE), "base")[1]))
-    assert caution.endswith("grid's edge for good (1). Try more rates: optim.lr=0.333,1,3")
+    assert caution.endswith("grid's edge for good (1). Give the sweep more rates: optim.lr=0.333,1,3")
 
 
 @pytest.mark.parametrize("baseline", ["base", "other"])

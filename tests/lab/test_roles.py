@@ -60,7 +60,7 @@ def test_a_compared_key_and_a_report_with_other_roles(addnorm, trained):
     assert not trained
 
 
-@pytest.mark.slow
+@pytest.mark.rare
 def test_keys_are_compared_after_the_sweep(addnorm, trained):
     addnorm(*COMPARE, "ordering=pre", "optim.name=muon,adamw", "model.depth=4,2").succeeded()
     assert summary().setting.nunique() == 4
@@ -86,7 +86,7 @@ def test_architectures_are_compared_and_confirmed(addnorm, trained):
     baseline, other = "pre/layer[architecture=llama]", "pre/layer[architecture=transformer]"
     assert summary("sweep").baseline.to_dict() == {baseline: baseline, other: baseline}
     for command in [line for line in output.splitlines() if line.startswith("  addnorm")]:
-        addnorm(*shlex.split(command)[1:]).succeeded()
+        addnorm(*shlex.split(command)[1:], "hydra/launcher=basic").succeeded()
     assert summary("sweep/confirm").baseline.to_dict() == {baseline: baseline, other: baseline}
 
 
@@ -104,12 +104,46 @@ def test_a_tuned_key_is_chosen_for_each_variant(addnorm, trained):
     trained.clear()
     addnorm(*command).succeeded()
     assert not trained
-    addnorm(*command, "model.embed_std=1,2").succeeded()  # The latest command's choice counts, and no other.
-    assert list(summary().runs) == [3, 3]
-    assert summary().loss["pre/rms"] == pytest.approx(1.9, abs=0.005)
 
 
 @pytest.mark.slow
+def test_later_commands_cannot_undo_a_tuning(addnorm, trained):
+    tuned = [*COMPARE, "compare.tune=model.embed_std"]
+    addnorm(*COMPARE).succeeded()  # Its runs become candidates.
+    addnorm(*tuned, "model.embed_std=0.02,1").succeeded()
+    for later in [*tuned, "model.embed_std=2,4"], [*tuned, "model.embed_std=1,2"], [*COMPARE, "ordering=mhc"]:
+        assert "chooses among embed_std=" in addnorm(*later).refused()
+    assert "the pilot tuned it" in addnorm("experiment=report", "out=lab", "report.across=model.embed_std").refused()
+    assert "different values" not in addnorm(*tuned, "model.embed_std=0.02,1,0.5").succeeded()
+    assert summary().difference["mhc/rms"] == pytest.approx(-0.05, abs=0.005)
+    assert list(summary().runs) == [3, 3]
+    output = addnorm(*tuned, "ordering=post", "model.embed_std=2,4").succeeded()
+    assert "with all the values: model.embed_std=0.02,0.5,1.0,2.0,4.0" in output
+
+
+@pytest.mark.slow
+def test_a_baseline_stays_in_its_confirmation_and_when_values_are_added(addnorm, trained):
+    options = ["ordering=mhc", "ordering.streams=2,3", "seed=0,1", "report.across=model.depth"]
+    baseline = "mhc/layer[streams=3,depth=4]"
+    output = addnorm(*HERE, *options, "model.depth=2,4", f"report.baseline={baseline}").succeeded()
+    for command in [line for line in output.splitlines() if line.startswith("  addnorm")]:
+        addnorm(*shlex.split(command)[1:], "hydra/launcher=basic").succeeded()
+    assert set(summary("sweep/confirm").baseline) == {baseline}
+    addnorm("experiment=report", "out=sweep", "report.across=[]").succeeded()
+    assert set(summary("sweep").baseline) == {"mhc/layer[streams=3]"}
+    for depths in "3,12", "2,24":
+        addnorm(*HERE, "seed=0,1", "report.across=model.depth", f"model.depth={depths}", "out=more").succeeded()
+    assert set(summary("more").baseline) == {"post/layer[depth=3]"}
+
+
+@pytest.mark.rare
+def test_a_budget_that_one_block_cannot_meet_loses_only_the_yardstick(addnorm, trained):
+    options = ["architecture=llama", "ordering=pre", "model.depth=2", "model.parameters=31000"]
+    assert "one block is left out" in addnorm("-cd", ROOT / "docs/llama", *COMPARE, *options).succeeded()
+    assert {settings.model.depth for settings in trained} == {2}
+
+
+@pytest.mark.rare
 def test_keys_that_belong_together_and_an_orderings_option_are_tuned(addnorm, trained):
     options = ["+init=normal,xavier", "ordering.streams=3,2", "compare.tune=[init,ordering.streams]"]
     addnorm(
@@ -121,7 +155,7 @@ def test_keys_that_belong_together_and_an_orderings_option_are_tuned(addnorm, tr
     assert summary().p.count() == 3
 
 
-@pytest.mark.slow
+@pytest.mark.rare
 def test_a_cut_pilot_of_a_tuned_key_tests_nothing(addnorm, trained, monkeypatch):
     command, formula = [*COMPARE, "model.embed_std=0.02,1", "compare.tune=model.embed_std"], job._train
     with monkeypatch.context() as patched:
@@ -137,6 +171,7 @@ def test_a_cut_pilot_of_a_tuned_key_tests_nothing(addnorm, trained, monkeypatch)
         (["report.across=depth"], "report.across=depth is no key"),
         (["report.across=model.depth,optim.name"], "Write a list as [a,b]"),
         (["report.across=data.path"], "losses on different data"),
+        (["report.across=data.context"], "different data or windows"),
         (["report.across=seed"], "Seeds are always paired"),
         (["compare.tune=model.embed_std"], "needs values to choose from"),
         (["compare.tune=ordering"], "orderings and norms compared"),
@@ -150,7 +185,7 @@ def test_a_mistaken_role_stops_it_before_any_run(addnorm, tmp_path, options, mes
 
 def test_a_weak_baseline_is_told_to_train_for_longer(addnorm, trained):
     output = addnorm(*COMPARE, "ordering=pre", "model.depth=1").succeeded()
-    assert "Train for longer: trainer.max_steps=800\n" in output
+    assert "Run the sweep with more steps: trainer.max_steps=800\n" in output
 
 
 @pytest.mark.slow

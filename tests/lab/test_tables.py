@@ -172,3 +172,9 @@ def test_a_table_as_mlflow_exports_it(addnorm, encoding):
         "Früh, früh is better than pre by 0.100"
         in addnorm(*command, f"report.columns={{{','.join(given)}}}").succeeded()
     )
+
+
+@pytest.mark.parametrize("name", ["B (big)", "0.20", "Früh, früh", "x[1]"])
+def test_any_name_can_be_the_baseline(addnorm, name):
+    table_of({"a": LOSSES["pre"], name: LOSSES["=odd<b>"]}).to_csv("my runs (1).csv", index=False, encoding="utf-8-sig")
+    assert f"Against {name}" in addnorm(*REPORT, f"report.baseline={name}", "report.encoding=utf-8").succeeded()

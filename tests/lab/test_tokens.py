@@ -93,6 +93,13 @@ def test_a_bin_is_read_at_its_own_width_only(tmp_path, written, vocabulary, expo
                 load_corpus(data(path, dtype=other))
 
 
+@pytest.mark.parametrize("keys, values", [(200, 10), (200, 2), (30000, 4), (50000, 100)])
+def test_ids_may_differ_at_even_and_odd_places(tmp_path, keys, values):
+    asked = np.random.default_rng(0).zipf(1.2, 20000) % keys
+    np.stack([asked, asked % values], 1).astype("<u2").tofile(tmp_path / "pairs.bin")
+    assert load_corpus(data(tmp_path / "pairs.bin")).train[:4:2].tolist() == asked[:2].tolist()
+
+
 @pytest.mark.parametrize("name", ["a.bin", "a.npy", "a.gz"])
 def test_valid_utf8_is_text_under_any_name(tmp_path, name):
     (tmp_path / name).write_bytes("ça va\n".encode() * 50)
