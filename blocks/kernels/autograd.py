@@ -11,7 +11,7 @@ from ..checks import check_memory, check_tensors, has_memory
 from . import devices, operators, portable
 from .obstacles import PLAIN, obstacle
 from .operators import registered_on_cpu, registered_on_cuda
-from .private import call_backward_directly, is_intercepted, version_of
+from .private import call_backward_directly, has_saved_tensor_hooks, is_intercepted, version_of
 
 
 class AddNorm(torch.autograd.Function):
@@ -56,9 +56,10 @@ class AddNormFromOutput(torch.autograd.Function):
         y, z, rstd, center, backend = computed
         ctx.options = center, backend
         ctx.save_for_backward(y, weight, bias, rstd)
-        # Under checkpointing or offloading, autograd does not notice a change in place. This does, and holds no memory.
-        ctx.witness, ctx.version = y.detach(), version_of(y)
-        ctx.witness.data = y.new_empty(0)
+        ctx.witness = None
+        if has_saved_tensor_hooks():  # Autograd then misses a change in place. This notices, and holds no memory.
+            ctx.witness, ctx.version = y.detach(), version_of(y)
+            ctx.witness.data = y.new_empty(0)
         ctx.set_materialize_grads(False)
         return y, z, rstd
 
@@ -68,7 +69,7 @@ class AddNormFromOutput(torch.autograd.Function):
             return torch.compiler.disable(AddNormFromOutput.backward)(ctx, grad_y, grad_sum, grad_rstd)
         wants_x, wants_s, wants_weight, wants_bias, _ = ctx.needs_input_grad
         (y, weight, bias, rstd), (center, backend) = ctx.saved_tensors, ctx.options
-        if version_of(ctx.witness) != ctx.version:
+        if ctx.witness is not None and version_of(ctx.witness) != ctx.version:
             raise RuntimeError("The output of a norm with memory_efficient has been modified by an inplace operation.")
         if grad_rstd is not None:  # d rstd / dz = -rstd^2 * unit / width
             factor = grad_rstd * rstd * rstd / (-portable.RSTD_FACTOR * y.shape[-1])

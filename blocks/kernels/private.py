@@ -43,6 +43,14 @@ def is_faking() -> bool:
         return _assume_so(error)
 
 
+def has_saved_tensor_hooks() -> bool:
+    """Whether checkpointing, offloading or the like takes the tensors that are saved for the backward pass."""
+    try:
+        return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    except AttributeError as error:
+        return _assume_so(error)
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """Counts the changes in place, and does so for the tensor's views as well."""
     return getattr(tensor, "_version", 0)
