@@ -1,4 +1,7 @@
-"""What a norm class does besides its formula: the dtype that it returns, and whether it keeps its input."""
+"""Lets a converted norm return the dtype that its class would, and allow the same changes in place.
+
+We call these two properties a class's *habits*. Pickled models store them under that name.
+"""
 
 import torch
 from torch import Tensor
@@ -6,23 +9,23 @@ from torch import Tensor
 from .checks import not_a_tensor
 
 Habits = dict[tuple[torch.dtype, torch.dtype | None, torch.dtype | None], tuple[torch.dtype, bool]]
-"""From the dtypes of the input, the weight and a GPU's autocast, to the result's dtype and whether the backward pass
-needs the input itself. A missing entry means the input's dtype, and yes."""
+"""Maps the dtypes of the input, the weight and a GPU's autocast to the dtype that the class returns, and to whether
+it saves its input for the backward pass. Without an entry, it returns the input's dtype and saves the input."""
 
 
-def follow(habits: Habits, x: Tensor, weight: Tensor | None) -> tuple[Tensor, torch.dtype]:
-    """The input for our norm, and the dtype that the class would return."""
+def prepare_input(habits: Habits, x: Tensor, weight: Tensor | None) -> tuple[Tensor, torch.dtype]:
+    """Return the input to give our norm, and the dtype that the converted class would have returned."""
     if not isinstance(x, Tensor):
         raise not_a_tensor("x", x)
     dtype = x.dtype
     case = dtype, None if weight is None else weight.dtype, None if x.is_cpu else _autocast_dtype(x)
-    result, keeps_input = habits.get(case, (dtype, True))
+    result, original_saves_input = habits.get(case, (dtype, True))
     if result != dtype and (wider := torch.promote_types(dtype, result)) != dtype:
         return x.to(wider), result
     if torch.is_grad_enabled():
-        # The model may go on to change its input in place. Autograd then keeps the copy instead, not as well.
+        # We save x for the backward pass. If the original class did not, the model may change x in place.
         if x.requires_grad:
-            needs_copy = not keeps_input
+            needs_copy = not original_saves_input
         else:
             needs_copy = weight is not None and weight.requires_grad
         if needs_copy and x.is_contiguous():  # Any other is copied anyway.

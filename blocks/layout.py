@@ -88,14 +88,29 @@ def final_norm(
     device: Any = None,
     dtype: torch.dtype | None = None,
 ) -> nn.Module:
-    """Build the module that ends a stack of wrappers. It maps the last state to tokens of shape [..., dim].
+    """Build the module that ends a stack of wrappers. It maps the last state to tokens of shape `[..., dim]`.
 
-    That is a norm or an identity, as the ordering of the last sublayer says, after a design's own `end`.
-    The arguments are those of `SublayerWrapper`. A design needs `depth`, and other orderings take 1 without it.
+    The module is a norm if the ordering ends with one, as `pre` does, and otherwise an identity. Under a design it
+    first merges the streams. Give it the same arguments that you gave each `SublayerWrapper`.
 
-    Example:
-        >>> final_norm(64, "post")
+    Args:
+        dim: The number of features of a token.
+        ordering: The wrappers' ordering.
+        norm: The wrappers' kind of norm.
+        eps: The small number that the norm adds to the variance.
+        depth: The number of blocks. A design needs it, and other orderings assume one block without it.
+        sublayers: The number of sublayers in a block, or a list with the number for each block.
+        bias: Whether the norm has a learned shift.
+        backend: `"auto"`, `"fused"` or `"reference"`.
+        memory_efficient: Passed on to the norm. See `LayerNorm`.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Examples:
+        >>> blocks.final_norm(64, "post")
         Identity()
+        >>> type(blocks.final_norm(64, "pre", "rms")).__name__
+        'RMSNorm'
     """
     if is_a_list(sublayers):
         depth = len(sublayers) if depth is None else depth

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .checks import BACKENDS, check_choice, check_count, check_eps, check_finite, check_flag, check_memory, not_a_tensor
-from .habits import Habits, follow
+from .habits import Habits, prepare_input
 from .interop import whole_features
 from .kernels.choice import normalize
 
@@ -24,7 +24,7 @@ class _Norm:
     normalized_shape: tuple[int, ...]
     backend: str
     memory_efficient = False  # A module that `convert` made never ran `__init__`.
-    _habits: Habits | None = None  # Those of PyTorch's class, in a module that was converted from it.
+    _habits: Habits | None = None  # Set by `convert`: the dtypes that PyTorch's class would return.
 
     @property
     def gamma(self) -> Tensor | None:
@@ -49,7 +49,26 @@ class _Norm:
 
 
 class LayerNorm(_Norm, nn.LayerNorm):
-    """weight * (x - mean) / sqrt(var + eps) + bias over the trailing axes `normalized_shape`."""
+    """A replacement for `nn.LayerNorm` that computes `weight * (x - mean) / sqrt(var + eps) + bias` with our kernel.
+
+    `norm(x)` maps `[..., *normalized_shape]` to the same shape. The class is a subclass of `nn.LayerNorm`, and loads
+    its checkpoints. `gamma` and `beta` are read-only aliases of `weight` and `bias`.
+
+    Args:
+        normalized_shape: The number of features, or the sizes of several last axes that are normalized together.
+        eps: A small positive number that is added to the variance.
+        elementwise_affine: Whether the norm has learned parameters.
+        bias: Whether those include a shift beside the gain.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+        backend: `"auto"`, `"fused"` (our kernel or an error) or `"reference"` (plain tensor operations).
+        memory_efficient: Whether to save the output for the backward pass instead of the input, where that is as
+            accurate. You may then not change the output in place.
+
+    Examples:
+        >>> blocks.LayerNorm(64)(torch.randn(2, 10, 64)).shape
+        torch.Size([2, 10, 64])
+    """
 
     def __init__(
         self,
@@ -75,7 +94,26 @@ class LayerNorm(_Norm, nn.LayerNorm):
 
 
 class RMSNorm(_Norm, nn.RMSNorm):
-    """weight * x / sqrt(mean(x^2) + eps) over the trailing axes `normalized_shape`."""
+    """A replacement for `nn.RMSNorm` that computes `weight * x / sqrt(mean(x^2) + eps)` with our kernel.
+
+    `norm(x)` maps `[..., *normalized_shape]` to the same shape. The class is a subclass of `nn.RMSNorm`, and loads its
+    checkpoints. `gamma` is a read-only alias of `weight`.
+
+    Args:
+        normalized_shape: The number of features, or the sizes of several last axes that are normalized together.
+        eps: A small positive number that is added to the mean square. None is PyTorch's default: the machine
+            epsilon of float64 for a float64 input, and that of float32 for any other.
+        elementwise_affine: Whether the norm has a learned gain.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+        backend: `"auto"`, `"fused"` (our kernel or an error) or `"reference"` (plain tensor operations).
+        memory_efficient: Whether to save the output for the backward pass instead of the input, where that is as
+            accurate. You may then not change the output in place.
+
+    Examples:
+        >>> blocks.RMSNorm(64)(torch.randn(2, 10, 64)).shape
+        torch.Size([2, 10, 64])
+    """
 
     def __init__(
         self,
@@ -125,7 +163,27 @@ def add_and_normalize(norm: Any, x: Tensor, branch: Tensor) -> Tensor:
 
 
 class PostNormResidual(Adding, LayerNorm):
-    """LayerNorm(x + sublayer_output) in one pass: the original Transformer's Add & Norm. Both are [..., dim]."""
+    """The original Transformer's Add & Norm, `LayerNorm(x + sublayer_output)`, computed in one pass.
+
+    `norm(x, sublayer_output)` takes two tensors of one shape, `[..., dim]`, and returns a third of that shape. The
+    class is a subclass of `LayerNorm` with the same parameters, so it loads the checkpoint of an `nn.LayerNorm`.
+
+    Args:
+        dim: The number of features of a token.
+        eps: A small positive number that is added to the variance.
+        elementwise_affine: Whether the norm has learned parameters.
+        bias: Whether those include a shift beside the gain.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+        backend: `"auto"`, `"fused"` (our kernel or an error) or `"reference"` (plain tensor operations).
+        memory_efficient: Whether to save the output for the backward pass instead of the input, where that is as
+            accurate. You may then not change the output in place.
+
+    Examples:
+        >>> x, feed_forward = torch.randn(2, 10, 64), nn.Linear(64, 64)
+        >>> blocks.PostNormResidual(64)(x, feed_forward(x)).shape
+        torch.Size([2, 10, 64])
+    """
 
     def __init__(
         self,
@@ -194,7 +252,17 @@ def _one_plus(weight: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class DyT:
-    """The choice `norm="dyt"`, with the value at which its learned `alpha` starts."""
+    """Options for Dynamic Tanh, `weight * tanh(alpha * x) + bias`, which stands in for a norm (arXiv 2503.10622).
+
+    Pass an instance as `norm=`. The modules built from it map `[..., dim]` to the same shape. `norm="dyt"` is `DyT()`.
+
+    Args:
+        alpha: The value at which the learned scalar `alpha` starts.
+
+    Examples:
+        >>> blocks.SublayerWrapper(64, "pre", norm=blocks.DyT(alpha=0.75)).norm_in.alpha.item()
+        0.75
+    """
 
     alpha: float = 0.5
 
@@ -311,8 +379,11 @@ def imitate(
     backend: str,
     plus_one: bool = False,
 ) -> Tensor:
-    """Our norm with another class's habits. `plus_one` makes the gain 1 + weight."""
-    x, dtype = follow(habits, x, weight)
+    """Normalize with our kernel, and return the dtype that the converted class would have returned.
+
+    `plus_one` makes the gain 1 + weight.
+    """
+    x, dtype = prepare_input(habits, x, weight)
     if plus_one and weight is not None:
         weight = _one_plus(weight)
     if (weight is not None and weight.dtype != x.dtype) or (bias is not None and bias.dtype != x.dtype):

@@ -1,7 +1,4 @@
-"""Where the norm goes. Every ordering of one stream is a case of
-
-y = norm_out(residual_scale * x + branch_scale * gate * layer_scale * norm_branch(F(input_scale * norm_in(x))))
-"""
+"""Where the norm goes: the terms that a residual step can have, and the built-in orderings of one stream."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,24 +8,43 @@ from .checks import check_count, check_finite, check_flag
 
 @dataclass(frozen=True, kw_only=True)
 class Ordering:
-    """Which terms of the equation a sublayer has. Those left out are the identity."""
+    """Says which norms and scales surround a sublayer F. Pass one as `ordering=`.
+
+    Each step maps tokens x of shape `[..., dim]` to y of the same shape. Terms that you leave out change nothing.
+
+        y = norm_out(residual_scale * x + branch_scale * gate * layer_scale * norm_branch(F(input_scale * norm_in(x))))
+
+    Args:
+        norm_in: Whether the sublayer's input is normalized, as in pre-LN.
+        norm_branch: Whether the sublayer's output is normalized before it is added.
+        norm_out: Whether the sum is normalized, as in post-LN.
+        final_norm: Whether a stack ends with one more norm. The ordering of its last sublayer decides.
+        residual_scale: A fixed factor on x, where it bypasses the sublayer.
+        input_scale: A fixed factor on the sublayer's input.
+        init_scale: A factor on the initial value, output and feed-forward weights, but not on the query and key.
+        gate: The starting value of a learned scalar on the sublayer's output, as in ReZero. The sublayers of a block
+            that ask for the same value share one scalar.
+        branch_scale: A fixed factor on the sublayer's output.
+        layer_scale: The starting value of a learned vector on each sublayer's output (LayerScale, arXiv 2103.17239).
+        parallel: Whether F is the sum of all the block's sublayers. The ordering of its first sublayer decides.
+
+    Examples:
+        >>> pre_ln_with_layer_scale = blocks.Ordering(norm_in=True, final_norm=True, layer_scale=0.1)
+        >>> blocks.SublayerWrapper(64, pre_ln_with_layer_scale).layer_scale.shape
+        torch.Size([64])
+    """
 
     norm_in: bool = False
     norm_branch: bool = False
     norm_out: bool = False
     final_norm: bool = False
-    """Whether a stack ends with one more norm."""
     residual_scale: float = 1.0
     input_scale: float = 1.0
     init_scale: float = 1.0
-    """Multiplies the initial value, output and feed-forward weights, but not the query and key."""
     gate: float | None = None
-    """The starting value of a learned scalar. Sublayers of a block that ask for the same value share it."""
     branch_scale: float = 1.0
     layer_scale: float | None = None
-    """The starting value of a learned vector (LayerScale, arXiv 2103.17239)."""
     parallel: bool = False
-    """Whether F is the sum of all the block's sublayers, which then make one residual step."""
 
     def __post_init__(self) -> None:
         for name in "norm_in", "norm_branch", "norm_out", "final_norm", "parallel":
@@ -41,9 +57,21 @@ class Ordering:
 
 
 class Position:
-    """Where a sublayer sits: in block `layer` of `depth`, at place `sublayer` of `sublayers`. Both count from 0.
+    """Where a sublayer sits in a stack. An ordering that is a function gets one, and returns an `Ordering`.
 
-    Reading what the caller did not give raises.
+    Each argument is also an attribute. Reading one that the caller did not give raises a `ValueError`.
+
+    Args:
+        layer: The number of the sublayer's block, from 0.
+        depth: The number of blocks.
+        sublayer: The sublayer's place in its block, from 0.
+        sublayers: The number of sublayers in that block.
+
+    Examples:
+        >>> def fading(at: blocks.Position) -> blocks.Ordering:
+        ...     return blocks.Ordering(norm_in=True, branch_scale=1 / (at.layer + 1))
+        >>> fading(blocks.Position(layer=3, depth=12)).branch_scale
+        0.25
     """
 
     def __init__(

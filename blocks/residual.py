@@ -48,31 +48,48 @@ class Kept(NamedTuple):
 
 
 class SublayerWrapper(nn.Module):
-    """A residual connection and its norms around any sublayer F, for tokens of shape [..., dim].
+    """A residual connection and its norms around one sublayer F, such as an attention or a feed-forward.
+
+    `wrapper(x, sublayer)` maps tokens of shape `[..., dim]` to the same shape. The ordering says which of these terms
+    exist:
 
         branch = drop_path(dropout(norm_branch(F(input_scale * norm_in(x)))))
         y = norm_out(residual_scale * x + branch_scale * gate * layer_scale * branch)
 
-    The ordering says which of these terms exist. If it is a design, such as "mhc", the wrappers of a stack pass on a
-    larger *state*, from which the design reads x and to which it writes the branch. Otherwise the state is x.
+    If the ordering is a design, such as `"mhc"`, the wrappers of a stack pass on a larger *state*, from which the
+    design reads x and to which it writes the branch. Otherwise the state is just x.
+
+    The norms are the attributes `norm_in`, `norm_branch` and `norm_out`, which are None where the ordering has none.
+    You may replace one, or put it inside another module. These three, `gate`, `layer_scale` and `design` are the
+    state-dict keys.
 
     Args:
         dim: The number of features of a token.
-        ordering: A name, an `Ordering`, or a function from a `Site` to an `Ordering` or a `Design`.
-        norm: A name, a `DyT`, or a callable that builds a module from `(dim, eps=eps)`.
-        eps, bias, backend, memory_efficient: Passed to the norms.
-        dropout: The probability of dropping each number of the branch.
-        drop_path: The probability of dropping the whole branch of a sample.
-        layer, depth: The number of this wrapper's block, from 0, and the number of blocks.
-        sublayer, sublayers: The wrapper's place in its block, from 0, and the number of sublayers in a block.
-            If the blocks differ, `sublayers` is a list with the number for each.
-        residual_scale, init_scale: Replace the ordering's own.
-        device, dtype: Those of the parameters.
+        ordering: Where the norms go. Give one of the names `"post"`, `"pre"`, `"sandwich"`, `"branch"`, `"deepnorm"`,
+            `"mix"`, `"scaled_pre"`, `"rezero"`, `"parallel"`, `"hc"`, `"mhc"`, `"attnres"` and `"gated"`. Or give an
+            `Ordering`, a design's options such as `HyperConnections(streams=2)`, a subclass of `Design`, or a function
+            from a `Position` to an `Ordering` or a `Design`.
+        norm: `"layer"`, `"rms"`, `"rms1p"`, `"dyt"`, a `DyT`, or a callable that builds a module from `(dim, eps=eps)`.
+        eps: The small number that the norms add to the variance.
+        dropout: The probability of dropping each number of the branch, after its norm.
+        drop_path: The probability of dropping the whole branch of a sample. Samples lie along the first axis.
+        layer: The number of this wrapper's block, from 0. An ordering that needs its place raises without it.
+        depth: The number of blocks in the model, for such orderings too.
+        sublayer: The wrapper's place in its block, from 0, for such orderings too.
+        sublayers: The number of sublayers in a block, or a list with the number for each block. A `"parallel"` block is
+            one step, so it needs `sublayers=1` and a callable that adds the attention and the feed-forward.
+        residual_scale: Replaces the ordering's own factor on x.
+        init_scale: Replaces the ordering's own factor on the initial weights, which `scale_init_` applies.
+        bias: Whether the norms have a learned shift, if their kind allows one.
+        backend: `"auto"`, `"fused"` (our kernel or an error) or `"reference"` (plain tensor operations).
+        memory_efficient: Passed on to the norms. See `LayerNorm`.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
         stream_dtype: The dtype of the state, such as float32 in a bfloat16 model. F still gets the model's dtype.
 
-    Example:
-        >>> wrapper, x = SublayerWrapper(64, "pre"), torch.randn(2, 10, 64)
-        >>> wrapper(x, nn.Linear(64, 64)).shape
+    Examples:
+        >>> x, feed_forward = torch.randn(2, 10, 64), nn.Linear(64, 64)
+        >>> blocks.SublayerWrapper(64, ordering="pre")(x, feed_forward).shape
         torch.Size([2, 10, 64])
     """
 
@@ -127,12 +144,15 @@ class SublayerWrapper(nn.Module):
         self.reset_parameters()
 
     def forward(self, x: Tensor, sublayer: Tensor | Callable[..., Any], *, gate: Tensor | None = None) -> Any:
-        """Run one residual step on the state `x`, and return the next state.
+        """Run one residual step, and return the next state.
 
-        `sublayer` is a function of the tokens. Its precomputed output serves too, unless the ordering changes x before
-        the sublayer, as `pre` does. If the function returns a tuple, list or dict, the first item is the branch, and
-        the same container comes back with the next state in that place.
-        `gate` multiplies the branch, instead of the wrapper's own gate.
+        Args:
+            x: The tokens `[..., dim]`, or the state that the previous wrapper of a design returned.
+            sublayer: A callable that takes the tokens. If it returns a tuple, list or dict, the first item is the
+                branch, and you get the same container back with the next state in that place. You may pass the
+                sublayer's precomputed output instead, unless the ordering changes x before the sublayer, as `pre` does.
+            gate: Multiplies the branch instead of the wrapper's own gate. `gate=other.gate` shares ReZero's scalar
+                between two wrappers. In a stack the block holds the shared scalar, so pass `gate=block.gate`.
         """
         tokens, kept = self.read(x, dtype_of=sublayer)
         result = calls.result_of(sublayer, tokens, may_be_precomputed=self.reads_x_unchanged)
@@ -140,9 +160,11 @@ class SublayerWrapper(nn.Module):
         return calls.with_first(result, state)
 
     def read(self, state: Tensor, *, dtype_of: Any = None) -> tuple[Tensor, Kept]:
-        """The first half of a step. Return the sublayer's input [..., dim], and what to pass on to `write`.
+        """Run the first half of a step. Return the sublayer's input `[..., dim]`, and an object to pass on to `write`.
 
-        `dtype_of` is the sublayer. It matters only with `stream_dtype`, where its parameters decide the tokens' dtype.
+        Args:
+            state: The tokens, or a design's state.
+            dtype_of: The sublayer. It matters only with `stream_dtype`, where its parameters decide the input's dtype.
         """
         if self.stream_dtype is not None:
             state = state.to(self.stream_dtype)
@@ -157,10 +179,13 @@ class SublayerWrapper(nn.Module):
         return tokens, Kept(x, for_design)
 
     def write(self, kept: Kept, branch: Tensor, *, gate: Tensor | None = None) -> Tensor:
-        """The second half of a step. Add the sublayer's output `branch` [..., dim], and return the next state.
+        """Run the second half of a step. Add the sublayer's output, and return the next state.
 
-        `gate` multiplies the branch after its norm, instead of the wrapper's own gate. A gate for each sample of a
-        branch [batch, tokens, dim] has the shape [batch, 1, dim].
+        Args:
+            kept: The second result of `read`.
+            branch: The sublayer's output, of shape `[..., dim]`.
+            gate: Multiplies the branch after its norm, instead of the wrapper's own gate. It broadcasts, so a gate for
+                each sample of a branch `[batch, tokens, dim]` has the shape `[batch, 1, dim]`.
         """
         if not isinstance(kept, Kept):
             raise TypeError(f"kept must be the second result of read(), got {type(kept).__name__}.")
@@ -214,7 +239,11 @@ class SublayerWrapper(nn.Module):
 
     @torch.no_grad()
     def scale_init_(self, *weights: Tensor) -> None:
-        """Apply the ordering's initialisation rule, once, to a sublayer's value, output or feed-forward weights."""
+        """Multiply initial weights by the ordering's `init_scale`, in place. Of our orderings only `deepnorm` has one.
+
+        Args:
+            *weights: The sublayer's value, output or feed-forward weights. Pass each only once.
+        """
         if self.ordering.init_scale != 1:
             check_not_gathered(weights)
         for weight in weights:

@@ -104,22 +104,26 @@ class Block(Residuals):
 
 
 class Stack(nn.Module):
-    """Your own sublayers, each inside a `SublayerWrapper`, and the module that ends them. Maps [..., dim] to the same.
+    """A stack of your own sublayers, each inside a `SublayerWrapper`. It maps `[..., dim]` to the same shape.
+
+    Its attributes are `blocks` and `final_norm`. A block holds the sublayer that you call `mlp` as `block.mlp`, and the
+    wrapper around it as `block.mlp_residual`.
 
     Args:
         dim: The number of features of a token.
         layers: For each block, a dict of its sublayers by name, in the order in which they run. Blocks may differ.
             A sublayer takes the tokens first, and returns its output alone or first in a tuple, list or dict.
-        ordering, norm: As for `SublayerWrapper`.
-        scaled_weights: The weights that `deepnorm` makes smaller, in place: for each sublayer's name, a list of the
-            names of its value, output or feed-forward weights. A name may hold `*`, or be paired with a slice of rows.
-        options: The other options of `SublayerWrapper`, except those that give its place. `drop_path` also takes
-            one rate for each block. With `stream_dtype`, the result has the dtype of the input again.
+        ordering: A name such as `"post"`, `"pre"` or `"mhc"`, or anything else that `SublayerWrapper` takes.
+        norm: A name such as `"layer"` or `"rms"`, or anything else that `SublayerWrapper` takes.
+        scaled_weights: The weights that `deepnorm` makes smaller, in place. For each sublayer's name, list the names of
+            its value, output or feed-forward weights. A name may hold `*`, or be paired with a slice of rows.
+        **options: The other options of `SublayerWrapper`, except `layer`, `depth`, `sublayer` and `sublayers`, which
+            the stack sets. `drop_path` also takes a list with one rate for each block. With `stream_dtype`, the result
+            has the dtype of the input again.
 
-    Example:
-        >>> import torch
+    Examples:
         >>> layers = [dict(mix=nn.Bilinear(8, 3, 8), mlp=nn.Linear(8, 8)) for _ in range(2)]
-        >>> stack = Stack(8, layers, ordering="mhc")
+        >>> stack = blocks.Stack(8, layers, ordering="mhc")
         >>> stack(torch.randn(5, 8), mix=dict(input2=torch.randn(5, 3))).shape
         torch.Size([5, 8])
     """
@@ -158,7 +162,12 @@ class Stack(nn.Module):
         self.restores_dtype = options.get("stream_dtype") is not None
 
     def forward(self, x: Tensor, **arguments: Any) -> Tensor:
-        """Each keyword holds a dict of keyword arguments, which goes to every sublayer of that name."""
+        """Run every block and the final norm.
+
+        Args:
+            x: The tokens, of shape `[..., dim]`.
+            **arguments: For a sublayer's name, a dict of keyword arguments that every sublayer of that name gets.
+        """
         state = x
         for block in self.blocks:
             state = block(state, **arguments)

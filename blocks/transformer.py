@@ -22,27 +22,40 @@ BLOCK_OPTIONS = ("kv_heads", "ff_dim", "activation", "init", "qk_norm", "positio
 
 
 class TransformerBlock(Block):
-    """Self-attention, cross-attention if asked for, and feed-forward, each inside a `SublayerWrapper`.
+    """One Transformer block: self-attention, cross-attention if you ask for it, and a feed-forward.
 
-    It maps [batch, tokens, dim] to the same, or a design's state to the next.
+    It maps `[batch, tokens, dim]` to the same shape, or a design's state to the next. It is called as a
+    `TransformerStack` is, except that block i takes `cache[i]`. Its sublayers are called `attention`,
+    `cross_attention` and `feed_forward`, and each has its own `SublayerWrapper`.
 
     Args:
-        dim, heads: The number of features of a token, and of attention heads.
-        ordering, norm: As for `SublayerWrapper`.
-        causal: Whether a token sees only itself and earlier ones.
-        kv_heads: The number of heads of keys and values, which groups of query heads share. The default is `heads`.
-        cross_attention: Whether the block also attends to a `memory`, as an encoder-decoder's decoder does.
-        ff_dim: The width of the feed-forward. The default is 4 * dim.
-        activation: "relu", "gelu" or "swiglu".
-        init: "xavier", or "normal" with deviation 0.02. The ordering's `init_scale` applies on top.
-        qk_norm: Whether each head's queries and keys are normalized.
-        positions, rotary_base: With "rotary", self-attention turns queries and keys by their place, after QK-norm.
-        layer, depth: The number of this block, from 0, and the number of blocks. Some orderings need them.
-        device, dtype: Those of all the parameters.
-        options: The other options of `SublayerWrapper`. `bias` applies to the sublayers too.
+        dim: The number of features of a token.
+        heads: The number of attention heads. It must divide `dim`.
+        ordering: A name such as `"post"`, `"pre"` or `"mhc"`, or anything else that `SublayerWrapper` takes.
+        norm: A name such as `"layer"` or `"rms"`, or anything else that `SublayerWrapper` takes.
+        causal: Whether a token sees only itself and earlier tokens.
+        kv_heads: The number of heads of keys and values, each of which a group of query heads shares. It must divide
+            `heads`, which is also the default.
+        cross_attention: Whether the block also attends to a `memory`, as the decoder of an encoder-decoder does. That
+            sublayer follows `kv_heads` and `qk_norm`, and uses no positions.
+        ff_dim: The width of the feed-forward. The default is `4 * dim`.
+        activation: `"relu"`, `"gelu"` or `"swiglu"`. SwiGLU has a third matrix, so `ff_dim=8 * dim // 3` gives it as
+            many parameters as the others have by default.
+        init: `"xavier"` draws each matrix from Xavier's normal distribution, and `"normal"` with a standard deviation
+            of 0.02. The ordering's `init_scale` applies on top. Biases start at 0.
+        qk_norm: Whether `norm` is applied to each head's queries and keys.
+        positions: None, or `"rotary"`. That rotates features i and i + d/2 of each head's queries and keys by the angle
+            `position * rotary_base ** (-2 * i / d)`, where d is the width of a head. It comes after `qk_norm`.
+        rotary_base: The base in that angle.
+        layer: The number of this block, from 0. Some orderings need it.
+        depth: The number of blocks in the model. Some orderings need it.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+        **options: The other options of `SublayerWrapper`, except `sublayer` and `sublayers`. `bias` applies to the
+            sublayers too.
 
-    Example:
-        >>> TransformerBlock(64, heads=4, ordering="pre")(torch.randn(2, 10, 64)).shape
+    Examples:
+        >>> blocks.TransformerBlock(64, heads=4, ordering="pre")(torch.randn(2, 10, 64)).shape
         torch.Size([2, 10, 64])
     """
 
@@ -121,13 +134,24 @@ class TransformerBlock(Block):
 
 
 class TransformerStack(Stack):
-    """`depth` Transformer blocks and the module that ends them. It maps [batch, tokens, dim] to the same.
+    """A Transformer encoder or decoder: a `Stack` of `TransformerBlock`s, without embeddings or an output layer.
 
-    It takes the options of `TransformerBlock`, except `layer`. `drop_path` also takes one rate for each block.
-    With `stream_dtype`, the result has the dtype of the input again.
+    It maps `[batch, tokens, dim]` to the same shape. It needs no `scale_init_()` and refuses it, because each linear
+    map's `reset_parameters()` applies the ordering's `init_scale`.
 
-    Example:
-        >>> stack, x = TransformerStack(64, heads=4, depth=2, causal=True), torch.randn(2, 10, 64)
+    Args:
+        dim: The number of features of a token.
+        heads: The number of attention heads. It must divide `dim`.
+        depth: The number of blocks.
+        ordering: A name such as `"post"`, `"pre"` or `"mhc"`, or anything else that `SublayerWrapper` takes.
+        norm: A name such as `"layer"` or `"rms"`, or anything else that `SublayerWrapper` takes.
+        causal: Whether a token sees only itself and earlier tokens.
+        cross_attention: Whether each block also attends to a `memory`, as the decoder of an encoder-decoder does.
+        **options: The other options of `TransformerBlock`, except `layer`. `drop_path` also takes a list with one rate
+            for each block. With `stream_dtype`, the result has the dtype of the input again.
+
+    Examples:
+        >>> stack, x = blocks.TransformerStack(64, heads=4, depth=2, causal=True), torch.randn(2, 10, 64)
         >>> cache = stack.new_cache()
         >>> pieces = [stack(piece, cache=cache) for piece in x.split([7, 1, 2], dim=1)]
         >>> torch.allclose(torch.cat(pieces, dim=1), stack(x), atol=1e-4)
@@ -161,7 +185,7 @@ class TransformerStack(Stack):
         raise TypeError("A TransformerStack needs no scale_init_(). Each linear map's reset_parameters() scales it.")
 
     def new_cache(self) -> list[BlockCache]:
-        """An empty cache for `forward`, with one part for each block. `cache[0].length` counts the tokens fed."""
+        """Return an empty cache of keys and values, with a part for each block. `cache[0].length` counts its tokens."""
         return [BlockCache() for _ in self.blocks]
 
     def forward(  # type: ignore[override]
@@ -173,15 +197,17 @@ class TransformerStack(Stack):
         memory_padding_mask: Tensor | None = None,
         cache: list[BlockCache] | None = None,
     ) -> Tensor:
-        """Run the blocks on x, of shape [batch, tokens, dim].
+        """Run every block and the final norm.
 
         Args:
-            padding_mask: [batch, tokens], True at padding. It covers x, and the cache remembers the earlier tokens'.
-            attn_mask: [tokens, cached and new tokens], True where a token may not look, or floats to add to the
-                scores. It may have [batch * heads] or [batch, heads] before those axes, and applies on top of `causal`.
-            memory: [batch, memory tokens, dim], for a stack with `cross_attention`.
-            memory_padding_mask: [batch, memory tokens], True at padding.
-            cache: From `new_cache()`. The tokens of x follow those that it has been fed, and are added to it.
+            x: The tokens, of shape `[batch, tokens, dim]`.
+            padding_mask: Booleans of shape `[batch, tokens]`, True at padding. It covers only the tokens of `x`,
+                because a cache remembers the padding of earlier ones.
+            attn_mask: Of shape `[tokens, cached and new tokens]`: True where a token may not look, or floats to add to
+                the scores. It may have `[batch * heads]` or `[batch, heads]` before those axes. `causal` still applies.
+            memory: What cross-attention reads, of shape `[batch, memory tokens, dim]`.
+            memory_padding_mask: Booleans of shape `[batch, memory tokens]`, True at padding.
+            cache: The result of `new_cache()`. The tokens of `x` follow those in the cache, and are added to it.
         """
         optional = {"attn_mask": attn_mask, "memory": memory, "memory_padding_mask": memory_padding_mask}
         state, blocks = x, list(self.blocks)

@@ -21,14 +21,26 @@ MEASURES = ["variance", "angular_distance", "grad_norm", "median_variance", "pea
 
 
 class BlockMonitor:
-    """Measures each block during the last pass made inside `with BlockMonitor(blocks) as monitor`.
+    """Measures each block of a Transformer during the last pass that you run inside `with BlockMonitor(...)`.
 
-    `monitor.rows` then holds the `MEASURES` for each `block`, with NaN for what the pass did not give. Of a design's
-    state it measures the `summary`. `padding_mask` is True at the tokens to leave out; our own blocks bring theirs.
-    Blocks are numbered from 0.
+    Afterwards `monitor.rows` has a dict for each block, with the keys `block` (from 0), `variance`, `median_variance`,
+    `peak_over_median`, `angular_distance` and `grad_norm`. What the pass did not give is NaN.
 
-    A block's stream is its first argument and its first result. Otherwise `stream` maps each argument that carries it
-    to its place among the results. Several are added, as in `{"x": 0, "residual": 1}`.
+    Args:
+        stack: A `Stack`, a `TransformerStack` or any sequence of blocks. Each block takes its tokens `[..., dim]`
+            first, and returns them alone or first in a tuple, list or dict.
+        padding_mask: Booleans with the leading axes of a block's output, True at the tokens to leave out. Our own
+            blocks use the mask that they are called with.
+        stream: For blocks that pass on their tokens in another way, a dict from each argument that carries them to its
+            place among the results. Several are added, as with `{"x": 0, "residual": 1}`.
+
+    Examples:
+        >>> from blocks.experiments.diagnostics import BlockMonitor
+        >>> stack = blocks.TransformerStack(64, heads=4, depth=2, ordering="post")
+        >>> with BlockMonitor(stack) as monitor:
+        ...     y = stack(torch.randn(2, 10, 64))
+        >>> [round(row["variance"], 2) for row in monitor.rows]
+        [1.0, 1.0]
     """
 
     def __init__(self, stack: Blocks, *, padding_mask: Tensor | None = None, stream: StreamNames | None = None) -> None:
@@ -54,7 +66,7 @@ class BlockMonitor:
         self.stop()
 
     def start(self) -> None:
-        """With `stop`, for a loop whose two passes lie in different methods."""
+        """Begin to measure, as entering `with` does. Use it if the forward and backward pass lie in two methods."""
         self._hooks.close()
         self._clear()
         self._parameters = [list(block.parameters()) for block in self.blocks]  # FSDP swaps them during a pass.
@@ -67,6 +79,7 @@ class BlockMonitor:
                 self._hooks.enter_context(end.register_forward_pre_hook(partial(self._before_the_end, block)))
 
     def stop(self) -> None:
+        """Finish measuring, as leaving `with` does. Call it before you clip or clear the gradients."""
         self._hooks.close()
         for index, earlier in self._earlier_gradients.items():
             pairs = zip((parameter.grad for parameter in self._parameters[index]), earlier, strict=True)
@@ -147,11 +160,22 @@ def loss_rises(
     *,
     stream: StreamNames | None = None,
 ) -> list[float]:
-    """For each block, how much `loss()` rises when that block alone passes its input on. It runs without dropout.
+    """Skip each block in turn, and return a list of how much the loss rises. It runs without dropout or gradients.
 
-    With `groups`, there is one rise for each group, all of whose blocks are skipped at once. Blocks count from 0.
-    A rise is NaN if a block was not called, or if its output has another shape than its input.
-    `stream` is as for `BlockMonitor`.
+    A skipped block passes its input on. A rise is NaN if the block was not called, or if it changes its input's shape.
+
+    Args:
+        model: The whole model, which is in eval mode while this runs.
+        blocks: The model's blocks, as for `BlockMonitor`.
+        loss: A function without arguments that runs the model and returns a scalar. It is called several times.
+        groups: Lists of block numbers, from 0. You then get one rise for each list, whose blocks are skipped together.
+        stream: As for `BlockMonitor`.
+
+    Examples:
+        >>> from blocks.experiments.diagnostics import loss_rises
+        >>> stack, x = blocks.TransformerStack(64, heads=4, depth=2, ordering="rezero"), torch.randn(2, 10, 64)
+        >>> loss_rises(stack, stack.blocks, lambda: stack(x).square().mean())  # ReZero's blocks start as identities.
+        [0.0, 0.0]
     """
     blocks, stream = listed(blocks), checked_names(stream)
     chosen = [{number} for number in range(len(blocks))] if groups is None else _checked_groups(groups, len(blocks))
@@ -191,5 +215,15 @@ def quiet_output(model: nn.Module, compute: Callable[[], Tensor]) -> Tensor:
 
 
 def output_change(initial: Tensor, current: Tensor) -> float:
-    """The root mean square difference between two outputs for one input (DeepNet's model update)."""
+    """Return the root mean square difference between two outputs for one input, which DeepNet calls the model update.
+
+    Args:
+        initial: The model's output before training, of any shape.
+        current: Its output for the same input now, of the same shape.
+
+    Examples:
+        >>> from blocks.experiments.diagnostics import output_change
+        >>> output_change(torch.zeros(2), torch.tensor([1.0, 7.0]))
+        5.0
+    """
     return (current.float() - initial.to(current.device).float()).square().mean().sqrt().item()

@@ -16,10 +16,20 @@ from .training.sizing import Widths
 
 
 def load_model(folder: str | os.PathLike[str], config_dir: str | None = None) -> tuple[nn.Module, str | None]:
-    """The trained model of the run in `folder`, on the CPU and in eval mode, and its alphabet.
+    """Load the model that a run trained, on the CPU and in eval mode. Return it and its alphabet.
 
-    The model maps ids [batch, tokens] to logits. Character `alphabet[i]` has id i; a run on token ids has None.
-    Code of the user's that the run names is imported and run, from `config_dir` or else the run's own --config-dir.
+    The model maps ids `[batch, tokens]` to logits `[batch, tokens, vocabulary]`. The character `alphabet[i]` has the id
+    i. For a run on token ids, the alphabet is None. If the run used code of yours, that code is imported and run.
+
+    Args:
+        folder: The run's folder, which holds its `result.json` and `last.ckpt`.
+        config_dir: The folder with your code, if it has moved since the run was given it as `--config-dir`.
+
+    Examples:
+        >>> from blocks.experiments.trained import load_model
+        >>> model, alphabet = load_model("run")  # After `addnorm experiment=train out=run`.
+        >>> model(torch.tensor([[alphabet.index("a")]])).shape == (1, 1, len(alphabet))
+        True
     """
     folder = Path(folder)
     if not folder.is_dir():

@@ -4,16 +4,16 @@ import torch
 
 from blocks.kernels import devices, operators
 
-DECLINED = {"norm": None, "add_norm": (None, None), "backward": (None, None, None)}
+NO_RESULT = {"norm": None, "add_norm": (None, None), "backward": (None, None, None)}
 CPU_ONLY = {"norm_and_rstd": (None, None, None)}
 
 
 def without_a_kernel(monkeypatch):
     monkeypatch.setattr(devices, "PACKAGES", {})
-    decline(monkeypatch, DECLINED | CPU_ONLY)
+    give_no_result(monkeypatch, NO_RESULT | CPU_ONLY)
 
 
-def decline(monkeypatch, results):
+def give_no_result(monkeypatch, results):
     for name, nothing in results.items():
         monkeypatch.setattr(operators, name, lambda *_, nothing=nothing: nothing)
 
@@ -32,7 +32,7 @@ def through_triton(monkeypatch):
     def rerouted(name):
         def call(*arguments):
             if not prepared:  # Only CPU tensors are tried before they are prepared for.
-                return DECLINED[name]
+                return NO_RESULT[name]
             launches.append(prepared.pop())
             # Going straight to the CUDA key skips the step of the dispatcher that fills in lazy zeros.
             arguments = [a.clone() if torch.is_tensor(a) and a._is_zerotensor() else a for a in arguments]
@@ -44,9 +44,9 @@ def through_triton(monkeypatch):
     monkeypatch.setattr(devices, "PACKAGES", {"cpu": ".cuda"})
     monkeypatch.setattr(devices, "failures", {})
     monkeypatch.setattr(cuda, "prepare", noting)
-    for name in DECLINED:
+    for name in NO_RESULT:
         monkeypatch.setattr(operators, name, rerouted(name))
-    decline(monkeypatch, CPU_ONLY)
+    give_no_result(monkeypatch, CPU_ONLY)
     round_bfloat16_to_nearest(monkeypatch)
     return launches
 

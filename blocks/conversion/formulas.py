@@ -65,15 +65,15 @@ def _laid_out(y: Tensor, x: Tensor, layout: str) -> Tensor:
 def recognise(module: nn.Module) -> Formula:
     """The formula whose outputs and gradients are the module's, or raises `Unlike`. The module is not touched."""
     _check_structure(module)
-    twin = _Twin(module)
+    probe = _ProbeCopy(module)
     with probing():
         for formula in _candidates(module):
-            if ranks := twin.ranks_computing(formula):
+            if ranks := probe.ranks_computing(formula):
                 formula = replace(formula, first_axis_ranks=ranks if formula.first_axis_ranks else ())
-                twin.check_special_cases(formula, ranks[-1])
-                layout, shape = twin.layout(formula, ranks[-1]), twin.tokens(formula, ranks[0], 1.0).shape
-                return replace(formula, layout=layout, habits=observe(twin.run, shape, formula.gain is not None))
-    raise Unlike(twin.complaint)
+                probe.check_special_cases(formula, ranks[-1])
+                layout, shape = probe.layout(formula, ranks[-1]), probe.tokens(formula, ranks[0], 1.0).shape
+                return replace(formula, layout=layout, habits=observe(probe.run, shape, formula.gain is not None))
+    raise Unlike(probe.complaint)
 
 
 def _check_structure(module: Any) -> None:
@@ -108,7 +108,7 @@ def is_usable_eps(module: nn.Module, name: str) -> bool:
     return isinstance(module, nn.RMSNorm) if eps is None else isinstance(eps, (int, float)) and 0 < eps < math.inf
 
 
-class _Twin:
+class _ProbeCopy:
     """A copy of a module with random float32 parameters on the CPU."""
 
     def __init__(self, module: nn.Module) -> None:

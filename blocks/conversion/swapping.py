@@ -31,10 +31,20 @@ ADDING: dict[type, type] = {PostNormResidual: nn.LayerNorm, PostRMSResidual: nn.
 
 
 def convert(model: Model, *, backend: str | None = None) -> Model:
-    """Run the model's LayerNorms and RMSNorms on our kernels, in place, and return it.
+    """Make a model's LayerNorms and RMSNorms run on our kernels, in place, and return the model.
 
-    Each module stays the same object, and an instance of its class. A model's own class is recognised by what it
-    computes. `backend` also applies to the norms and designs that are ours already. Without it, new ones get "auto".
+    Each norm stays the same object and an instance of its class, with the same parameters, shapes and result dtype.
+    A model's own norm class is recognised by what it computes. Norms that are left alone go to the `blocks` logger.
+
+    Args:
+        model: Any `nn.Module`.
+        backend: `"auto"`, `"fused"` or `"reference"`. It also applies to the norms, designs and sublayers that are ours
+            already. Without it those keep their back end, and newly converted norms get `"auto"`.
+
+    Examples:
+        >>> model = blocks.convert(nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64)))
+        >>> isinstance(model[1], blocks.LayerNorm)
+        True
     """
     _check_model("convert", model)
     if backend is not None:
@@ -57,7 +67,18 @@ def convert(model: Model, *, backend: str | None = None) -> Model:
 
 
 def revert(model: Model) -> Model:
-    """Undo `convert`, and make our own norms PyTorch's, in place. Those without a counterpart are left and logged."""
+    """Undo `convert`, and turn our own norms into PyTorch's, in place. Return the model.
+
+    Shapes and state-dict keys stay the same. Norms that PyTorch has no class for are left alone, and logged.
+
+    Args:
+        model: Any `nn.Module`.
+
+    Examples:
+        >>> model = blocks.revert(nn.Sequential(nn.Linear(64, 64), blocks.LayerNorm(64)))
+        >>> type(model[1]) is nn.LayerNorm
+        True
+    """
     _check_model("revert", model)
     wrappers = [module for module in model.modules() if isinstance(module, SublayerWrapper)]
     wrapped = {norm for own in wrappers if own.norm_out is not None for norm in own.norm_out.modules()}

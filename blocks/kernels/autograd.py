@@ -9,9 +9,9 @@ from torch.compiler import is_dynamo_compiling
 
 from ..checks import check_memory, check_tensors, has_memory
 from . import devices, operators, portable
-from .obstacles import PLAIN, obstacle
 from .operators import registered_on_cpu, registered_on_cuda
 from .private import call_backward_directly, has_saved_tensor_hooks, is_intercepted, version_of
+from .reference_only import PLAIN, why_reference_only
 
 
 class AddNorm(torch.autograd.Function):
@@ -90,7 +90,7 @@ call_backward_directly(AddNormFromOutput)
 
 
 def _gradients(name: str, backend: str, arguments: Any, bias: Tensor | None = None, rstd: Tensor | None = None) -> Any:
-    """Run the operator of that name. As in the forward pass it is simply tried, and checks follow if it declines."""
+    """Run the operator of that name. As in the forward pass, checks follow only if it returns None."""
     kept, grad_y, grad_sum, weight = arguments[:4]
     if (
         not (is_grad_enabled() or is_intercepted())
@@ -108,7 +108,7 @@ def _gradients(name: str, backend: str, arguments: Any, bias: Tensor | None = No
     check_tensors(kept, grad_sum, None, None)
     check_memory(x=kept, gradient=grad_y, sum_gradient=grad_sum, weight=weight, bias=bias, rstd=rstd)
     in_memory = has_memory(grad_y) and (grad_sum is None or has_memory(grad_sum))
-    has_obstacle = is_grad_enabled() or obstacle(kept, grad_y, grad_sum, weight, bias, rstd)
-    if has_obstacle or grad_y.dtype != kept.dtype or not in_memory:
+    needs_tensor_operations = is_grad_enabled() or why_reference_only(kept, grad_y, grad_sum, weight, bias, rstd)
+    if needs_tensor_operations or grad_y.dtype != kept.dtype or not in_memory:
         return getattr(portable, name)(*arguments)
     return devices.run(name, backend, *arguments)

@@ -1,4 +1,4 @@
-"""The one choice of back end: the reference if there is an `obstacle`, else a kernel, else the portable passes."""
+"""Chooses the back end: the reference under compilers and tracers, else a kernel, else the portable passes."""
 
 from typing import Any
 
@@ -12,9 +12,9 @@ from ..checks import BACKENDS, check_choice, check_eps, check_flag, check_memory
 from ..interop import map_nested, onnx_norm, whole_features
 from . import devices, operators
 from .autograd import record, record_output
-from .obstacles import PLAIN, TRACED, obstacle
 from .operators import registered_on_cpu, registered_on_cuda
 from .private import is_intercepted
+from .reference_only import PLAIN, TRACED, why_reference_only
 
 _TINY = torch.finfo(torch.float32).tiny
 
@@ -33,7 +33,7 @@ def normalize(
     """Every public function and module ends here. Returns the normalized tokens and, with `keep_sum`, x + s.
 
     For a small input each line of Python counts. So the operator, which checks its own arguments, is simply tried,
-    unless there is an obstacle that the dispatcher cannot see. Whatever it declines goes to `_choose`.
+    unless a compiler, a mode or a tensor subclass is involved. If it returns None, the call goes to `_choose`.
     """
     if type(eps) is not float or not _TINY <= eps <= 1e30:
         eps = _usable_eps(eps, x, center)
@@ -72,7 +72,7 @@ def normalize(
 
 
 def _keeping_output(tensors: tuple[Any, ...], eps: float, center: bool, backend: str, keep_sum: bool) -> Any:
-    """The results of `normalize` with the output saved, or None if the operator declines and the input must be."""
+    """The results of `normalize` with the output saved, or None if the input has to be saved instead."""
     y, z, rstd = operators.norm_and_rstd(*tensors, eps, center, keep_sum)
     return None if y is None else record_output(*tensors, (y, z, rstd, center, backend))[:2]
 
@@ -97,7 +97,7 @@ def _choose(
     with untraced():
         check_tensors(x, s, weight, bias)
 
-    reason = obstacle(x, s, weight, bias)
+    reason = why_reference_only(x, s, weight, bias)
     if backend != "reference" and reason is None:
         tensors = _arranged(x, s, weight, bias)
         needs_gradient = is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)

@@ -3,7 +3,7 @@
 `norm` returns the normalized `x + s`, and `add_norm` the sum as well. `norm_and_rstd` also returns what
 `backward_from_output` needs, if the output gives the input back. An absent tensor is None, which the dispatcher
 carries as an undefined tensor, because PyTorch 2.10's C interface cannot free a `Tensor?`.
-An operator that cannot serve a call declines: all its results are None.
+An operator that cannot serve a call returns None for each of its results.
 
 The dispatcher finds the device's kernel, fills in lazy zeros, and shows each call to modes and to the profiler.
 """
@@ -27,7 +27,7 @@ for _reference in weakref.getweakrefs(library):
 # Until then no thread may try an operator, because registering a kernel is not atomic.
 registered_on_cpu: set[str] = set()
 registered_on_cuda: set[str] = set()
-DECLINING = (
+UNSUPPORTED_KEYS = (
     "CompositeExplicitAutograd",  # Every device, until it registers a kernel.
     "Tracer",  # torch.jit.trace
     "FuncTorchDynamicLayerFrontMode",  # torch.func
@@ -39,11 +39,11 @@ INPUTS = "Tensor x, Tensor s, Tensor weight, Tensor bias, float eps, bool center
 GRADIENTS = "bool center, bool wants_weight, bool wants_bias) -> (Tensor grad_z, Tensor grad_weight, Tensor grad_bias)"
 
 
-def _define(schema: str, fake: Callable[..., Any], declined: Any) -> Callable[..., Any]:
+def _define(schema: str, fake: Callable[..., Any], no_result: Any) -> Callable[..., Any]:
     name = library.define(schema)
     library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    for key in DECLINING:
-        library.impl(name, lambda *_: declined, key)
+    for key in UNSUPPORTED_KEYS:
+        library.impl(name, lambda *_: no_result, key)
     torch.library.register_fake(f"addnorm::{name}", fake, lib=library)
     return getattr(torch.ops.addnorm, name).op  # The call itself, without a Python frame around it.
 
@@ -73,21 +73,21 @@ def _fake_backward(
     return z.new_empty(z.shape), grad_weight, grad_bias
 
 
-norm = _define(f"norm({INPUTS}=True) -> Tensor", _fake_norm, declined=None)
-add_norm = _define(f"add_norm({INPUTS}=True) -> (Tensor y, Tensor z)", _fake_add_norm, declined=(None, None))
+norm = _define(f"norm({INPUTS}=True) -> Tensor", _fake_norm, no_result=None)
+add_norm = _define(f"add_norm({INPUTS}=True) -> (Tensor y, Tensor z)", _fake_add_norm, no_result=(None, None))
 norm_and_rstd = _define(
     f"norm_and_rstd({INPUTS}, bool keep_sum) -> (Tensor y, Tensor z, Tensor rstd)",
     _fake_norm_and_rstd,
-    declined=(None, None, None),
+    no_result=(None, None, None),
 )
 backward = _define(
     f"backward(Tensor z, Tensor grad_y, Tensor grad_sum, Tensor weight, float eps, {GRADIENTS}",
     _fake_backward,
-    declined=(None, None, None),
+    no_result=(None, None, None),
 )
 backward_from_output = _define(
     "backward_from_output(Tensor y, Tensor grad_y, Tensor grad_sum, Tensor weight, Tensor bias, Tensor rstd, "
     + GRADIENTS,
     _fake_backward,
-    declined=(None, None, None),
+    no_result=(None, None, None),
 )

@@ -1,4 +1,7 @@
-"""Every private name of PyTorch, Numba and llvmlite that we use. If one is renamed, `auto` warns and falls back."""
+"""The private names of PyTorch, Numba and llvmlite that the kernels use. If one changes, `auto` falls back.
+
+Code outside `kernels/` also relies on a few, such as `nn.Module._parameters` and `_apply`, and has no fallback.
+"""
 
 import warnings
 from collections.abc import Callable

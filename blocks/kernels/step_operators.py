@@ -74,7 +74,7 @@ class Operator:
         self._operator = getattr(torch.ops.addnorm, self.name).op
 
     def call(self, tensors: tuple[Tensor, ...], options: tuple[Any, ...] = ()) -> Any:
-        """The results, or the only one. The operator checks the tensors, and this words the error if it declines."""
+        """The results, or the only one. If the operator's checks of the tensors fail, this words the error."""
         shape, dtype = tensors[0].shape, tensors[0].dtype
         plan = self.plan(shape, dtype, options)
         results = self._operator(*tensors, plan.words)

@@ -13,8 +13,8 @@ from torch.compiler import is_dynamo_compiling
 
 from ..checks import check_memory, has_memory
 from . import devices
-from .obstacles import obstacle
 from .private import call_backward_directly, is_faking
+from .reference_only import why_reference_only
 from .step_operators import Operator, Step
 
 Tensors = tuple[Tensor, ...]
@@ -56,7 +56,7 @@ def fused(
 
 
 def _has_kernel(operator: Operator, tensors: Tensors, suits: Callable[..., bool] | None = None) -> bool:
-    if obstacle(*tensors) or is_faking() or not all([tensor.is_cpu for tensor in tensors]):
+    if why_reference_only(*tensors) or is_faking() or not all([tensor.is_cpu for tensor in tensors]):
         return False
     if suits is not None and not suits(*tensors):
         return False

@@ -27,7 +27,20 @@ for _name in "attend", "append":
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionResiduals:
-    """The choice `ordering="attnres"`, with the number of sublayers whose outputs make one source."""
+    """Options for Attention Residuals, where a sublayer reads a softmax over earlier outputs (arXiv 2603.15031).
+
+    Pass an instance as `ordering=`. The name `"attnres"` stands for the defaults. Between wrappers, the state has the
+    shape `[rows, ..., dim]`, with one row for the input and one for each sublayer so far.
+
+    Args:
+        group: The number of consecutive sublayers whose outputs are summed, and then get one weight in the softmax.
+
+    Examples:
+        >>> design = blocks.AttentionResiduals(group=2)
+        >>> wrapper = blocks.SublayerWrapper(64, design, layer=0, depth=6, sublayer=0)
+        >>> wrapper(torch.randn(5, 10, 64), nn.Linear(64, 64)).shape
+        torch.Size([2, 5, 10, 64])
+    """
 
     group: int = 1
 

@@ -24,7 +24,21 @@ torch.fx.wrap("gated_read")
 
 @dataclass(frozen=True, kw_only=True)
 class GatedStreams:
-    """The choice `ordering="gated"`, with its number of streams and the rank of its gates. The default is dim / 8."""
+    """Options for Qwen4's Gated Residual, which reads several streams through a gate for each feature.
+
+    Pass an instance as `ordering=`. The name `"gated"` stands for the defaults. Between wrappers, the state has the
+    shape `[..., streams, dim]`. The design has its own RMSNorm, and ignores `norm=`.
+
+    Args:
+        streams: The number of vectors that are carried for each token.
+        rank: The inner width of the two matrices that compute the gates. The default is `dim // 8`.
+
+    Examples:
+        >>> design = blocks.GatedStreams(streams=2, rank=4)
+        >>> wrapper = blocks.SublayerWrapper(64, design, layer=0, depth=6, sublayer=0)
+        >>> wrapper(torch.randn(5, 10, 64), nn.Linear(64, 64)).shape
+        torch.Size([5, 10, 2, 64])
+    """
 
     streams: int = 4
     rank: int | None = None
@@ -71,12 +85,12 @@ class GatedStep(shared.Streams):
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.gain)
-        # Drawn aside from the global generator, so that one seed gives every ordering the same sublayers.
-        aside = torch.Generator().set_state(torch.get_rng_state())
-        aside.manual_seed(int(torch.randint(2**31, (), generator=aside, device="cpu")) + self.index)
+        # A generator of our own leaves the global one as it is, so one seed gives every ordering the same sublayers.
+        generator = torch.Generator().set_state(torch.get_rng_state())
+        generator.manual_seed(int(torch.randint(2**31, (), generator=generator, device="cpu")) + self.index)
         for matrix in self.down, self.up, self.inject:
             if matrix is not None and not matrix.is_meta:
-                shared.fill(matrix, 0.02 * torch.randn(matrix.shape, generator=aside, device="cpu"))
+                shared.fill(matrix, 0.02 * torch.randn(matrix.shape, generator=generator, device="cpu"))
 
     def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         results = self._read(self.streams_of(state), torch.cat([self.down, self.inject]))

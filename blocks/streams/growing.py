@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from ..checks import check_memory
-from ..kernels.obstacles import obstacle
 from ..kernels.private import call_backward_directly, unwatched
+from ..kernels.reference_only import why_reference_only
 
 
 def append(rows: Tensor, row: Tensor, most_rows: int) -> Tensor:
-    if obstacle(rows, row):
+    if why_reference_only(rows, row):
         return torch.cat([rows, row[None].to(rows.dtype)])
     return _record(rows, row, most_rows)
 
@@ -68,6 +68,6 @@ def _layout(rows: Tensor) -> tuple[Any, ...]:
     return rows.shape[1:], rows.stride(), rows.storage_offset(), rows.dtype, torch.is_inference_mode_enabled()
 
 
-# Without its preparations for torch.func, which is an obstacle.
+# Without its preparations for torch.func, under which `append` does not call it.
 _record = super(torch.autograd.Function, _Append).apply
 call_backward_directly(_Append)

@@ -21,7 +21,20 @@ torch.fx.wrap("hyper_read")
 
 @dataclass(frozen=True, kw_only=True)
 class HyperConnections:
-    """The choice `ordering="hc"`, with its number of streams."""
+    """Options for hyper-connections, which carry several streams and learn how to mix them (arXiv 2409.19606).
+
+    Pass an instance as `ordering=`. The name `"hc"` stands for the defaults. Between wrappers, the state has the
+    shape `[..., streams, dim]`.
+
+    Args:
+        streams: The number of vectors that are carried for each token.
+
+    Examples:
+        >>> design = blocks.HyperConnections(streams=2)
+        >>> wrapper = blocks.SublayerWrapper(64, design, layer=0, depth=6, sublayer=0)
+        >>> wrapper(torch.randn(5, 10, 64), nn.Linear(64, 64)).shape
+        torch.Size([5, 10, 2, 64])
+    """
 
     streams: int = 4
 

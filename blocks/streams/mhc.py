@@ -24,7 +24,20 @@ torch.fx.wrap("manifold_read")
 
 @dataclass(frozen=True, kw_only=True)
 class ManifoldHyperConnections:
-    """The choice `ordering="mhc"`, with its number of streams."""
+    """Options for hyper-connections whose mixing matrix has rows and columns that sum to 1 (arXiv 2512.24880).
+
+    Pass an instance as `ordering=`. The name `"mhc"` stands for the defaults. Between wrappers, the state has the
+    shape `[..., streams, dim]`.
+
+    Args:
+        streams: The number of vectors that are carried for each token.
+
+    Examples:
+        >>> design = blocks.ManifoldHyperConnections(streams=2)
+        >>> wrapper = blocks.SublayerWrapper(64, design, layer=0, depth=6, sublayer=0)
+        >>> wrapper(torch.randn(5, 10, 64), nn.Linear(64, 64)).shape
+        torch.Size([5, 10, 2, 64])
+    """
 
     streams: int = 4
 

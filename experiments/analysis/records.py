@@ -73,7 +73,7 @@ def frame(runs: Sequence[RunRecord]) -> pd.DataFrame:
 
 @dataclass(kw_only=True)
 class SummaryRow:
-    """One variant at its best rate, against the baseline. docs/experiments.md gives each column's method."""
+    """One variant at its best rate, against the baseline. docs/report.md gives each column's method."""
 
     setting: str
     variant: str

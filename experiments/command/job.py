@@ -24,7 +24,7 @@ from ..report import cautions
 from ..settings import TrainSettings
 from ..store import files, names, ownership, runs
 from ..training import hardware
-from . import assembly, cards, preflight, user_code
+from . import assembly, gpus, preflight, user_code
 from .identity import identity
 from .invocation import invocation
 
@@ -97,11 +97,11 @@ def _attempt(settings: TrainSettings, folder: Path, known: dict[str, Any], alone
 def _train(
     settings: TrainSettings, folder: Path, known: dict[str, Any], alone: bool
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    card = None
+    gpu = None
     if settings.trainer.accelerator != "cpu" and not alone:
-        card = cards.take(Path(to_absolute_path(HydraConfig.get().sweep.dir)))
+        gpu = gpus.take(Path(to_absolute_path(HydraConfig.get().sweep.dir)))
     if not alone:
-        preflight.check_here(settings, card or 0)
+        preflight.check_here(settings, gpu or 0)
 
     # Lightning takes seconds to import, and a finished run needs none of it.
     from ..training.callbacks import Checkpoints, LoggedSettings, Progress
@@ -121,7 +121,7 @@ def _train(
     callbacks = [saving, LoggedSettings(names.flattened(known)), *([Progress()] if alone else [])]
     logger = assembly.build_logger(settings, folder)
     try:
-        fit(learner, callbacks, card, logger)
+        fit(learner, callbacks, gpu, logger)
     finally:
         if finish := getattr(getattr(logger, "experiment", None), "finish", None):
             finish()  # Or Weights & Biases would add this worker's next job to the same run.

@@ -29,9 +29,9 @@ class Launching:
         if not jobs:
             return
         trainers = [job.settings.trainer for job in jobs if isinstance(job.settings, TrainSettings)]
-        on_cards = any(map(hardware.on_cuda, trainers))
-        if on_cards and self.uses_joblib and self.config.hydra.launcher.n_jobs == -1:
-            self.config.hydra.launcher.n_jobs = hardware.card_count()
+        on_gpus = any(map(hardware.on_cuda, trainers))
+        if on_gpus and self.uses_joblib and self.config.hydra.launcher.n_jobs == -1:
+            self.config.hydra.launcher.n_jobs = hardware.gpu_count()
         launcher = Plugins.instance().instantiate_launcher(self.context, self.task, self.config)
         size = self.at_most if self.at_most and self.at_most > 0 else len(jobs)
         with (

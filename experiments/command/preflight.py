@@ -28,19 +28,19 @@ def check_options(settings: TrainSettings, alone: bool) -> None:
             raise UserError(f"{settings.logger['_target_']} is not a Lightning logger.")
 
 
-def check_here(settings: TrainSettings, card: int = 0) -> None:
+def check_here(settings: TrainSettings, gpu: int = 0) -> None:
     """On the machine that trains."""
     hardware.check_accelerator(settings.trainer)
-    if problem := memory_problem(settings, card):
+    if problem := memory_problem(settings, gpu):
         raise UserError(problem)
-    check_architecture(settings, torch.device(f"cuda:{card}" if hardware.on_cuda(settings.trainer) else "cpu"))
+    check_architecture(settings, torch.device(f"cuda:{gpu}" if hardware.on_cuda(settings.trainer) else "cpu"))
 
 
-def memory_problem(settings: TrainSettings, card: int = 0) -> str | None:
+def memory_problem(settings: TrainSettings, gpu: int = 0) -> str | None:
     vocabulary_size = assembly.corpus_for(settings).vocabulary_size
     settings = assembly.sized(settings, vocabulary_size)
     model, needed = settings.model, least_training_bytes(settings, vocabulary_size)
-    if needed <= (available := hardware.memory_bytes(settings.trainer, card)):
+    if needed <= (available := hardware.memory_bytes(settings.trainer, gpu)):
         return None
     options = settings.ordering.arguments if settings.ordering.is_ours else {}
     keys = [f"ordering.{key}={value}" for key, value in options.items() if value is not None]

@@ -37,13 +37,13 @@ def verdicts(rows: list[SummaryRow], yardsticks: dict[str, float], margin: float
         sentences.append("No variant learned.")
     for conclusion in "better", "worse", "equal", "undecided", "failed", "untested":
         sentences += [_verdict(row, baseline, margin) for row in rows if row.conclusion == conclusion]
-    if detectable := [row.detectable for row in rows if row.is_tested and not _is_twin(row)]:
+    if detectable := [row.detectable for row in rows if row.is_tested and not _equals_the_baseline(row)]:
         sentences.append(_scope(rows, detectable, places))
     if choices := [f"{row.example.choice} for {row.variant}" for row in rows if row.example.choice]:
         sentences.append(f"The pilot chose {'; '.join(choices)}.")
     sentences += _unshared_seeds(rows)
     if known := [f"{title} {yardsticks[name]:.3f}" for name, title in YARDSTICKS.items() if name in yardsticks]:
-        sentences.append(f"Yardsticks: {', '.join(known)}.")
+        sentences.append(f"Simpler models have these losses: {', '.join(known)}.")
     return sentences
 
 
@@ -63,7 +63,7 @@ def costs(rows: list[SummaryRow], yardsticks: dict[str, float]) -> list[str]:
     return [f"{variant} {listed(own)}." for variant, own in parts.items() if own]
 
 
-def _is_twin(row: SummaryRow) -> bool:
+def _equals_the_baseline(row: SummaryRow) -> bool:
     """Whether it has the baseline's loss on every seed."""
     return row.low == row.high == 0
 
@@ -87,7 +87,7 @@ def _verdict(row: SummaryRow, baseline: SummaryRow | None, margin: float) -> str
         return f"{row.variant} is untested: {row.errors} of {row.runs} runs ended in an error."
     if row.conclusion == "untested":
         return f"{row.variant} is {row.verdict}."
-    if _is_twin(row):
+    if _equals_the_baseline(row):
         return f"{row.variant} has the very same loss as {row.baseline} on every seed. Are they the same model?"
     places, sizes = decimals(margin), _sizes(row, baseline)
     gap = f"{row.difference:+.{places}f}, interval {row.low:+.{places}f} to {row.high:+.{places}f}"

@@ -28,7 +28,7 @@ def cautions(study: Study, summary: Summary, yardsticks: Yardsticks, margin: flo
         *_about_the_runs(study),
         *_about_the_data(study),
         *_about_the_tuning(study),
-        *_about_twins(study, summary),
+        *_about_identical_losses(study, summary),
         *_about_the_margin(summary, margin),
         *_about_the_yardsticks(summary, yardsticks),
         *(about_the_rates(summary, study.elsewhere) if study.has_rates else []),
@@ -141,7 +141,7 @@ def _about_the_tuning(study: Study) -> Iterator[str]:
             return
 
 
-def _about_twins(study: Study, summary: Summary) -> Iterator[str]:
+def _about_identical_losses(study: Study, summary: Summary) -> Iterator[str]:
     """An ordering that a model ignores, or a swept key that never reaches it, leaves every loss as it was."""
     losses: dict[tuple[str, str, float], list[float]] = {
         (row.setting, row.variant, row.lr): [] for row in summary if row.learned == row.runs
@@ -151,10 +151,9 @@ def _about_twins(study: Study, summary: Summary) -> Iterator[str]:
     by_losses: dict[tuple[float, ...], list[str]] = {}
     for (setting, variant, _), own in sorted(losses.items()):
         by_losses.setdefault(tuple(own), []).append(variant + _where(setting, summary))
-    if twins := [f"{first} = {other}" for first, *others in by_losses.values() for other in others]:
-        matter = (
-            f"These have the very same losses, so what tells them apart had no effect: {some(twins, '; ', shown=2)}."
-        )
+    if identical := [f"{first} = {other}" for first, *others in by_losses.values() for other in others]:
+        listing = some(identical, "; ", shown=2)
+        matter = f"These have the very same losses, so what tells them apart had no effect: {listing}."
         if study.elsewhere:
             yield _caution(
                 matter, "If rows were copied, correct them and read again", _key("report.runs", study.source)

@@ -56,7 +56,7 @@ def loss_against_rate(study: Study, yardsticks: Yardsticks, styles: Styles, most
     if len(tested):
         marks["mean of the tested seeds"] = mark("o", fillstyle="none", markersize=10)
     if any(bottom < loss < top for setting in runs.setting.unique() for loss in yardsticks.get(setting, {}).values()):
-        marks["yardstick"] = mark(linestyle=":")
+        marks["a simpler model"] = mark(linestyle=":")
     title(figure, f"{'Pilot' if len(tested) else 'Mean validation'} loss by learning rate")
     legend(figure, styles, marks)
     return figure

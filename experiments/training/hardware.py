@@ -1,4 +1,4 @@
-"""What this machine offers a run: its cards, its memory, and the processes that Slurm started."""
+"""What this machine offers a run: its GPUs, its memory, and the processes that Slurm started."""
 
 import os
 from pathlib import Path
@@ -12,27 +12,27 @@ from .options import Trainer
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
-def card_count() -> int:
+def gpu_count() -> int:
     return torch.cuda.device_count()
 
 
 def on_cuda(options: Trainer) -> bool:
-    return options.accelerator != "cpu" and card_count() > 0
+    return options.accelerator != "cpu" and gpu_count() > 0
 
 
 def check_accelerator(options: Trainer) -> None:
     apples = options.accelerator == "gpu" and torch.backends.mps.is_available()
-    if options.accelerator != "cpu" and not apples and options.devices > card_count():
+    if options.accelerator != "cpu" and not apples and options.devices > gpu_count():
         raise UserError(
             f"trainer.accelerator={options.accelerator} with trainer.devices={options.devices}, "
-            f"but PyTorch sees {card_count()} CUDA devices here."
+            f"but PyTorch sees {gpu_count()} CUDA devices here."
         )
 
 
-def memory_bytes(options: Trainer, card: int) -> int:
+def memory_bytes(options: Trainer, gpu: int) -> int:
     """All that one process of the run could get, whatever is in use just now."""
     if on_cuda(options):
-        return torch.cuda.get_device_properties(card).total_memory
+        return torch.cuda.get_device_properties(gpu).total_memory
     return min([psutil.virtual_memory().total, *_cgroup_limits()]) // options.devices
 
 

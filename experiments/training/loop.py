@@ -23,9 +23,9 @@ from .options import Trainer
 
 
 def fit(
-    learner: Learner, callbacks: Sequence[L.Callback] = (), card: int | None = None, logger: Logger | None = None
+    learner: Learner, callbacks: Sequence[L.Callback] = (), gpu: int | None = None, logger: Logger | None = None
 ) -> None:
-    """Takes the learner's remaining steps. `card` says which GPU a run on one device takes."""
+    """Takes the learner's remaining steps. `gpu` says which GPU a run on one device takes."""
     if not learner.remaining_steps():
         return
     options = learner.options
@@ -35,7 +35,7 @@ def fit(
         warnings.filterwarnings("ignore", module="lightning")  # Advice on loader workers and idle devices.
         trainer = L.Trainer(
             accelerator=options.accelerator,
-            devices=options.devices if card is None else [card],
+            devices=options.devices if gpu is None else [gpu],
             strategy="ddp" if options.devices > 1 else "auto",
             precision=options.precision,
             max_epochs=1,

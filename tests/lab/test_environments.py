@@ -120,23 +120,23 @@ def test_a_sweep_on_gpus_runs_one_job_for_each_card(addnorm, monkeypatch):
 def test_workers_take_different_cards(tmp_path):
     code = """
     import pathlib, sys, time, torch
-    from blocks.experiments.command import cards
+    from blocks.experiments.command import gpus
     torch.cuda.device_count = lambda: 2
     out = pathlib.Path(sys.argv[1])
-    (out / f"{sys.argv[2]}.card").write_text(str({cards.take(out), cards.take(out)}))
-    while len(list(out.glob("*.card"))) < 3:
+    (out / f"{sys.argv[2]}.gpu").write_text(str({gpus.take(out), gpus.take(out)}))
+    while len(list(out.glob("*.gpu"))) < 3:
         time.sleep(0.05)
     """
     for process in [start_python(code, tmp_path, worker) for worker in range(3)]:
         finish(process)
-    assert sorted(path.read_text() for path in tmp_path.glob("*.card")) == ["{0}", "{0}", "{1}"]
+    assert sorted(path.read_text() for path in tmp_path.glob("*.gpu")) == ["{0}", "{0}", "{1}"]
 
 
 def test_a_job_trains_on_the_card_it_took(addnorm, monkeypatch):
     devices = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda card: SimpleNamespace(total_memory=10**9))
-    monkeypatch.setattr("blocks.experiments.command.cards._place", lambda out: (6, None))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(total_memory=10**9))
+    monkeypatch.setattr("blocks.experiments.command.gpus._place", lambda out: (6, None))
     monkeypatch.setattr(loop.L, "Trainer", lambda **options: devices.append(options["devices"]))
     addnorm("-m", *HERE, "trainer.accelerator=cuda")
     assert devices == [[2]]

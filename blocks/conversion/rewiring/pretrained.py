@@ -138,10 +138,15 @@ def from_pretrained(
         model_class: A class of transformers, such as `AutoModelForCausalLM` or `LlamaForCausalLM`.
         folder: A local folder, or a name on the Hugging Face hub.
         ordering: Your own function or `Design` again, if the model was rewired to one.
-        options: Passed on to transformers' `from_pretrained`, such as `dtype`.
+        **options: Passed on to transformers' `from_pretrained`, such as `dtype`.
 
-    Example:
-        >>> model = from_pretrained(AutoModelForCausalLM, "my-rewired-llama")  # doctest: +SKIP
+    Examples:
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> config = LlamaConfig(hidden_size=64, intermediate_size=64, num_hidden_layers=2, vocab_size=100)
+        >>> blocks.rewire(LlamaForCausalLM(config), "mhc").save_pretrained("rewired")
+        >>> model = blocks.from_pretrained(LlamaForCausalLM, "rewired")
+        >>> model(torch.tensor([[1, 2, 3]])).logits.shape
+        torch.Size([1, 3, 100])
     """
     import transformers
 

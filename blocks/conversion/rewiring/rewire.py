@@ -41,17 +41,17 @@ def rewire(
     outputs. If it does not, or cannot be followed, this raises a `ValueError` and leaves the model as it was.
 
     Args:
-        model: A model whose blocks take the tokens [..., dim] first, and return them alone or first.
-        ordering: A name, an `Ordering` or a design, as for `SublayerWrapper`.
+        model: A model whose blocks take the tokens `[..., dim]` first, and return them alone or first in a tuple.
+        ordering: A name such as `"post"`, `"pre"` or `"mhc"`, or anything else that `SublayerWrapper` takes.
         example: The arguments of one call, as a tuple or a dict. The text models of transformers need none.
         layers: The list of blocks, or its name, where they are not obvious. Several stacks go into a list.
         scaled_weights: For a new model under `deepnorm`, the value, output and feed-forward weights to make smaller,
             by their names within a block. A name may hold `*`, or be paired with a slice of rows.
 
-    Example:
+    Examples:
         >>> layer = nn.TransformerEncoderLayer(16, 2, batch_first=True)
         >>> model, x = nn.TransformerEncoder(layer, 3), torch.randn(2, 5, 16)
-        >>> rewire(model, "mhc", example=(x,))(x).shape
+        >>> blocks.rewire(model, "mhc", example=(x,))(x).shape
         torch.Size([2, 5, 16])
     """
     _check_model(model)

@@ -205,7 +205,7 @@ def hand_over(results: Any, stack: Any, count: int) -> None:
 def boxed(body: Any, tensors: int | None) -> Any:
     """`body` in the dispatcher's calling convention. Its arguments start with that many tensors, or all are tensors.
 
-    An exception cannot leave a C function, so the operator catches it, releases all that it holds, and declines.
+    An exception cannot leave a C function, so the operator catches it, releases all that it holds, and returns None.
     Results beyond the operator's outputs are scratch.
     """
 

@@ -77,7 +77,7 @@ def _agrees(found: Tensor, expected: Tensor) -> bool:
 
 
 def _run(name: str, tensors: tuple[Any, ...], eps: float, flags: tuple[Any, ...]) -> Any:
-    """The results, or None to decline. Only valid mixes are ever prepared, so one lookup checks dtypes and devices."""
+    """The results, or None if no kernel is ready. Only valid dtypes are prepared, so one lookup checks them all."""
     first, key = tensors[0], _key(name, tensors, flags)
     kernel = passed.get(key)
     if kernel is None and key in unchecked and torch.cuda.is_current_stream_capturing():

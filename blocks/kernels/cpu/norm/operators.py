@@ -1,7 +1,7 @@
 """The CPU side of `torch.ops.addnorm`: C functions that check the tensors, allocate the results and launch a kernel.
 
 They find the kernel in a table, by the tensors' dtypes. Only valid mixes are ever put there, so one lookup checks the
-dtypes too. An operator declines a call by raising.
+dtypes too. An operator that cannot serve a call raises, and its caller then gets None.
 
 The order of allocation matters with glibc, which returns a free top of the heap to the system and then pays a page
 fault for every 4 KB. So the sum, which autograd frees first, is allocated before the output and lies below it. Scratch

@@ -13,7 +13,7 @@ PLAIN = frozenset({Tensor, nn.Parameter, type(None)})
 TRACED = "operations are being traced or exported"
 
 
-def obstacle(x: Tensor, *others: Tensor | None) -> str | None:
+def why_reference_only(x: Tensor, *others: Tensor | None) -> str | None:
     """Why no operator of ours may serve these tensors now, or None. A dispatch mode that only watches is no reason."""
     if is_dynamo_compiling():  # The compiler fuses the reference with its neighbours, which beats calling the kernel.
         return "the model is being compiled"

@@ -11,9 +11,9 @@ from ..training import hardware
 
 
 def take(out: Path) -> int:
-    """This process's card. Workers finish in any order, so a job's number would not tell which card is free."""
-    cards = hardware.card_count()
-    return _place(out)[0] % cards if cards > 1 else 0
+    """Return the number of this process's GPU. Jobs end in any order, so a job's number would not tell a free one."""
+    gpus = hardware.gpu_count()
+    return _place(out)[0] % gpus if gpus > 1 else 0
 
 
 @functools.cache  # The cache keeps the lock, and so the place, until the process ends.
