@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: run test test-more test-all lint gpu
+.PHONY: run test test-more test-all lint docs gpu
 
 run: .venv/.installed
 	$(BIN)/addnorm
@@ -25,6 +25,10 @@ lint: .venv/.developer
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy _addnorm.py blocks experiments
+
+docs: .venv/.developer
+	$(BIN)/python docs/tools/write_api.py
+	$(BIN)/python docs/tools/draw_diagrams.py
 
 gpu: .venv/.installed
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch sees no CUDA device.')"

@@ -110,6 +110,13 @@ def test_a_design_starts_as_pre(ordering, name):
     assert_close(with_gradients(stack(x), x), with_gradients(pre(x), x), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("eps, least, most", [(1e-5, 0.3, 0.6), (1e-12, 0, 1e-4)])
+def test_with_small_embeddings_eps_keeps_attnres_from_starting_as_pre(eps, least, most):
+    x, options = 0.02 * torch.randn(8, 32, 32), {"init": "normal", "causal": True, "eps": eps}
+    pre, attnres = (seeded(TransformerStack, 32, 2, 12, own, "rms", **options)(x) for own in ("pre", "attnres"))
+    assert least <= (attnres - pre).norm() / pre.norm() < most
+
+
 @pytest.mark.parametrize("ordering", DESIGNS)
 def test_training_tells_the_streams_or_the_sources_apart(ordering):
     stack, (x, target), states = TransformerStack(DIM, 2, 2, ordering), torch.randn(2, 4, 5, DIM), []

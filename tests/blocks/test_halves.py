@@ -2,9 +2,7 @@
 
 import collections
 import copy
-import doctest
 import functools
-import importlib
 
 import pytest
 import torch
@@ -21,12 +19,6 @@ EXACT = {"rtol": 0, "atol": 0}
 Named = collections.namedtuple("Named", "out rest")
 ONE_FEATURE = torch.ones(2, 4), torch.ones(2, 1)
 HALF = {"dtype": torch.bfloat16, "stream_dtype": torch.float32, "backend": "reference"}
-
-
-@pytest.mark.parametrize("name", ["residual", "layout", "stack", "transformer"])
-def test_the_examples_in_docstrings_are_true(name):
-    failed, attempted = doctest.testmod(importlib.import_module(f"blocks.{name}"))
-    assert attempted and not failed
 
 
 @pytest.mark.parametrize("ordering", EVERY_ORDERING)

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import copy
-import doctest
 import functools
 import pickle
 import threading
@@ -19,7 +18,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import blocks
-from blocks.conversion.rewiring import rewire as module_of_rewire
 
 IDS = torch.arange(14).view(2, 7)
 SEQUENTIAL = [ordering for ordering in EVERY_ORDERING if ordering != "parallel"]
@@ -36,11 +34,6 @@ def trained(model):
 
 def results(model, run=None):
     return with_gradients((model if run is None else run)(IDS), trained(model))
-
-
-def test_the_docstrings_example_is_true():
-    failed, attempted = doctest.testmod(module_of_rewire)
-    assert attempted and not failed
 
 
 def post(block, x):

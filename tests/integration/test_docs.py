@@ -1,9 +1,11 @@
 """Runs the manual's Python examples, and checks its commands' values, its keys and its links."""
 
 import importlib
+import os
 import re
 import shlex
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -20,9 +22,11 @@ def fenced(language):
 
 
 EXAMPLES = fenced("python")
-COMMANDS = [
-    line for found in fenced("sh").values() for line in "".join(found).splitlines() if line.startswith("addnorm")
-]
+SCRIPTS = {page: "".join(found) for page, found in fenced("sh").items()}
+COMMANDS = {page: re.findall(r"(?m)^(?:\.venv/bin/)?(addnorm\b.*)", script) for page, script in SCRIPTS.items()}
+EVERY_COMMAND = dict.fromkeys(command for found in COMMANDS.values() for command in found)
+VERDICT = r"post/layer (is|against) .*pre/layer"
+FEW_STEPS = "trainer.max_steps=20 optim.warmup_steps=2 model.depth=1"
 
 
 def marked(page):
@@ -49,7 +53,7 @@ class Checked(BaseException):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", [command_marked(command) for command in dict.fromkeys(COMMANDS)])
+@pytest.mark.parametrize("command", [command_marked(command) for command in EVERY_COMMAND])
 def test_commands_pass_every_check(command, addnorm, tmp_path, monkeypatch):
     def stop(*_):
         raise Checked
@@ -66,6 +70,28 @@ def test_commands_pass_every_check(command, addnorm, tmp_path, monkeypatch):
         addnorm(*shlex.split(command, comments=True)[1:]).succeeded()
 
 
+@pytest.mark.slow
+def test_the_tutorials_comparison_ends_in_a_verdict(addnorm):
+    shutil.copy(STORED / "book.txt", "book.txt")
+    arguments = shlex.split(f"{COMMANDS['tutorial.md'][0]} {FEW_STEPS} hydra.launcher.n_jobs=1")[1:]
+    assert re.search(VERDICT, addnorm(*arguments).succeeded())
+
+
+@pytest.mark.slow
+@pytest.mark.rare
+@pytest.mark.parametrize("page", ["README.md", "tutorial.md"])
+def test_the_first_pages_commands_work_in_a_fresh_clone(page, tmp_path):
+    """Installs, and runs each line in a shell. Only a bare `addnorm`, as the tutorial types it, gets fewer steps."""
+    shutil.copytree(ROOT, tmp_path, ignore=shutil.ignore_patterns(".venv", ".git", "outputs"), dirs_exist_ok=True)
+    shutil.copy(STORED / "book.txt", tmp_path)
+    script = f'addnorm() {{ command addnorm "$@" {FEW_STEPS}; }}\n{SCRIPTS[page]}'
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST", "MAKE"))}
+    environment["PIP_CONSTRAINT"] = str(ROOT / "constraints.txt")
+    shell = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert shell.returncode == 0, shell.stdout + shell.stderr
+    assert len(re.findall(VERDICT, shell.stdout)) == 2
+
+
 def test_the_table_of_keys_names_every_key_and_no_other():
     table = (ROOT / "docs/experiments.md").read_text().partition("## Keys")[2].partition("\n## ")[0]
     documented = set()
@@ -80,7 +106,17 @@ def test_the_table_of_keys_names_every_key_and_no_other():
     }
 
 
+def anchors(page):
+    """GitHub's names for the headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    broken = []
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{path}#{anchor}")
+    assert broken == []
