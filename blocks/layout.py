@@ -91,7 +91,7 @@ def final_norm(
     """Build the module that ends a stack of wrappers. It maps the last state to tokens of shape `[..., dim]`.
 
     The module is a norm if the ordering ends with one, as `pre` does, and otherwise an identity. Under a design it
-    first merges the streams. Give it the same arguments that you gave each `SublayerWrapper`.
+    first merges the streams. Give each argument the value that you gave the wrappers.
 
     Args:
         dim: The number of features of a token.

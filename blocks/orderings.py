@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from .checks import check_count, check_finite, check_flag
 
+ALL_THREE = "A wrapper knows its whole place if you give it all three, as in layer=0, depth=6, sublayer=0."
+
 
 @dataclass(frozen=True, kw_only=True)
 class Ordering:
@@ -87,19 +89,19 @@ class Position:
     @property
     def layer(self) -> int:
         if self._layer is None:
-            raise ValueError("This ordering depends on the block's place. Pass layer=, counted from 0.")
+            raise ValueError(f"This ordering depends on the block's place. Pass layer=, counted from 0. {ALL_THREE}")
         return self._layer
 
     @property
     def depth(self) -> int:
         if self._depth is None:
-            raise ValueError("This ordering depends on the number of blocks. Pass depth=.")
+            raise ValueError(f"This ordering depends on the number of blocks. Pass depth=. {ALL_THREE}")
         return self._depth
 
     @property
     def sublayer(self) -> int:
         if self._sublayer is None:
-            raise ValueError("This ordering depends on the place in the block. Pass sublayer=, counted from 0.")
+            raise ValueError(f"This ordering depends on the place in the block. Pass sublayer=, from 0. {ALL_THREE}")
         return self._sublayer
 
 

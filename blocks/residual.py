@@ -78,7 +78,8 @@ class SublayerWrapper(nn.Module):
         sublayer: The wrapper's place in its block, from 0, for such orderings too.
         sublayers: The number of sublayers in a block, or a list with the number for each block. A `"parallel"` block is
             one step, so it needs `sublayers=1` and a callable that adds the attention and the feed-forward.
-        residual_scale: Replaces the ordering's own factor on x.
+        residual_scale: Replaces the ordering's own factor on x. This and the next are needed for `"deepnorm"` if a
+            block does not have two sublayers, because the wrapper's own constants assume two.
         init_scale: Replaces the ordering's own factor on the initial weights, which `scale_init_` applies.
         bias: Whether the norms have a learned shift, if their kind allows one.
         backend: `"auto"`, `"fused"` (our kernel or an error) or `"reference"` (plain tensor operations).

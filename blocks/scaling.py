@@ -25,7 +25,7 @@ def row_factors(
     for name, module, scale in sublayers:
         if scale == 1:
             continue
-        matches = [(weight, rows) for pattern, rows in patterns.get(name, []) for weight in _matching(module, pattern)]
+        matches = [(weight, *entry) for entry in patterns.get(name, []) for weight in _matching(module, entry[0])]
         keys = [key for key, _ in module.named_parameters()]
         if keys and not matches and patterns.get(name) != []:
             raise ValueError(
@@ -33,10 +33,10 @@ def row_factors(
                 f"named for the sublayer {name!r}, which has {', '.join(keys)}. Pass scaled_weights="
                 f"{{{name!r}: [...], ...}}, or init_scale=1 to keep the weights as they are."
             )
-        for weight, rows in matches:
+        for weight, pattern, rows in matches:
             own = factors.setdefault(weight, [1.0] * (len(weight) if weight.dim() else 1))
             if not own[rows]:
-                raise ValueError(f"scaled_weights names no row of a weight of {name!r} that has {len(own)}: {rows}.")
+                raise ValueError(f"scaled_weights names no row of {pattern!r}: it has {len(own)} rows, got {rows}.")
             own[rows] = [float(scale)] * len(own[rows])
     return factors
 

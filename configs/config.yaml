@@ -43,7 +43,10 @@ hydra:
       A comma list sweeps any key: addnorm experiment=train ordering=post,pre optim.lr=1e-3,3e-3 seed=0,1,2
       data.path=FILE takes your own UTF-8 text or token ids, and out=FOLDER says where results go.
 
-      $APP_CONFIG_GROUPS
+      The choices for each group of keys:
+
+      ${oc.env:ADDNORM_CHOICES,''}
+
       This experiment's keys (for another's: addnorm experiment=train --help):
 
       $CONFIG

@@ -108,7 +108,7 @@ def draw_streams(axes: Axes, title: str, read: str, branch: list[Box], mix: str 
 
 def draw_attention_residuals(axes: Axes) -> None:
     axes.set(xlim=(-0.3, 10), ylim=(-1.2, 3.9))
-    axes.set_title("attnres: the third sublayer attends to all that came before", loc="left", fontsize=11)
+    axes.set_title("attnres: attend to all earlier outputs (here, in step 3)", loc="left", fontsize=11)
     for place, (y, name) in enumerate([(-0.3, "input"), (0.3, "output 1"), (0.9, "output 2")]):
         taken = 1.7 + 0.3 * place
         axes.text(1.2, y, name, ha="right", va="center", fontsize=10)

@@ -34,8 +34,20 @@ def offer(arguments: Arguments) -> list[str]:
         if not any(b"@package" in file.read_bytes() for file in _files([*folders, *search_path], group))
     ]
     ConfigStore.instance().store("groups", {"defaults": [{f"/{group}": None} for group in free]}, "hydra/added")
+    if {"-h", "--help"} & set(arguments.words):  # Hydra's own list leaves out what is on the search path.
+        os.environ["ADDNORM_CHOICES"] = _choices([*folders, *search_path, PLACE])
     places = ",".join(map(as_string, [*search_path, PLACE]))
     return arguments.for_hydra(f"hydra.searchpath=[{places}]")
+
+
+def _choices(places: list[str]) -> str:
+    """A line for each config group, with its options in all those places."""
+    groups = {entry.name for entry in _entries(places, "") if entry.is_dir()}
+    lines = []
+    for group in sorted(groups):
+        if options := sorted({file.name.removesuffix(".yaml") for file in _files(places, group)}):
+            lines.append(f"{group}: {', '.join(options)}")
+    return "\n".join(lines).replace("$", "$$")  # The help is a `string.Template`.
 
 
 def _search_path_of(config_name: str, folders: list[str]) -> list[str]:
@@ -50,6 +62,10 @@ def _search_path_of(config_name: str, folders: list[str]) -> list[str]:
 
 
 def _files(places: list[str], group: str) -> Iterator[Traversable]:
+    return (file for file in _entries(places, group) if file.name.endswith(".yaml"))
+
+
+def _entries(places: list[str], group: str) -> Iterator[Traversable]:
     for place in places:
         folder: Traversable = Path(place.removeprefix("file://"), group)
         if place.startswith("pkg://"):
@@ -58,4 +74,4 @@ def _files(places: list[str], group: str) -> Iterator[Traversable]:
             except ImportError:
                 continue  # Hydra warns of it.
         if folder.is_dir():
-            yield from (file for file in folder.iterdir() if file.name.endswith(".yaml"))
+            yield from folder.iterdir()

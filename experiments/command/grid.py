@@ -90,7 +90,7 @@ class Composer:
 
     def check(self, grid: list[Choices]) -> list[Job]:
         """The grid's distinct jobs, in its order."""
-        print(f"Checking {len(grid)} jobs...", file=sys.stderr)
+        print(f"Checking {len(grid)} combinations of settings...", file=sys.stderr)
         alike: dict[tuple[Any, ...], list[Choices]] = {}
         for choices in grid:
             alike.setdefault(_slow(choices), []).append(choices)

@@ -82,7 +82,8 @@ class Sweep(Sweeper):
         self._train(done, "Runs")
         for number, own in enumerate(comparison.rounds(), 1):
             stages = Counter(self.plan.stages[job.name] for job in own)
-            self._train(own, f"Round {number}, {' and '.join(f'{count} {stage}' for stage, count in stages.items())}")
+            counts = " and ".join(f"{count} {stage}" for stage, count in stages.items())
+            self._train(own, f"Round {number}, {counts} runs")
             done += own
         if trainings[0].training.trainer.keep_checkpoints:
             _name_missing_checkpoints(done)

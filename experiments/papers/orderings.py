@@ -94,7 +94,7 @@ def warm_up(settings: PapersSettings) -> Iterator[Finding]:
         runs = pd.DataFrame([outcome(trained(variant)) for variant in variants])
         learned.append((runs.status == "learned").sum())
         loss = runs.val_loss.astype(float).fillna(runs.initial_loss).mean()
-        described.append(f"{name}: {loss:.2f}, {learned[-1]} of {seeds} learn")
+        described.append(f"{name}: mean loss {loss:.2f}, {learned[-1]} of {seeds} seeds learn")
     yield Finding(
         "Xiong, warm-up",
         "Post-LN needs warm-up and pre-LN does not",
@@ -134,8 +134,8 @@ def model_updates(settings: PapersSettings) -> Iterator[Finding]:
         yield Finding(
             "DeepNet, Figure 5",
             f"The first updates grow with depth for post-LN and stay nearly constant for DeepNorm ({name})",
-            f"from {depths[0]} to {depths[-1]} blocks, post {post[0]:.2g} to {post[-1]:.2g}, "
-            f"deepnorm {deep[0]:.2g} to {deep[-1]:.2g}",
+            f"change of the output in 3 updates, with {depths[0]} and {depths[-1]} blocks: "
+            f"post {post[0]:.2g} and {post[-1]:.2g}; deepnorm {deep[0]:.2g} and {deep[-1]:.2g}",
             "post more than doubles; deepnorm stays within a factor of 2",
             post[-1] > 2 * post[0] and max(deep) < 2 * min(deep),
         )
@@ -157,7 +157,7 @@ def curse_of_depth(settings: PapersSettings) -> Iterator[Finding]:
     yield Finding(
         source,
         "Pre-LN's stream variance grows with depth and with training",
-        f"block 0: {first:.1f}; block {depth - 1}: {last:.1f}, from {start[-1]:.1f} at the start",
+        f"variance {first:.1f} after block 0 and {last:.1f} after block {depth - 1} ({start[-1]:.1f} before training)",
         "the last block's is twice the first's, and above its start",
         last > 2 * first and last > start[-1],
     )
@@ -170,15 +170,15 @@ def curse_of_depth(settings: PapersSettings) -> Iterator[Finding]:
     )
     yield Finding(
         source,
-        "LayerNorm Scaling slows the variance's growth",
-        f"block {depth - 1}: {scaled_last:.1f}",
+        "LayerNorm Scaling (scaled_pre) slows the variance's growth",
+        f"variance {scaled_last:.1f} after block {depth - 1}, against pre-LN's {last:.1f}",
         "below pre-LN's",
         scaled_last < last,
     )
     yield Finding(
         source,
         "LayerNorm Scaling makes deep blocks change the stream more",
-        f"angular distance {scaled_deep:.3f} in the second half",
+        f"angular distance {scaled_deep:.3f} in the second half, against pre-LN's {deep:.3f}",
         "above pre-LN's",
         scaled_deep > deep,
     )

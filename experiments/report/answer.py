@@ -116,23 +116,24 @@ def _unshared_seeds(rows: list[SummaryRow]) -> Iterator[str]:
 
 def _scope(rows: list[SummaryRow], detectable: list[float], places: int) -> str:
     least, most = f"{min(detectable):.{places}f}", f"{max(detectable):.{places}f}"
-    reach = f"The smallest difference that could be detected is {least if least == most else f'{least} to {most}'}."
+    size = least if least == most else f"{least} to {most}"
+    reach = f"The test finds a true difference of {size} nats 80% of the time, and a smaller one less often."
     if not any(row.lr for row in rows):
         return reach
     rates = ", ".join(f"{row.variant} {row.lr:g}" for row in rows)
-    how = "chosen on the seeds that score them" if any(row.rates > 1 for row in rows) else "given"
+    how = "was best on the seeds that score it" if any(row.rates > 1 for row in rows) else "it was given"
     if all(row.is_tuned for row in rows):
-        how = "chosen by the pilot on seeds of its own"
-    return f"These verdicts are about the rates {how}: {rates}. {reach}"
+        how = "the pilot chose on other seeds"
+    return f"Each variant was tested at the learning rate that {how}: {rates}. {reach}"
 
 
 def _facts(row: SummaryRow, has_pairs: bool) -> Iterator[str]:
     if has_pairs and pd.isna(row.lowest_lr):
-        yield "beats the pairs at no rate tried"
+        yield "beats the counts of pairs at no learning rate tried"
     elif has_pairs and row.lowest_lr == row.highest_lr:
-        yield f"beats the pairs at the rate {row.lowest_lr:g}{_untried(row)}"
+        yield f"beats the counts of pairs at the learning rate {row.lowest_lr:g}{_untried(row)}"
     elif has_pairs:
-        yield f"beats the pairs at rates from {row.lowest_lr:g} to {row.highest_lr:g}{_untried(row)}"
+        yield f"beats the counts of pairs at learning rates from {row.lowest_lr:g} to {row.highest_lr:g}{_untried(row)}"
     if pd.notna(row.parameters):
         yield f"has {row.parameters:,} parameters"
     if pd.notna(row.seconds):

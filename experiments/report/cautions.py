@@ -188,17 +188,16 @@ def _about_the_yardsticks(summary: Summary, yardsticks: Yardsticks) -> Iterator[
     longer = f"trainer.max_steps={2 * max((row.example.max_steps for row in summary), default=0)}"
     if behind_counts:
         matter = (
-            f"The leader does not beat the counts: {some(behind_counts, '; ', shown=2)}. "
-            "A model so weak may rank first by changing its input least."
+            f"Even the best variant does not beat a table of counts: {some(behind_counts, '; ', shown=2)}. "
+            "Among models so weak, the one whose blocks do least may rank first."
         )
         if any(row.is_tuned for row in summary):
             yield _caution(matter, "Run the sweep with more steps", longer)
         else:
             yield _caution(matter, "Use a recipe that is made to beat them", "experiment=compare")
     if behind_one_block:
-        matter = (
-            f"The baseline does not beat one block, so depth is not at work: {some(behind_one_block, '; ', shown=2)}."
-        )
+        losses = some(behind_one_block, "; ", shown=2)
+        matter = f"The baseline does not beat a model of one block, so its depth is of no use yet: {losses}."
         yield _caution(matter, "Run the sweep with more steps", longer)
 
 

@@ -44,7 +44,7 @@ def differences(study: Study, summary: list[SummaryRow], styles: Styles, margin:
     marks: dict[str, Artist] = {
         "mean over the seeds": mark("o"),
         "95% interval, for all comparisons at once": mark(linestyle="-", linewidth=2),
-        f"equal within {margin:g}": band,
+        f"equal, if the whole interval is within {margin:g} nats": band,
     }
     if any(not row.is_tested and pd.notna(row.difference) for row in shown):
         marks["untested"] = mark("o", markerfacecolor="white")

@@ -49,12 +49,13 @@ def for_each_setting(study: Study, summary: list[SummaryRow], yardsticks: Yardst
     for setting, grid in grids.items():
         rows, own = rows_of.get(setting, []), yardsticks.get(setting, {})
         rates = sorted({rate for cells in grid.values() for rate in cells})
+        loss_name = "Mean pilot loss" if setting in with_pilots else "Mean loss"
         section = Section(
             setting=setting,
             verdicts=answer.verdicts(rows, own, margin),
             costs=answer.costs(rows, own),
             rows=[_row(row, places) for row in rows],
-            grid_title=f"{'Pilot' if setting in with_pilots else 'Validation'} loss (runs that learned) by rate",
+            grid_title=f"{loss_name} at each learning rate (in brackets, how many of the runs learned)",
             grid_header=["variant", *(f"{rate:g}" for rate in rates)],
             grid=[[name, *(cells.get(rate, "") for rate in rates)] for name, cells in grid.items() if study.has_rates],
         )

@@ -177,8 +177,9 @@ def test_one_line_says_what_was_done(caplog):
     model = GPT()
     moved = (rewired(model, "post")(IDS) - model(IDS)).norm() / model(IDS).norm()
     assert caplog.messages == [
-        "rewire found 8 pre-LN steps in 4 blocks from transformer.h.0. It kept 0 norms in place, moved 8, added 0, "
-        f"and left 1 unused and frozen. On the example, the outputs moved by {moved:.2g} of their size."
+        "rewire found 8 pre-LN steps in 4 blocks, starting at transformer.h.0. "
+        "It kept 0 norms in place, moved 8, added 0, "
+        f"and left 1 unused and frozen. On the example, the outputs changed by {moved:.2g} times their size."
     ]
 
 

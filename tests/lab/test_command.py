@@ -10,6 +10,8 @@ from blocks.experiments.benchmark.speed import verify
 from blocks.experiments.errors import UserError
 from helpers import DESIGNS, ORDERINGS, ROOT, TINY, read_result, run_addnorm, settings_for
 
+from blocks.residual import NAMED
+
 EXPERIMENTS = sorted(path.stem for path in (ROOT / "configs/experiment").glob("*.yaml"))
 
 
@@ -26,6 +28,8 @@ def test_every_shipped_config_composes_without_the_command(path):
 
 def test_help_lists_every_experiment(addnorm):
     output = addnorm("--help").succeeded()
+    assert f"ordering: {', '.join(sorted(NAMED))}\n" in output
+    assert "norm: dyt, layer, rms, rms1p\n" in output
     assert all(f"experiment={name}" in output for name in [*EXPERIMENTS, "compare", "deep"] if name != "toy")
 
 

@@ -97,11 +97,11 @@ def test_the_answer(addnorm, trained, tmp_path):
         "mix/layer equals pre/layer within 0.02",
         "rezero/layer failed to learn in 1 of 6 runs.",
         f"About {branch.seeds_needed:.0f} seeds would settle it, if the spread is as estimated from these 6.",
-        "These verdicts are about the rates chosen by the pilot",
+        "Each variant was tested at the learning rate that the pilot chose",
     ):
         assert sentence in answer
         assert sentence in page.partition("<img")[0]
-    assert "post/layer beats the pairs at rates from 0.000625 to 0.0025, has 4,000 parameters" in answer
+    assert "post/layer beats the counts of pairs at learning rates from 0.000625 to 0.0025, has 4,000 param" in answer
     assert "A cliff lies beside the chosen rate of post/layer (0.0025)" in output
     assert "confirm" not in output
     addnorm("experiment=report", "out=lab", "report.margin=0.2").succeeded()

@@ -35,7 +35,7 @@ def test_a_tiny_ablation_through_the_real_command(tmp_path):
     assert set(runs.status) == {"collapsed", "diverged"}
     assert "init=xavier, depth=2, warmup_steps=0" in output
     assert output.splitlines()[-1] == f"Report: {tmp_path / 's/report.html'}"
-    assert "The leader does not beat the counts" in output
+    assert "Even the best variant does not beat a table of counts" in output
     assert {path.name for path in tmp_path.glob("s/*.*g")} == {
         *("differences.png", "differences.svg", "loss_vs_lr.png", "loss_vs_lr.svg", "curves_1.svg", "blocks_1.svg")
     }

@@ -82,7 +82,9 @@ def rewire(
         scale_rows(weight, own)
     scales = {wrapper.ordering.init_scale for plan in plans for wrapper in _wrappers(model, plan)}
     if scaled_weights is None and scales != {1}:
-        installation.warnings.append("The initial scale was not applied. For a new model, pass scaled_weights=.")
+        installation.warnings.append(
+            "This ordering wants smaller initial weights, and none were scaled. For a new model, pass scaled_weights=."
+        )
     installation.warnings += [f"It left the list from {own[0]} alone, which added no branch." for own in left]
     _summarise(plans, installation, moved)
     return model
@@ -246,12 +248,14 @@ def _summarise(plans: list[Plan], installation: Installation, moved: float) -> N
     found = []
     for plan in plans:
         sources = " and ".join(dict.fromkeys(kinds[place] for step in plan.steps for place in step.norms))
-        found.append(f"{len(plan.steps)} {sources} steps in {len(plan.blocks)} blocks from {_first_block([plan])}")
+        found.append(
+            f"{len(plan.steps)} {sources} steps in {len(plan.blocks)} blocks, starting at {_first_block([plan])}"
+        )
     norms = installation.norms
     sentences = [
         f"rewire found {', and '.join(found)}.",
         f"It kept {norms['kept']} norms in place, moved {norms['moved']}, added {norms['added']}, and left "
         f"{norms['frozen']} unused and frozen.",
-        f"On the example, the outputs moved by {moved:.2g} of their size.",
+        f"On the example, the outputs changed by {moved:.2g} times their size.",
     ]
     log.log(logging.WARNING if installation.warnings else logging.INFO, " ".join([*sentences, *installation.warnings]))
