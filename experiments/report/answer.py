@@ -39,8 +39,7 @@ def verdicts(rows: list[SummaryRow], yardsticks: dict[str, float], margin: float
         sentences += [_verdict(row, baseline, margin) for row in rows if row.conclusion == conclusion]
     if detectable := [row.detectable for row in rows if row.is_tested and not _equals_the_baseline(row)]:
         sentences.append(_scope(rows, detectable, places))
-    if choices := [f"{row.example.choice} for {row.variant}" for row in rows if row.example.choice]:
-        sentences.append(f"The pilot chose {'; '.join(choices)}.")
+    sentences += _tuned_choices(rows)
     sentences += _unshared_seeds(rows)
     if known := [f"{title} {yardsticks[name]:.3f}" for name, title in YARDSTICKS.items() if name in yardsticks]:
         sentences.append(f"Simpler models have these losses: {', '.join(known)}.")
@@ -103,6 +102,15 @@ def _verdict(row: SummaryRow, baseline: SummaryRow | None, margin: float) -> str
     low, high = (row.low, row.high) if row.conclusion == "worse" else (-row.high, -row.low)
     amount = f"{abs(row.difference):.{places}f} nats (interval {low:.{places}f} to {high:.{places}f})"
     return f"{row.variant} is {row.conclusion} than {row.baseline} by {amount}{sizes}."
+
+
+def _tuned_choices(rows: list[SummaryRow]) -> Iterator[str]:
+    variants_of: dict[str, list[str]] = {}
+    for row in rows:
+        if row.example.choice:
+            variants_of.setdefault(row.example.choice, []).append(row.variant)
+    if choices := [f"{choice} for {listed(variants)}" for choice, variants in variants_of.items()]:
+        yield f"The pilot chose {'; '.join(choices)}."
 
 
 def _unshared_seeds(rows: list[SummaryRow]) -> Iterator[str]:
