@@ -35,8 +35,8 @@ def run(grid: Benchmark) -> dict[str, Any]:
     print_table("Before and after converting, for 128 tokens or one image", header, table)
 
     norms = nn.ModuleList(norm_classes())
-    pairs = zip(norms, blocks.convert(copy.deepcopy(norms)), strict=True)
-    taken = sum(list(map(type, old.modules())) != list(map(type, new.modules())) for old, new in pairs)
+    old_and_new = zip(norms, blocks.convert(copy.deepcopy(norms)), strict=True)
+    taken = sum(list(map(type, old.modules())) != list(map(type, new.modules())) for old, new in old_and_new)
     print(f"convert takes {taken} of the {len(norms)} norm classes in transformers that build from a width.")
     return {"models": rows, "classes": len(norms), "classes_taken": taken}
 
