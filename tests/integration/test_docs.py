@@ -22,6 +22,7 @@ def fenced(language):
 
 
 EXAMPLES = fenced("python")
+del EXAMPLES["api.md"]  # Those blocks are signatures. test_api_docs.py runs that page's examples.
 SCRIPTS = {page: "".join(found) for page, found in fenced("sh").items()}
 COMMANDS = {page: re.findall(r"(?m)^(?:\.venv/bin/)?(addnorm\b.*)", script) for page, script in SCRIPTS.items()}
 EVERY_COMMAND = dict.fromkeys(command for found in COMMANDS.values() for command in found)
