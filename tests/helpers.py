@@ -28,7 +28,7 @@ TINY = ["model.dim=16", "model.depth=2", "data.context=8", "data.val_tokens=64",
 
 
 HERE = ["experiment=train", *TINY, "hydra/launcher=basic", "out=sweep"]
-STORED, STORED_2 = ROOT / "tests/stored/format1", ROOT / "tests/stored/format2"
+STORED = ROOT / "tests/stored/format1"
 
 
 def sampled(cases, *sample, rest="rare"):

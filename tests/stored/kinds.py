@@ -99,6 +99,47 @@ def format2():
     }
 
 
+class Named(nn.Module):
+    """A graph cannot be traced from a `Stack` itself, which takes any keywords."""
+
+    def __init__(self, stack):
+        super().__init__()
+        self.stack = stack
+
+    def forward(self, x):
+        return self.stack(x)
+
+
+def format3():
+    def stack(ordering, **options):
+        layers = [dict(mix=nn.Linear(8, 8), mlp=nn.Linear(8, 8)), dict(mlp=nn.Linear(8, 8))]
+        return Named(blocks.Stack(8, layers, ordering, **options))
+
+    def decoder(ordering, norm="layer", **options):
+        return blocks.TransformerStack(8, 2, 2, ordering, norm, ff_dim=4, causal=True, cross_attention=True, **options)
+
+    llama = dict(positions="rotary", activation="swiglu", kv_heads=1, bias=False)
+    return {
+        "stack": stack("deepnorm", scaled_weights={"mix": ["weight"], "mlp": ["weight"]}),
+        "stack with a design": stack("mhc", memory_efficient=True),
+        "stack with a gate": stack("rezero"),
+        "decoder": decoder("deepnorm"),
+        "decoder like Llama": decoder("pre", "rms", **llama),
+        "decoder with norms that draw": decoder("sandwich", Drawing, qk_norm=True, positions="rotary"),
+        "block": blocks.TransformerBlock(8, 2, "deepnorm", ff_dim=4, cross_attention=True, depth=6),
+        "wrapper of three sublayers": blocks.SublayerWrapper(8, "deepnorm", layer=0, depth=6, sublayer=0, sublayers=3),
+        "converted": blocks.convert(nn.Sequential(nn.LayerNorm(8), nn.RMSNorm(8), OwnRMSNorm("input"), GemmaLike())),
+    }
+
+
+class Drawing(nn.LayerNorm):
+    """A user's norm that draws random numbers, so that seeded weights show when it is built."""
+
+    def reset_parameters(self):
+        nn.init.normal_(self.weight, 1, 0.1)
+        nn.init.zeros_(self.bias)
+
+
 def options():
     """What a user may keep beside a model, to build it again."""
     return [
@@ -130,5 +171,6 @@ def output(module, x, like=None):
     if isinstance(like, blocks.PostNormResidual):
         return module(x, x.sin())
     if isinstance(like, (blocks.TransformerBlock, blocks.TransformerStack)):
-        return module(x, padding_mask=torch.tensor([[False, False, False], [False, False, True]]))
+        memory = {"memory": x.cos()} if any("cross_attention" in key for key in like.state_dict()) else {}
+        return module(x, padding_mask=torch.tensor([[False, False, False], [False, False, True]]), **memory)
     return module(x)

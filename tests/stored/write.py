@@ -1,6 +1,6 @@
 """Writes what a release stores: `PYTHONPATH=tests python -m stored.write FOLDER`, with that release installed.
 
-FOLDER already holds the inputs, `book.txt` and `mine/`. Once its release is out, nothing in it may change.
+FOLDER already holds the text, `book.txt`. Once its release is out, nothing in it may change.
 """
 
 import json
@@ -23,19 +23,15 @@ SMALL = "data.path=book.txt data.context=8 model.dim=8 model.heads=2 model.ff_di
 SMOOTH = "model.activation=gelu optim.warmup_steps=5"  # At a ReLU's kink, rounding can decide a gradient.
 COMMANDS = {
     "compare": f"experiment=compare {SMALL} {SMOOTH} model.depth=1 ordering=pre,mhc norm=rms optim.lr=4e-2 "
-    "compare.seeds=2 compare.pilot_seeds=1 trainer.checkpoint_seconds=0 hydra/launcher=basic out=compare",
-    "single": f"experiment=train {SMALL} {SMOOTH} model.depth=2 ordering=gated ordering.streams=2 optim.lr=1e-2 "
-    "out=single",
-    "own": f"--config-dir mine experiment=train {SMALL} architecture=llama model.depth=1 ordering=attnres out=own",
+    "optim.name=muon model.parameters=4000 compare.seeds=2 compare.pilot_seeds=1 trainer.checkpoint_seconds=0 "
+    "hydra/launcher=basic out=compare",
+    "single": f"experiment=train {SMALL} {SMOOTH} model.depth=2 ordering=deepnorm norm=rms1p optim.lr=1e-2 out=single",
 }
 NAMED = [
-    "experiment=benchmark benchmark=designs",
-    "experiment=compare data.path=book.txt",
-    "experiment=designs data.path=book.txt ordering=hc",
-    "experiment=train data.path=book.txt ordering=parallel norm=rms1p",
-    "experiment=train data.path=book.txt ordering=mhc ordering.streams=2 norm=dyt norm.alpha=0.8",
-    "experiment=train data.path=book.txt ordering=attnres ordering.group=2 logger=tensorboard",
-    "experiment=train data.path=book.txt ordering=gated architecture=transformer",
+    "experiment=benchmark benchmark=rewiring",
+    "experiment=deep data.path=book.txt ordering=hc +init=normal",
+    "experiment=compare data.path=book.txt optim.name=muon model.parameters=50000",
+    "experiment=train data.path=book.txt architecture=huggingface ordering=mhc",
 ]
 ADDNORM = [sys.executable, "-c", "from blocks.experiments.cli import main; main()"]
 
@@ -56,8 +52,11 @@ def write_modules(build, x, path):
 
 def write_other_pickles(folder):
     model, ids = load_model(folder / "single")[0], torch.arange(8)[None]
-    stored = {"model": model, "ids": ids, "logits": model(ids).detach(), "options": kinds.options()}
-    stored["position"] = blocks.Position(1, 4, 2, 3)
+    stored = {"model": model, "ids": ids, "logits": model(ids).detach()}
+    decoder, x = kinds.format3()["decoder like Llama"].eval(), torch.randn(2, 3, 8)
+    stored["decoding"] = {"decoder": decoder, "x": x, "cache": decoder.new_cache()}
+    with torch.no_grad():
+        decoder(x[:, :2], memory=x.cos(), cache=stored["decoding"]["cache"])
     stored["exports"] = {name: getattr(blocks, name) for name in blocks.__all__}
     torch.save(stored, folder / "others.pt")
 
@@ -91,8 +90,7 @@ def write_runs(folder, work):
     cut_in_its_last_run(work)
     addnorm("experiment=report out=compare", work)
     addnorm(COMMANDS["single"], work)
-    addnorm(COMMANDS["own"], work)
-    large = "*.svg", "*.png", "*.html"  # Every report draws them anew.
+    large = "[!d]*.svg", "*.png", "*.html"  # Every report draws them anew.
     for name in *COMMANDS, "resumed":
         shutil.copytree(work / name, folder / name, ignore=shutil.ignore_patterns("*.partial", *large))
 
@@ -110,6 +108,5 @@ if __name__ == "__main__":
     folder, x = Path(sys.argv[1]).absolute(), torch.randn(2, 3, 8, generator=torch.Generator().manual_seed(0))
     with tempfile.TemporaryDirectory() as work:
         write_runs(folder, Path(work))
-    write_modules(kinds.format2, x, folder / "modules.pt")
-    write_modules(kinds.from_transformers, x[..., None, :], folder / "transformers.pt")
+    write_modules(kinds.format3, x, folder / "modules.pt")
     write_other_pickles(folder)

@@ -1,4 +1,4 @@
-"""What the second release wrote, in tests/stored/format2, still opens."""
+"""What the second and third releases wrote, in tests/stored/format2 and format3, still opens."""
 
 import copy
 import functools
@@ -9,35 +9,44 @@ import shutil
 import pytest
 import torch
 from blocks.experiments.trained import load_model
-from helpers import STORED_2, contents, read_result, run_name, seeded
+from helpers import ROOT, contents, read_result, run_name, seeded
 from stored import kinds
 from stored.comparing import LOSS_TOLERANCE, OUTPUT_TOLERANCE, assert_same_table, counted_steps
 from torch.testing import assert_close
 
 import blocks
 
-RECORD = json.loads((STORED_2 / "commands.json").read_text())
-COMMANDS = {name: command.split() for name, command in RECORD["commands"].items()}
-BUILDERS = {"modules.pt": kinds.format2, "transformers.pt": kinds.from_transformers}
-KINDS = [("modules.pt", kind) for kind in kinds.format2()]
-KINDS += [pytest.param("transformers.pt", kind, marks=pytest.mark.slow) for kind in ("Llama", "Gemma", "ConvNeXt")]
+FOLDERS = {number: ROOT / f"tests/stored/format{number}" for number in (2, 3)}
+RECORDS = {number: json.loads((folder / "commands.json").read_text()) for number, folder in FOLDERS.items()}
+BUILDERS = {
+    (2, "modules.pt"): kinds.format2,
+    (2, "transformers.pt"): kinds.from_transformers,
+    (3, "modules.pt"): kinds.format3,
+}
+KINDS = [(number, "modules.pt", kind) for number in FOLDERS for kind in BUILDERS[number, "modules.pt"]()]
+KINDS += [pytest.param(2, "transformers.pt", kind, marks=pytest.mark.slow) for kind in ("Llama", "Gemma", "ConvNeXt")]
+both_formats = pytest.mark.parametrize("number", FOLDERS)
 
 
 @functools.cache
-def load(name):
-    return torch.load(STORED_2 / name, weights_only=False)
+def load(number, name):
+    return torch.load(FOLDERS[number] / name, weights_only=False)
+
+
+def command(number, name):
+    return RECORDS[number]["commands"][name].split()
 
 
 @pytest.fixture
-def lab(tmp_path):
-    shutil.copytree(STORED_2, tmp_path, dirs_exist_ok=True)
+def lab(tmp_path, number):
+    shutil.copytree(FOLDERS[number], tmp_path, dirs_exist_ok=True)
     return tmp_path
 
 
-@pytest.mark.parametrize("file, kind", KINDS)
-def test_pickles_graphs_and_state_dicts_give_the_same_outputs(file, kind):
-    stored, x = load(file)["kinds"][kind], load(file)["x"]
-    pickled, built = stored["module"], seeded(BUILDERS[file])[kind]
+@pytest.mark.parametrize("number, file, kind", KINDS)
+def test_pickles_graphs_and_state_dicts_give_the_same_outputs(number, file, kind):
+    stored, x = load(number, file)["kinds"][kind], load(number, file)["x"]
+    pickled, built = stored["module"], seeded(BUILDERS[number, file])[kind]
     tolerance = 0.04 if stored["seeded"].dtype == torch.bfloat16 else OUTPUT_TOLERANCE
     weights = torch.cat([parameter.flatten() for parameter in built.parameters()])
     assert_close(weights, stored["seeded"], rtol=0, atol=tolerance)  # The same draws, in the same order.
@@ -50,7 +59,7 @@ def test_pickles_graphs_and_state_dicts_give_the_same_outputs(file, kind):
 
 @pytest.mark.parametrize("kind", ["mhc", "rezero", "parallel"])
 def test_a_pickled_stack_has_what_was_added_since(kind):
-    stack, x = copy.deepcopy(load("modules.pt")["kinds"][kind]["module"]).eval(), load("modules.pt")["x"]
+    stack, x = copy.deepcopy(load(2, "modules.pt")["kinds"][kind]["module"]).eval(), load(2, "modules.pt")["x"]
     future, cache = torch.ones(3, 3, dtype=torch.bool).triu(1), stack.new_cache()
     pieces = [stack(x[:, :2], attn_mask=future[:2, :2], cache=cache), stack(x[:, 2:], None, future[2:], cache=cache)]
     assert_close(torch.cat(pieces, 1), stack(x, attn_mask=future))
@@ -59,20 +68,31 @@ def test_a_pickled_stack_has_what_was_added_since(kind):
     assert torch.equal(stack(x), x) == (kind == "rezero")
 
 
-def test_pickled_options_exports_and_a_trained_model():
-    stored = load("others.pt")
+def test_pickled_options():
+    stored = load(2, "others.pt")
     assert stored["options"] == kinds.options()
-    assert stored["exports"] == {name: getattr(blocks, name) for name in stored["exports"]}
     assert (stored["position"].layer, stored["position"].sublayers) == (1, 3)
-    for model in stored["model"], load_model(STORED_2 / "single")[0]:
+
+
+def test_a_pickled_cache_goes_on_decoding():
+    decoder, x, cache = copy.deepcopy(load(3, "others.pt")["decoding"]).values()
+    assert_close(decoder(x[:, 2:], cache=cache), decoder(x, memory=x.cos())[:, 2:])
+
+
+@both_formats
+def test_pickled_exports_and_a_trained_model(number):
+    stored = load(number, "others.pt")
+    assert stored["exports"] == {name: getattr(blocks, name) for name in stored["exports"]}
+    for model in stored["model"], load_model(FOLDERS[number] / "single")[0]:
         assert_close(model(stored["ids"]), stored["logits"], rtol=0, atol=OUTPUT_TOLERANCE)
 
 
-def test_the_same_command_resumes_the_cut_comparison(addnorm, lab, monkeypatch):
+@both_formats
+def test_the_same_command_resumes_the_cut_comparison(addnorm, lab, monkeypatch, number):
     (checkpoint,) = lab.glob("compare/*/last.ckpt")
     done = torch.load(checkpoint, weights_only=True)["global_step"]
     finished, steps = contents(lab, "compare/*/result.json"), counted_steps(monkeypatch)
-    addnorm(*COMMANDS["compare"]).succeeded()
+    addnorm(*command(number, "compare")).succeeded()
     assert 0 < len(steps) == 40 - done < 40
     assert finished.items() < contents(lab, "compare/*/result.json").items()
     assert_same_table(checkpoint.with_name("metrics.csv"), lab / "resumed/metrics.csv", LOSS_TOLERANCE)
@@ -83,24 +103,27 @@ def test_the_same_command_resumes_the_cut_comparison(addnorm, lab, monkeypatch):
     assert_same_table(lab / "compare/summary.csv", lab / "resumed/summary.csv", 16 * LOSS_TOLERANCE, but=unstable)
 
 
-def test_the_report_has_the_same_tables(addnorm, lab):
-    assert "unfinished: 1 of 16" in addnorm("experiment=report", "out=compare").succeeded()
+@pytest.mark.parametrize("number, planned", [(2, 16), (3, 14)])
+def test_the_report_has_the_same_tables(addnorm, lab, number, planned):
+    assert f"unfinished: 1 of {planned}" in addnorm("experiment=report", "out=compare").succeeded()
     for name in "runs.csv", "summary.csv", "yardsticks.csv":
-        assert_same_table(lab / "compare" / name, STORED_2 / "compare" / name, 1e-12)
+        assert_same_table(lab / "compare" / name, FOLDERS[number] / "compare" / name, 1e-12)
 
 
-@pytest.mark.parametrize("name", ["single", "own"])
-def test_a_finished_run_is_left_as_it_is_and_trains_to_the_same_numbers(addnorm, lab, name):
+@pytest.mark.parametrize("number, name", [(2, "single"), (2, "own"), (3, "single")])
+def test_a_finished_run_is_left_as_it_is_and_trains_to_the_same_numbers(addnorm, lab, number, name):
     before = contents(lab, f"{name}/*")
-    assert f"{read_result(name)['val_loss']:.4f}" in addnorm(*COMMANDS[name]).succeeded()
+    assert f"{read_result(name)['val_loss']:.4f}" in addnorm(*command(number, name)).succeeded()
     assert contents(lab, f"{name}/*") == before
-    addnorm(*COMMANDS[name][:-1], "out=again").succeeded()
+    addnorm(*command(number, name)[:-1], "out=again").succeeded()
     assert_same_table(lab / "again/metrics.csv", lab / name / "metrics.csv", LOSS_TOLERANCE)
     found, expected = (load_model(folder, config_dir=lab / "mine")[0] for folder in ("again", name))
     assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=10 * LOSS_TOLERANCE)
 
 
-@pytest.mark.parametrize("options, name", RECORD["names"].items())
-def test_each_experiment_keeps_its_run_names(options, name, monkeypatch):
-    monkeypatch.chdir(STORED_2)
+@pytest.mark.parametrize(
+    "number, options, name", [(number, *named) for number in RECORDS for named in RECORDS[number]["names"].items()]
+)
+def test_each_experiment_keeps_its_run_names(number, options, name, monkeypatch):
+    monkeypatch.chdir(FOLDERS[number])
     assert run_name(*options.split()) == name
