@@ -24,7 +24,7 @@ test-all: .venv/.developer
 lint: .venv/.developer
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy _addnorm.py blocks experiments
+	$(BIN)/mypy blocks experiments
 
 docs: .venv/.developer
 	$(BIN)/python docs/tools/write_api.py

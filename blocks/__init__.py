@@ -12,6 +12,7 @@ from .stack import Stack
 from .streams import AttentionResiduals, GatedStreams, HyperConnections, ManifoldHyperConnections
 from .transformer import TransformerBlock, TransformerStack
 
+__version__ = "0.3.0"
 __all__ = [
     "AttentionResiduals",
     "Design",

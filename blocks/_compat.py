@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import calls, conversion, layout, masks, norms, orderings, residual, sublayers, transformer
-from .conversion import converted, formulas
+from . import calls, conversion, layout, norms, orderings, residual, transformer
+from .conversion import converted, formulas, habits, subclasses
+from .kernels.choice import normalize
+from .transformer import caching, masks, preset, rotary, sublayers
 
 
 class Projection(nn.Linear):
@@ -48,10 +50,42 @@ def _in_dtype_of(parameter: Tensor | None, tokens: Tensor) -> Tensor:
     return tokens if parameter is None else tokens.to(parameter.dtype)
 
 
-MOVED_MODULES = {"blocks.converted": converted, "blocks.formulas": formulas}
+def _normalize_axes(
+    shape: Any,
+    x: Tensor,
+    s: Any,
+    weight: Any,
+    bias: Any,
+    eps: Any,
+    center: bool,
+    backend: str,
+    memory_efficient: bool = False,
+) -> Tensor:
+    x, weight, bias, s = norms.flattened(shape, x, weight, bias, s)
+    return norms.unflattened(shape, normalize(x, s, weight, bias, eps, center, backend, False, memory_efficient)[0])
+
+
+def _convert_again(norm: Any) -> None:
+    """Up to format 3, a converted norm of PyTorch's was a plain one of ours with `_habits`."""
+    if vars(norm).pop("_habits", None) is not None:
+        norm.__class__ = converted.converted_class(norm.__class__, isinstance(norm, nn.RMSNorm), None)
+        added = {"_backend_name": "backend", "_formula": formulas.pytorchs_formula(norm)}
+        vars(norm).update(added, _added=["backend", *added, "_added"])
+
+
+MOVED_MODULES = {
+    "blocks.converted": converted,
+    "blocks.formulas": formulas,
+    "blocks.caching": caching,
+    "blocks.masks": masks,
+    "blocks.rotary": rotary,
+    "blocks.sublayers": sublayers,
+    "blocks.conversion.rewiring.subclasses": subclasses,
+}
 # By the module in which a release had them.
 MOVED_NAMES: dict[Any, dict[str, Any]] = {
     conversion: {"RecastRMSNorm": RecastRMSNorm},
+    norms: {"imitate": habits.imitate, "_normalize_axes": _normalize_axes, "_one_plus": norms.one_plus},
     residual: {
         "final_norm": layout.final_norm,
         "_branch_of": _branch_of,
@@ -60,11 +94,17 @@ MOVED_NAMES: dict[Any, dict[str, Any]] = {
         "_result_of": _result_of,
     },
     sublayers: {"Projection": Projection, "_attend": masks.attend},
-    transformer: {"_check_mask": masks.check_padding},
+    transformer: {
+        "_check_mask": masks.check_padding,
+        "_check_input": preset._check_input,
+        "_refuse_memory": preset._refuse_memory,
+    },
 }
 # Each with the value that means "as before".
 ADDED_ATTRIBUTES: dict[Any, dict[str, Any]] = {
-    orderings.Position: {"_sublayer": None, "sublayers": 2},
+    orderings.Position: {"_sublayer": None, "sublayers": 2, "_counts": None},
+    norms.LayerNorm: {},
+    norms.RMSNorm: {},
     norms.ZeroCenteredNorm: {"memory_efficient": False},
     norms.DynamicTanh: {"start": 0.5},
     residual.SublayerWrapper: dict.fromkeys(
@@ -92,6 +132,7 @@ def _filling_in(kind: type, added: dict[str, Any]) -> Callable[[Any, dict[str, A
         for name, value in added.items():
             if not hasattr(self, name):
                 setattr(self, name, copy.copy(value))
+        _convert_again(self)
 
     return __setstate__
 

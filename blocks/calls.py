@@ -4,8 +4,8 @@ What depends on the type of a value is marked with `torch.fx.wrap`, so that `sym
 """
 
 import copy
-import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -38,13 +38,23 @@ class Sum:
         return total
 
 
-def given(module: nn.Module, **arguments: Any) -> dict[str, Any]:
+def given(**arguments: Any) -> dict[str, Any]:
     """The arguments that are in use. A module that a user has put in the place of ours need not know the others."""
-    if any(isinstance(value, Proxy) for value in arguments.values()):  # A tracer cannot tell yet which will be.
-        known = inspect.signature(module.forward).parameters
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
-            return {name: value for name, value in arguments.items() if name in known}
     return {name: value for name, value in arguments.items() if value is not None}
+
+
+@contextmanager
+def quietly(model: nn.Module) -> Iterator[None]:
+    """Without gradients or dropout, and leaving every module's mode as it was."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 def parameters_of(sublayer: Any) -> list[Tensor]:

@@ -1,43 +1,39 @@
-"""The interface of a residual design: an ordering that keeps its own state, or learns how to add to it."""
+"""The interface of a residual design, and the `Site` that tells a wrapper or a design where and how to build."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeGuard
+import inspect
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .checks import check_count
-from .norms import NormLike, norm_builder
+from .checks import BACKENDS, check_choice, check_count, check_eps, check_flag
+from .norms import DynamicTanh, DyT, LayerNorm, PostNormResidual, PostRMSResidual, RMSNorm, ZeroCenteredNorm
 from .orderings import Ordering, Position
 
-Sublayers = int | Sequence[int]
-"""The number of sublayers in every block, or a list with the number for each."""
-
-
-def is_a_list(value: Any) -> TypeGuard[Sequence[Any]]:
-    """Whether an option has one value for each block. A tensor or an array serves as well."""
-    return getattr(value, "ndim", 0) > 0 or (isinstance(value, Sequence) and not isinstance(value, str))
+NORMS = ("layer", "rms", "rms1p", "dyt")
+NormLike = str | DyT | Callable[..., nn.Module]
 
 
 class Site(Position):
-    """A `Position`, together with all that a `Design` needs to build itself there. Wrappers make it for you.
+    """A `Position`, together with the options of the norms and parameters that are built there.
 
-    `dim`, `eps`, `backend`, `device` and `dtype` are attributes, beside those of a `Position`. `site.norm()` builds a
-    new norm of the chosen kind, for tokens of shape `[..., dim]`.
+    Wrappers and stacks make one from their keywords, and hand it to a `Design`. `dim`, `eps`, `backend`, `device` and
+    `dtype` are attributes, beside those of a `Position`.
 
     Args:
         dim: The number of features of a token.
-        norm: The kind of norm, as for `SublayerWrapper`.
+        norm: `"layer"`, `"rms"`, `"rms1p"`, `"dyt"`, a `DyT`, or a callable that builds a module from `(dim, eps=eps)`.
         eps: The small number that the norms add to the variance.
-        bias: Whether the norms have a learned shift.
-        backend: `"auto"`, `"fused"` or `"reference"`.
+        bias: Whether the norms have a learned shift, if their kind allows one.
+        backend: `"auto"`, `"fused"` (our kernel or an error) or `"reference"` (plain tensor operations).
         device: The device of new parameters.
         dtype: The dtype of new parameters.
-        layer: The number of the block, from 0.
-        depth: The number of blocks.
-        sublayer: The place in the block, from 0.
+        layer: The number of the block, from 0. An ordering that needs its place raises an error without it.
+        depth: The number of blocks, for such orderings too.
+        sublayer: The place in the block, from 0, for such orderings too.
         sublayers: The number of sublayers in a block, or a list with the number for each block.
-        memory_efficient: Passed on to the norms.
+        memory_efficient: Passed on to the norms. See `LayerNorm`.
 
     Examples:
         >>> site = blocks.Site(64, "rms", layer=1, depth=6, sublayer=0)
@@ -61,39 +57,50 @@ class Site(Position):
         sublayers: Any = 2,
         memory_efficient: bool = False,
     ) -> None:
-        self._counts: tuple[int, ...] | None = None
-        if is_a_list(sublayers):
-            self._counts = _checked_counts(sublayers, depth)
-            depth = len(sublayers)
-            sublayers = sublayers[Position(layer, depth).layer]
         super().__init__(layer, depth, sublayer, sublayers)
-        self.norm = norm_builder(dim, norm, eps, bias, backend, device, dtype, memory_efficient)
-        self.dim, self.eps, self.backend, self.device, self.dtype = dim, float(eps), backend, device, dtype
+        check_count("dim", dim)
+        check_flag("bias", bias)
+        check_flag("memory_efficient", memory_efficient)
+        check_choice("backend", backend, BACKENDS)
+        if isinstance(norm, nn.Module):
+            raise TypeError(f"norm must build a new module for each place, got an instance of {type(norm).__name__}.")
+        if not (callable(norm) or isinstance(norm, DyT)):
+            check_choice("norm", norm, NORMS)
+        self.dim, self.kind, self.eps, self.bias, self.backend = dim, norm, check_eps(eps), bias, backend
+        self.device, self.dtype, self.memory_efficient = device, dtype, memory_efficient
+
+    def norm(self, adds: bool = False, dim: int | None = None) -> nn.Module:
+        """Build a new norm of the chosen kind, for tokens of shape `[..., dim]`.
+
+        Args:
+            adds: Whether to choose a norm that also adds a sublayer's output, if this kind has one.
+            dim: Another number of features than the site's.
+        """
+        dim, kind, eps, device, dtype = dim or self.dim, self.kind, self.eps, self.device, self.dtype
+        options: dict[str, Any] = {"backend": self.backend, "memory_efficient": self.memory_efficient}
+        if callable(kind):
+            return kind(dim, eps=eps).to(device=device, dtype=dtype)
+        if kind == "layer":
+            return (PostNormResidual if adds else LayerNorm)(dim, eps, True, self.bias, device, dtype, **options)
+        if kind == "rms":
+            return (PostRMSResidual if adds else RMSNorm)(dim, eps, True, device, dtype, **options)
+        if kind == "rms1p":
+            return ZeroCenteredNorm(dim, eps, device, dtype, **options)
+        return DynamicTanh(dim, self.bias, device, dtype, (kind if isinstance(kind, DyT) else DyT()).alpha)
 
     def parameter(self, *shape: int) -> nn.Parameter:
         """Return an empty parameter of that shape, in the model's dtype and on its device. You fill it."""
         return nn.Parameter(torch.empty(shape, device=self.device, dtype=self.dtype))
 
-    @property
-    def index(self) -> int:
-        """The number of this residual step in the whole stack, from 0."""
-        return self._steps_before(self.layer) + (self.sublayer if self.sublayers > 1 else 0)
 
-    @property
-    def steps(self) -> int:
-        """The number of residual steps in the whole stack."""
-        return self._steps_before(self.depth)
-
-    def _steps_before(self, layer: int) -> int:
-        return layer * self.sublayers if self._counts is None else int(sum(self._counts[:layer]))
+SITE_OPTIONS = inspect.signature(Site).parameters.keys()
 
 
-def _checked_counts(counts: Sequence[int], depth: int | None) -> tuple[int, ...]:
-    for count in set(counts):
-        check_count("Each number in sublayers", count)
-    if depth is not None and depth != len(counts):
-        raise ValueError(f"sublayers must have one number for each of depth={depth} blocks, got {len(counts)}.")
-    return tuple(counts)
+def site_for(dim: int | Site, norm: NormLike, options: dict[str, Any], **more: Any) -> Site:
+    """The site that was given, or a new one, whose keywords are taken out of `options`."""
+    if isinstance(dim, Site):
+        return dim
+    return Site(dim, norm, **{name: options.pop(name) for name in SITE_OPTIONS & options.keys()}, **more)
 
 
 class Design(nn.Module):

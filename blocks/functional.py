@@ -15,6 +15,8 @@
 - `"reference"` runs the definition in plain tensor operations. It works on any device, for derivatives of any order.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -126,6 +128,13 @@ def post_norm_residual(
     if sublayer_output is None:
         raise not_a_tensor("sublayer_output", None)
     return normalize(x, sublayer_output, weight, bias, eps, CENTERED, backend, memory_efficient=memory_efficient)[0]
+
+
+def post_rms_residual(x: Tensor, sublayer_output: Tensor, weight: Tensor | None, eps: Any, **options: Any) -> Tensor:
+    """`rms_norm(x + sublayer_output, ...)` in one pass, for the wrappers."""
+    if sublayer_output is None:
+        raise not_a_tensor("sublayer_output", None)
+    return normalize(x, sublayer_output, weight, None, eps, UNCENTERED, **options)[0]
 
 
 def add_norm(

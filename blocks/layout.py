@@ -1,92 +1,45 @@
 """Lays out a stack: a wrapper for each residual step, and the module that ends it."""
 
-import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from .design import Design, OrderingLike, Site, Sublayers, is_a_list
-from .norms import NormLike
-from .orderings import Ordering, deepnorm_for
+from .design import Design, NormLike, OrderingLike, Site
+from .orderings import ORDERINGS, Ordering, UnknownPlace, is_a_list
 from .residual import SublayerWrapper, resolve
 
-BuildBlock = Callable[[int, list[SublayerWrapper]], nn.Module]
-"""Builds a block from its number and its wrappers."""
-WRAPPER_OPTIONS = inspect.signature(SublayerWrapper).parameters.keys() - {"layer", "depth", "sublayer", "sublayers"}
 
-
-def lay_out(
-    dim: int,
-    sublayers: Sequence[int],
-    ordering: OrderingLike,
-    norm: NormLike,
-    build_block: BuildBlock,
-    *,
-    drop_path: Any = 0.0,
-    **options: Any,
-) -> tuple[nn.ModuleList, nn.Module]:
-    """Build a stack's blocks and its end, from the number of sublayers in each block. `options` go to the wrappers.
-
-    Each block is built before the next one's wrappers, because seeded weights depend on that order.
-    """
-    if unknown := sorted(options.keys() - WRAPPER_OPTIONS):
-        raise TypeError(f"A stack has no option {unknown[0]!r}.")
-    depth, steps = len(sublayers), list(sublayers)
-    rates = list(drop_path) if is_a_list(drop_path) else [drop_path] * depth
-    if len(rates) != depth:
-        raise ValueError(f"drop_path takes one rate, or one for each of the {depth} blocks, got {len(rates)}.")
-    blocks = nn.ModuleList()
+def lay_out(first: Site, ordering: OrderingLike, build_block: Callable[[Site], Any]) -> tuple[list[Any], nn.Module]:
+    """Build a stack's blocks, one after another, and its end. `first` is the site of the first block."""
+    counts = [first.moved_to(layer=layer).sublayers for layer in range(first.depth)]
+    blocks, steps = [], list(counts)
     designs: dict[tuple[int, int], Design | None] = {}
-    for layer, rate in enumerate(rates):
-        wrappers = wrap_block(dim, ordering, norm, layer=layer, depth=depth, sublayers=steps, drop_path=rate, **options)
+    for layer in range(first.depth):
+        blocks.append(block := build_block(first.moved_to(layer=layer, sublayers=steps)))
+        wrappers = dict.fromkeys(map(block.wrapper_of, block.names))
         steps[layer] = len(wrappers)  # A parallel block is one step.
         designs |= {(layer, sublayer): wrapper.design for sublayer, wrapper in enumerate(wrappers)}
-        blocks.append(build_block(layer, wrappers))
     _check_one_state(designs)
-    steps[-1] = sublayers[-1]  # The ordering of the last sublayer decides the end, in a parallel block too.
-    return blocks, final_norm(dim, ordering, norm, depth=depth, sublayers=steps, **norm_options(options))
+    steps[-1] = counts[-1]  # The ordering of the last sublayer decides the end, in a parallel block too.
+    return blocks, _end(first.moved_to(layer=first.depth - 1, sublayers=steps), ordering)
 
 
-def wrap_block(
-    dim: int,
-    ordering: OrderingLike,
-    norm: NormLike,
-    *,
-    layer: int | None,
-    depth: int | None,
-    sublayers: Sublayers,
-    **options: Any,
-) -> list[SublayerWrapper]:
-    """The wrappers of one block: one for each sublayer, or one for them all if the ordering is parallel."""
-    place: dict[str, Any] = {"layer": layer, "depth": depth, "sublayers": sublayers}
-    at = Site(dim, norm, sublayer=0, **place, **norm_options(options))
-    if isinstance(ordering, str) and ordering == "deepnorm":  # A wrapper alone assumes two sublayers to a block.
-        ordering = deepnorm_for(at.steps)
-    first = resolve(ordering, at)
+def wrap_block(at: Site, ordering: OrderingLike, **options: Any) -> list[SublayerWrapper]:
+    """The wrappers of the block at this site: one for each sublayer, or one for them all if it is parallel."""
+    first = resolve(ordering, at.moved_to(sublayer=0))
     if isinstance(first, Ordering) and first.parallel:
-        return [SublayerWrapper(dim, first, norm, sublayers=1, **options)]
+        return [SublayerWrapper(at.moved_to(sublayer=0, sublayers=1), first, **options)]
     return [
-        SublayerWrapper(dim, ordering if sublayer else first, norm, sublayer=sublayer, **place, **options)
+        SublayerWrapper(at.moved_to(sublayer=sublayer), ordering if sublayer else first, **options)
         for sublayer in range(at.sublayers)
     ]
 
 
 def final_norm(
-    dim: int,
-    ordering: OrderingLike = "post",
-    norm: NormLike = "layer",
-    *,
-    eps: float = 1e-5,
-    depth: int | None = None,
-    sublayers: Sublayers = 2,
-    bias: bool = True,
-    backend: str = "auto",
-    memory_efficient: bool = False,
-    device: Any = None,
-    dtype: torch.dtype | None = None,
+    dim: int, ordering: OrderingLike = "post", norm: NormLike = "layer", *, depth: int | None = None, **options: Any
 ) -> nn.Module:
     """Build the module that ends a stack of wrappers. It maps the last state to tokens of shape `[..., dim]`.
 
@@ -97,14 +50,8 @@ def final_norm(
         dim: The number of features of a token.
         ordering: The wrappers' ordering.
         norm: The wrappers' kind of norm.
-        eps: The small number that the norm adds to the variance.
-        depth: The number of blocks. A design needs it, and other orderings assume one block without it.
-        sublayers: The number of sublayers in a block, or a list with the number for each block.
-        bias: Whether the norm has a learned shift.
-        backend: `"auto"`, `"fused"` or `"reference"`.
-        memory_efficient: Passed on to the norm. See `LayerNorm`.
-        device: The device of the parameters.
-        dtype: The dtype of the parameters.
+        depth: The number of blocks. A design needs it, and so does a function of yours that reads its place.
+        **options: `sublayers`, `eps`, `bias`, `backend`, `memory_efficient`, `device` and `dtype`, as for `Site`.
 
     Examples:
         >>> blocks.final_norm(64, "post")
@@ -112,31 +59,29 @@ def final_norm(
         >>> type(blocks.final_norm(64, "pre", "rms")).__name__
         'RMSNorm'
     """
-    if is_a_list(sublayers):
-        depth = len(sublayers) if depth is None else depth
-    blocks = 1 if depth is None else depth
+    if depth is None and is_a_list(options.get("sublayers")):
+        depth = len(options["sublayers"])
+    if depth is None and isinstance(ordering, str) and ordering in ORDERINGS:  # These end alike at any depth.
+        depth = 1
+    at = Site(dim, norm, layer=None if depth is None else 0, depth=depth, **options)
+    try:
+        return _end(at if depth is None else at.moved_to(layer=depth - 1), ordering)
+    except UnknownPlace:
+        raise ValueError("This ordering must know where its stack ends. Pass depth=, the number of blocks.") from None
 
-    def site(layer: int, sublayer: int) -> Site:
-        place: dict[str, Any] = {"layer": layer, "depth": blocks, "sublayer": sublayer, "sublayers": sublayers}
-        return Site(dim, norm, eps, bias, backend, device, dtype, memory_efficient=memory_efficient, **place)
 
-    at = site(blocks - 1, site(blocks - 1, 0).sublayers - 1)
+def _end(last_block: Site, ordering: OrderingLike) -> nn.Module:
+    at = last_block.moved_to(sublayer=last_block.sublayers - 1)
     step = resolve(ordering, at)
     if isinstance(step, Ordering):
         return at.norm() if step.final_norm else nn.Identity()
-    if depth is None:
-        raise ValueError("final_norm must know where a design's stack ends. Pass depth=, the number of blocks.")
+    place = at.layer, at.sublayer
     if step.carries is not None:  # In a user's own loop, nothing else sees both ends of the stack.
         with torch.random.fork_rng(devices=[]):
-            _check_one_state({(0, 0): resolve(ordering, site(0, 0)), (at.layer, at.sublayer): step})
-    end = step.end(at).to(device=device, dtype=dtype)
+            first = resolve(ordering, at.moved_to(layer=0, sublayer=0))
+        _check_one_state({(0, 0): first, place: step})
+    end = step.end(at).to(device=at.device, dtype=at.dtype)
     return nn.Sequential(OrderedDict(design=end, norm=at.norm() if step.terms.final_norm else nn.Identity()))
-
-
-def norm_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Those of a wrapper's options that its norms take."""
-    names = "eps", "bias", "backend", "memory_efficient", "device", "dtype"
-    return {name: options[name] for name in names if name in options}
 
 
 def _check_one_state(steps: dict[tuple[int, int], Any]) -> None:

@@ -1,7 +1,7 @@
 """Norm modules. Those with a namesake in PyTorch subclass it for parameter handling only, because weight-decay and
 initialisation code finds norms with `isinstance`; every forward pass is ours."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,22 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from .checks import BACKENDS, check_choice, check_count, check_eps, check_finite, check_flag, check_memory, not_a_tensor
-from .habits import Habits, prepare_input
+from .functional import layer_norm, post_norm_residual, post_rms_residual, rms_norm
 from .interop import whole_features
-from .kernels.choice import normalize
-
-torch.fx.wrap("normalize")
 
 
 class _Norm:
     """What LayerNorm and RMSNorm share."""
 
     weight: Any
-    eps: Any
-    normalized_shape: tuple[int, ...]
-    backend: str
     memory_efficient = False  # A module that `convert` made never ran `__init__`.
-    _habits: Habits | None = None  # Set by `convert`: the dtypes that PyTorch's class would return.
 
     @property
     def gamma(self) -> Tensor | None:
@@ -39,13 +32,10 @@ class _Norm:
             raise AttributeError(f"{name} is a read-only alias. Set {'weight' if name == 'gamma' else 'bias'}.")
         super().__setattr__(name, value)
 
-    def _normalize(self, x: Tensor, s: Tensor | None, bias: Tensor | None, center: bool) -> Tensor:
-        shape, weight = self.normalized_shape, self.weight
-        if self._habits is not None:
-            return imitate(self._habits, shape, x, weight, bias, self.eps, center, self.backend)
-        if len(shape) == 1 and weight is not None:  # The weight's shape is the check.
-            return normalize(x, s, weight, bias, self.eps, center, self.backend, False, self.memory_efficient)[0]
-        return _normalize_axes(shape, x, s, weight, bias, self.eps, center, self.backend, self.memory_efficient)
+    def _set_options(self, backend: str, memory_efficient: bool) -> None:
+        check_choice("backend", backend, BACKENDS)
+        check_flag("memory_efficient", memory_efficient)
+        self.backend, self.memory_efficient = backend, memory_efficient
 
 
 class LayerNorm(_Norm, nn.LayerNorm):
@@ -82,15 +72,15 @@ class LayerNorm(_Norm, nn.LayerNorm):
         backend: str = "auto",
         memory_efficient: bool = False,
     ) -> None:
-        check_choice("backend", backend, BACKENDS)
         check_flag("elementwise_affine", elementwise_affine)
-        check_flag("memory_efficient", memory_efficient)
         check_flag("bias", bias)
         super().__init__(_as_shape(normalized_shape), check_eps(eps), elementwise_affine, bias, device, dtype)
-        self.backend, self.memory_efficient = backend, memory_efficient
+        self._set_options(backend, memory_efficient)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._normalize(input, None, self.bias, center=True)
+        x, weight, bias = flattened(self.normalized_shape, input, self.weight, self.bias)
+        y = layer_norm(x, weight, bias, self.eps, backend=self.backend, memory_efficient=self.memory_efficient)
+        return unflattened(self.normalized_shape, y)
 
 
 class RMSNorm(_Norm, nn.RMSNorm):
@@ -126,15 +116,15 @@ class RMSNorm(_Norm, nn.RMSNorm):
         backend: str = "auto",
         memory_efficient: bool = False,
     ) -> None:
-        check_choice("backend", backend, BACKENDS)
         check_flag("elementwise_affine", elementwise_affine)
-        check_flag("memory_efficient", memory_efficient)
         eps = None if eps is None else check_eps(eps)
         super().__init__(_as_shape(normalized_shape), eps, elementwise_affine, device, dtype)
-        self.backend, self.memory_efficient = backend, memory_efficient
+        self._set_options(backend, memory_efficient)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._normalize(x, None, None, center=False)
+        x, weight = flattened(self.normalized_shape, x, self.weight)
+        y = rms_norm(x, weight, self.eps, backend=self.backend, memory_efficient=self.memory_efficient)
+        return unflattened(self.normalized_shape, y)
 
 
 class Adding:
@@ -145,11 +135,6 @@ class Adding:
     """
 
     is_given_the_sum = False
-
-    def _checked(self, sublayer_output: Tensor | None) -> Tensor | None:
-        if sublayer_output is None and not self.is_given_the_sum:
-            raise TypeError("sublayer_output must be a torch.Tensor, got None. This norm adds two inputs.")
-        return sublayer_output
 
 
 def add_and_normalize(norm: Any, x: Tensor, branch: Tensor) -> Tensor:
@@ -202,32 +187,34 @@ class PostNormResidual(Adding, LayerNorm):
         )
 
     def forward(self, x: Tensor, sublayer_output: Tensor | None = None) -> Tensor:
-        return self._normalize(x, self._checked(sublayer_output), self.bias, center=True)
+        if sublayer_output is None and self.is_given_the_sum:
+            return super().forward(x)
+        x, weight, bias, s = flattened(self.normalized_shape, x, self.weight, self.bias, sublayer_output)
+        y = post_norm_residual(
+            x, s, weight, bias, self.eps, backend=self.backend, memory_efficient=self.memory_efficient
+        )
+        return unflattened(self.normalized_shape, y)
 
 
 class PostRMSResidual(Adding, RMSNorm):
     """RMSNorm(x + sublayer_output) in one pass."""
 
     def forward(self, x: Tensor, sublayer_output: Tensor | None = None) -> Tensor:
-        return self._normalize(x, self._checked(sublayer_output), None, center=False)
+        if sublayer_output is None and self.is_given_the_sum:
+            return super().forward(x)
+        s: Any = sublayer_output
+        return post_rms_residual(
+            x, s, self.weight, self.eps, backend=self.backend, memory_efficient=self.memory_efficient
+        )
 
 
 class ZeroCenteredNorm(nn.Module):
-    """(1 + weight) * x / sqrt(mean(x^2) + eps), as in Gemma. Given a sublayer's output too, it normalizes the sum.
+    """(1 + weight) * x / sqrt(mean(x^2) + eps), as in Gemma.
 
     Neither its type nor its name says RMSNorm, or initialisers would fill the weight with ones and double the gain.
     """
 
-    def __init__(
-        self,
-        dim: int,
-        eps: float,
-        device: Any = None,
-        dtype: torch.dtype | None = None,
-        *,
-        backend: str = "auto",
-        memory_efficient: bool = False,
-    ) -> None:
+    def __init__(self, dim: int, eps: float, device: Any, dtype: Any, *, backend: str, memory_efficient: bool) -> None:
         super().__init__()
         self.eps, self.backend, self.memory_efficient = eps, backend, memory_efficient
         self.weight = nn.Parameter(torch.empty(dim, device=device, dtype=dtype))
@@ -239,13 +226,14 @@ class ZeroCenteredNorm(nn.Module):
     def extra_repr(self) -> str:
         return f"{len(self.weight)}, eps={self.eps}"
 
-    def forward(self, x: Tensor, sublayer_output: Tensor | None = None) -> Tensor:
-        gain = _one_plus(self.weight)
-        return normalize(x, sublayer_output, gain, None, self.eps, False, self.backend, False, self.memory_efficient)[0]
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(
+            x, one_plus(self.weight), self.eps, backend=self.backend, memory_efficient=self.memory_efficient
+        )
 
 
 @torch.fx.wrap
-def _one_plus(weight: Tensor) -> Tensor:
+def one_plus(weight: Tensor) -> Tensor:
     check_memory(weight=weight)
     return 1 + weight.to(torch.promote_types(weight.dtype, torch.float32))  # A half type would lose a small weight.
 
@@ -292,46 +280,6 @@ class DynamicTanh(nn.Module):
         return (y if self.bias is None else y + self.bias).to(x.dtype)
 
 
-NORMS = ("layer", "rms", "rms1p", "dyt")
-NormLike = str | DyT | Callable[..., nn.Module]
-
-
-def norm_builder(
-    dim: int,
-    norm: NormLike,
-    eps: float,
-    bias: bool,
-    backend: str,
-    device: Any,
-    dtype: torch.dtype | None,
-    memory_efficient: bool = False,
-) -> Callable[..., nn.Module]:
-    """Checks the options at once, so that a mistake shows even in an ordering that builds no norm."""
-    check_count("dim", dim)
-    check_eps(eps)
-    check_flag("bias", bias)
-    check_flag("memory_efficient", memory_efficient)
-    check_choice("backend", backend, BACKENDS)
-    options: dict[str, Any] = {"backend": backend, "memory_efficient": memory_efficient}
-    if isinstance(norm, nn.Module):
-        raise TypeError(f"norm must build a new module for each place, got an instance of {type(norm).__name__}.")
-    if not (callable(norm) or isinstance(norm, DyT)):
-        check_choice("norm", norm, NORMS)
-
-    def build(adds: bool = False) -> nn.Module:
-        if callable(norm):
-            return norm(dim, eps=eps).to(device=device, dtype=dtype)
-        if norm == "layer":
-            return (PostNormResidual if adds else LayerNorm)(dim, eps, True, bias, device, dtype, **options)
-        if norm == "rms":
-            return (PostRMSResidual if adds else RMSNorm)(dim, eps, True, device, dtype, **options)
-        if norm == "rms1p":
-            return ZeroCenteredNorm(dim, float(eps), device, dtype, **options)
-        return DynamicTanh(dim, bias, device, dtype, (norm if isinstance(norm, DyT) else DyT()).alpha)
-
-    return build
-
-
 def _as_shape(normalized_shape: int | Sequence[int]) -> list[int]:
     shape = list(normalized_shape) if isinstance(normalized_shape, Sequence) else [normalized_shape]
     check_count("The number of axes in normalized_shape", len(shape))
@@ -340,64 +288,34 @@ def _as_shape(normalized_shape: int | Sequence[int]) -> list[int]:
     return shape
 
 
-@torch.fx.wrap  # Pickled FX graphs call it by this name, with the arguments in this order.
-def _normalize_axes(
-    shape: tuple[int, ...],
-    x: Tensor,
-    s: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float | None,
-    center: bool,
-    backend: str,
-    memory_efficient: bool = False,
-) -> Tensor:
+def flattened(shape: tuple[int, ...], x: Tensor, weight: Tensor | None, *others: Tensor | None) -> Any:
+    """The tensors with the axes of `shape` as one, which is how the functions take them."""
+    if len(shape) == 1 and weight is not None:  # The functions compare x with the weight.
+        return x, weight, *others
+    return _flattened(shape, x, weight, *others)
+
+
+def unflattened(shape: tuple[int, ...], y: Tensor) -> Tensor:
+    return y if len(shape) == 1 else _unflattened(shape, y)
+
+
+@torch.fx.wrap
+def _flattened(shape: tuple[int, ...], *tensors: Any) -> list[Any]:
     axes = len(shape)
-    for name, tensor in {"x": x, "sublayer_output": x if s is None else s}.items():
+    for tensor in (own for own in tensors if own is not None):
         if not isinstance(tensor, Tensor):
-            raise not_a_tensor(name, tensor)
+            raise not_a_tensor("Each input", tensor)
+        check_memory(tensor=tensor)
         if not torch.jit.is_tracing():
             trailing = tuple(tensor.size(axis) for axis in range(-min(axes, tensor.dim()), 0))
             if trailing != tuple(shape):
-                raise ValueError(f"The last axes of {name} must be {tuple(shape)}, got {trailing}. Features go last.")
-    if axes == 1:
-        return normalize(x, s, weight, bias, eps, center, backend, False, memory_efficient)[0]
-    x, s, weight, bias = (_flatten(tensor, axes) for tensor in (x, s, weight, bias))
-    y = normalize(x, s, weight, bias, eps, center, backend, False, memory_efficient)[0].unflatten(-1, shape)
-    return whole_features(y, axes)  # Gathers its gradient too, which PyTorch 2.10 could not flatten otherwise.
+                raise ValueError(
+                    f"The last axes of each input must be {tuple(shape)}, got {trailing}. Features go last."
+                )
+    return [own if own is None or axes == 1 else whole_features(own, axes).flatten(-axes) for own in tensors]
 
 
-@torch.fx.wrap  # Pickled FX graphs call it by this name, with the arguments in this order.
-def imitate(
-    habits: Habits,
-    shape: tuple[int, ...] | None,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float | None,
-    center: bool,
-    backend: str,
-    plus_one: bool = False,
-) -> Tensor:
-    """Normalize with our kernel, and return the dtype that the converted class would have returned.
-
-    `plus_one` makes the gain 1 + weight.
-    """
-    x, dtype = prepare_input(habits, x, weight)
-    if plus_one and weight is not None:
-        weight = _one_plus(weight)
-    if (weight is not None and weight.dtype != x.dtype) or (bias is not None and bias.dtype != x.dtype):
-        wide = torch.promote_types(x.dtype, torch.float32)
-        weight, bias = None if weight is None else weight.to(wide), None if bias is None else bias.to(wide)
-    if shape is None or (len(shape) == 1 and weight is not None):
-        y = normalize(x, None, weight, bias, eps, center, backend)[0]
-    else:
-        y = _normalize_axes(shape, x, None, weight, bias, eps, center, backend)
-    return y if y.dtype == dtype else y.to(dtype)
-
-
-def _flatten(tensor: Any, axes: int) -> Any:
-    if tensor is None:
-        return None
-    check_memory(tensor=tensor)
-    return whole_features(tensor, axes).flatten(-axes)
+@torch.fx.wrap
+def _unflattened(shape: tuple[int, ...], y: Tensor) -> Tensor:
+    # This gathers a DTensor's gradient too, which PyTorch 2.10 could not flatten otherwise.
+    return whole_features(y.unflatten(-1, shape), len(shape))

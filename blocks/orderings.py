@@ -1,7 +1,9 @@
 """Where the norm goes: the terms that a residual step can have, and the built-in orderings of one stream."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, Self, TypeGuard
 
 from .checks import check_count, check_finite, check_flag
 
@@ -58,6 +60,10 @@ class Ordering:
                 check_finite(name, getattr(self, name))
 
 
+class UnknownPlace(ValueError):
+    """An ordering has read a part of its position that the caller did not give."""
+
+
 class Position:
     """Where a sublayer sits in a stack. An ordering that is a function gets one, and returns an `Ordering`.
 
@@ -67,7 +73,8 @@ class Position:
         layer: The number of the sublayer's block, from 0.
         depth: The number of blocks.
         sublayer: The sublayer's place in its block, from 0.
-        sublayers: The number of sublayers in that block.
+        sublayers: The number of sublayers in a block, or a list with the number for each block. The attribute is the
+            number for this block.
 
     Examples:
         >>> def fading(at: blocks.Position) -> blocks.Ordering:
@@ -77,32 +84,66 @@ class Position:
     """
 
     def __init__(
-        self, layer: int | None = None, depth: int | None = None, sublayer: int | None = None, sublayers: int = 2
+        self, layer: int | None = None, depth: int | None = None, sublayer: int | None = None, sublayers: Any = 2
     ) -> None:
-        check_count("sublayers", sublayers)
-        if depth is not None:
+        self._layer, self._depth, self._sublayer = layer, depth, sublayer
+        self._counts = tuple(sublayers) if is_a_list(sublayers) else None
+        for count in set(self._counts or [sublayers]):
+            check_count("Each number in sublayers" if self._counts else "sublayers", count)
+        if self._counts:
+            if depth not in (None, len(sublayers)):
+                raise ValueError(
+                    f"sublayers must have one number for each of depth={depth} blocks, got {len(sublayers)}."
+                )
+            self._depth = len(sublayers)
+        elif depth is not None:
             check_count("depth", depth)
-        _check_place("layer", layer, "depth", depth)
-        _check_place("sublayer", sublayer, "sublayers", sublayers)
-        self._layer, self._depth, self._sublayer, self.sublayers = layer, depth, sublayer, sublayers
+        _check_place("layer", layer, "depth", self._depth)
+        self.sublayers: int = sublayers[self.layer] if self._counts else sublayers
+        _check_place("sublayer", sublayer, "sublayers", self.sublayers)
+
+    def moved_to(self, **place: Any) -> Self:
+        """A copy in which these arguments differ."""
+        own: dict[str, Any] = {"layer": self._layer, "depth": self._depth, "sublayer": self._sublayer}
+        own["sublayers"], moved = self._counts or self.sublayers, copy.copy(self)
+        Position.__init__(moved, **own | place)
+        return moved
 
     @property
     def layer(self) -> int:
-        if self._layer is None:
-            raise ValueError(f"This ordering depends on the block's place. Pass layer=, counted from 0. {ALL_THREE}")
-        return self._layer
+        return _known(self._layer, "the block's place. Pass layer=, counted from 0")
 
     @property
     def depth(self) -> int:
-        if self._depth is None:
-            raise ValueError(f"This ordering depends on the number of blocks. Pass depth=. {ALL_THREE}")
-        return self._depth
+        return _known(self._depth, "the number of blocks. Pass depth=")
 
     @property
     def sublayer(self) -> int:
-        if self._sublayer is None:
-            raise ValueError(f"This ordering depends on the place in the block. Pass sublayer=, from 0. {ALL_THREE}")
-        return self._sublayer
+        return _known(self._sublayer, "the place in the block. Pass sublayer=, from 0")
+
+    @property
+    def index(self) -> int:
+        """The number of this residual step in the whole stack, from 0."""
+        return self._steps_before(self.layer) + (self.sublayer if self.sublayers > 1 else 0)
+
+    @property
+    def steps(self) -> int:
+        """The number of residual steps in the whole stack."""
+        return self._steps_before(self.depth)
+
+    def _steps_before(self, layer: int) -> int:
+        return layer * self.sublayers if self._counts is None else int(sum(self._counts[:layer]))
+
+
+def _known(number: int | None, what: str) -> int:
+    if number is None:
+        raise UnknownPlace(f"This ordering depends on {what}. {ALL_THREE}")
+    return number
+
+
+def is_a_list(value: Any) -> TypeGuard[Sequence[Any]]:
+    """Whether an option has one value for each block. A tensor or an array serves as well."""
+    return getattr(value, "ndim", 0) > 0 or (isinstance(value, Sequence) and not isinstance(value, str))
 
 
 def _check_place(name: str, place: int | None, count_name: str, count: int | None) -> None:
@@ -113,13 +154,8 @@ def _check_place(name: str, place: int | None, count_name: str, count: int | Non
 
 
 def deepnorm(at: Position) -> Ordering:
-    """Norm(a * x + F(x)), with smaller initial weights (arXiv 2203.00555), for blocks of two sublayers."""
-    return deepnorm_for(2 * at.depth)
-
-
-def deepnorm_for(steps: int) -> Ordering:
-    """DeepNet's constants follow the number of residual steps: 2N in an encoder, and 3M with cross-attention."""
-    return Ordering(norm_out=True, residual_scale=steps**0.25, init_scale=(4 * steps) ** -0.25)
+    """Norm(a * x + F(x)), with smaller initial weights (arXiv 2203.00555). Its constants follow the number of steps."""
+    return Ordering(norm_out=True, residual_scale=at.steps**0.25, init_scale=(4 * at.steps) ** -0.25)
 
 
 def mix(at: Position) -> Ordering:

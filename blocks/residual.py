@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from . import calls
 from .checks import DTYPES, check_choice, check_probability
-from .design import Design, OrderingLike, Site, Sublayers
+from .design import Design, NormLike, OrderingLike, Site, site_for
 from .interop import check_not_gathered
-from .norms import NormLike, add_and_normalize
+from .norms import add_and_normalize
 from .orderings import ORDERINGS, Ordering
 from .streams import DESIGNS
 
@@ -64,29 +64,20 @@ class SublayerWrapper(nn.Module):
     state-dict keys.
 
     Args:
-        dim: The number of features of a token.
+        dim: The number of features of a token, or a `Site`, which then also stands for `norm` and `options`.
         ordering: Where the norms go. Give one of the names `"post"`, `"pre"`, `"sandwich"`, `"branch"`, `"deepnorm"`,
             `"mix"`, `"scaled_pre"`, `"rezero"`, `"parallel"`, `"hc"`, `"mhc"`, `"attnres"` and `"gated"`. Or give an
             `Ordering`, a design's options such as `HyperConnections(streams=2)`, a subclass of `Design`, or a function
             from a `Position` to an `Ordering` or a `Design`.
         norm: `"layer"`, `"rms"`, `"rms1p"`, `"dyt"`, a `DyT`, or a callable that builds a module from `(dim, eps=eps)`.
-        eps: The small number that the norms add to the variance.
         dropout: The probability of dropping each number of the branch, after its norm.
         drop_path: The probability of dropping the whole branch of a sample. Samples lie along the first axis.
-        layer: The number of this wrapper's block, from 0. An ordering that needs its place raises without it.
-        depth: The number of blocks in the model, for such orderings too.
-        sublayer: The wrapper's place in its block, from 0, for such orderings too.
-        sublayers: The number of sublayers in a block, or a list with the number for each block. A `"parallel"` block is
-            one step, so it needs `sublayers=1` and a callable that adds the attention and the feed-forward.
-        residual_scale: Replaces the ordering's own factor on x. This and the next are needed for `"deepnorm"` if a
-            block does not have two sublayers, because the wrapper's own constants assume two.
+        residual_scale: Replaces the ordering's own factor on x.
         init_scale: Replaces the ordering's own factor on the initial weights, which `scale_init_` applies.
-        bias: Whether the norms have a learned shift, if their kind allows one.
-        backend: `"auto"`, `"fused"` (our kernel or an error) or `"reference"` (plain tensor operations).
-        memory_efficient: Passed on to the norms. See `LayerNorm`.
-        device: The device of the parameters.
-        dtype: The dtype of the parameters.
         stream_dtype: The dtype of the state, such as float32 in a bfloat16 model. F still gets the model's dtype.
+        device: The device of the parameters.
+        **options: The other arguments of `Site`. `layer`, `depth`, `sublayer` and `sublayers` give the wrapper's place,
+            which some orderings need. The rest are `eps`, `bias`, `backend`, `memory_efficient` and `dtype`.
 
     Examples:
         >>> x, feed_forward = torch.randn(2, 10, 64), nn.Linear(64, 64)
@@ -96,33 +87,26 @@ class SublayerWrapper(nn.Module):
 
     def __init__(
         self,
-        dim: int,
+        dim: int | Site,
         ordering: OrderingLike = "post",
         norm: NormLike = "layer",
         *,
-        eps: float = 1e-5,
         dropout: float = 0.0,
         drop_path: float = 0.0,
-        layer: int | None = None,
-        depth: int | None = None,
-        sublayer: int | None = None,
-        sublayers: Sublayers = 2,
         residual_scale: float | None = None,
         init_scale: float | None = None,
-        bias: bool = True,
-        backend: str = "auto",
-        memory_efficient: bool = False,
-        device: Any = None,
-        dtype: torch.dtype | None = None,
         stream_dtype: torch.dtype | None = None,
+        device: Any = None,
+        **options: Any,
     ) -> None:
         super().__init__()
+        at = site_for(dim, norm, options, device=device)
+        if options:
+            raise TypeError(f"There is no option {min(options)!r} here.")
         given = {"residual_scale": residual_scale, "init_scale": init_scale}
         scales: dict[str, Any] = {name: scale for name, scale in given.items() if scale is not None}
-        place: dict[str, Any] = {"layer": layer, "depth": depth, "sublayer": sublayer, "sublayers": sublayers}
-        at = Site(dim, norm, eps, bias, backend, device, dtype, memory_efficient=memory_efficient, **place)
         step = ordering if isinstance(ordering, Design) else resolve(ordering, at)  # A layout has resolved it.
-        self.design = step.to(device=device, dtype=dtype) if isinstance(step, Design) else None
+        self.design = step.to(device=at.device, dtype=at.dtype) if isinstance(step, Design) else None
         self.ordering = terms = replace(step.terms if isinstance(step, Design) else step, **scales)
         if self.design is not None and (terms.norm_out or terms.parallel or terms.residual_scale != 1):
             raise ValueError("A design writes to its own state, so it takes no residual_scale, norm_out or parallel.")
@@ -133,15 +117,15 @@ class SublayerWrapper(nn.Module):
         check_probability("drop_path", drop_path)
         if stream_dtype is not None and stream_dtype not in DTYPES:
             raise TypeError(f"stream_dtype must be a floating-point dtype such as torch.float32, got {stream_dtype!r}.")
-        self.dim, self.stream_dtype = dim, stream_dtype
-        self.model_dtype: torch.dtype | None = dtype or torch.get_default_dtype()
+        self.dim, self.stream_dtype = at.dim, stream_dtype
+        self.model_dtype: torch.dtype | None = at.dtype or torch.get_default_dtype()
         self.norm_in = at.norm() if terms.norm_in else None
         self.norm_branch = at.norm() if terms.norm_branch else None
         self.norm_out = at.norm(adds=True) if terms.norm_out else None
         self.dropout = nn.Dropout(dropout) if dropout else None
         self.drop_path = nn.Dropout(drop_path) if drop_path else None
         self.gate = None if terms.gate is None else at.parameter(1)
-        self.layer_scale = None if terms.layer_scale is None else at.parameter(dim)
+        self.layer_scale = None if terms.layer_scale is None else at.parameter(at.dim)
         self.reset_parameters()
 
     def forward(self, x: Tensor, sublayer: Tensor | Callable[..., Any], *, gate: Tensor | None = None) -> Any:

@@ -1,15 +1,16 @@
 """A stack of any sublayers, under any ordering."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
 from .calls import Call, Sum
-from .design import OrderingLike
+from .design import NormLike, OrderingLike, Site, site_for
 from .interop import scale_rows
-from .layout import BuildBlock, lay_out
-from .norms import NormLike
+from .layout import lay_out, wrap_block
+from .orderings import is_a_list
 from .residual import SublayerWrapper
 from .scaling import ScaledWeights, row_factors
 
@@ -35,7 +36,7 @@ class Residuals(nn.Module):
             if wrapper.ordering.gate is not None:
                 alike.setdefault(float(wrapper.ordering.gate), {})[name] = wrapper
         groups = [group for group in alike.values() if len(group) > 1 or len(wrappers) == 1]
-        self.gate_names: dict[str, str] = {} if groups else dict.fromkeys(self.names, "gate")
+        self.gate_names: dict[str, str] = {}
         for number, group in enumerate(groups, 1):
             gate_name = "gate" if number == 1 else f"gate_{number}"
             setattr(self, gate_name, next(iter(group.values())).gate)
@@ -54,13 +55,7 @@ class Residuals(nn.Module):
 
     def gate_of(self, name: str) -> Any:
         """The gate to pass to that sublayer's wrapper."""
-        gate = getattr(self, self.gate_names[name]) if name in self.gate_names else None
-        if gate is not None:
-            return gate
-        wrapper = self.wrapper_of(name)
-        terms = getattr(wrapper, "ordering", None)  # A user's own module may stand in the wrapper's place.
-        was_removed = terms is not None and terms.gate is not None and wrapper.gate is None  # By `block.gate = None`.
-        return 1 if was_removed else None
+        return getattr(self, self.gate_names[name]) if name in self.gate_names else None
 
 
 class Block(Residuals):
@@ -103,6 +98,17 @@ class Block(Residuals):
         return state
 
 
+@dataclass(frozen=True)
+class Blueprint:
+    """Stands for a block that draws its own weights, and so is built only when its stack reaches its site."""
+
+    sublayers: int
+    build: Callable[..., Block]
+
+    def __len__(self) -> int:
+        return self.sublayers
+
+
 class Stack(nn.Module):
     """A stack of your own sublayers, each inside a `SublayerWrapper`. It maps `[..., dim]` to the same shape.
 
@@ -131,7 +137,7 @@ class Stack(nn.Module):
     def __init__(
         self,
         dim: int,
-        layers: Iterable[Mapping[str, nn.Module]],
+        layers: Iterable[Mapping[str, nn.Module] | Blueprint],
         ordering: OrderingLike = "post",
         norm: NormLike = "layer",
         *,
@@ -140,26 +146,29 @@ class Stack(nn.Module):
     ) -> None:
         super().__init__()
         listed = _checked_layers(layers)
-        keywords = dict.fromkeys(name for sublayers in listed for name in sublayers)
+        if placed := options.keys() & {"layer", "depth", "sublayer", "sublayers"}:
+            raise TypeError(f"A stack has no option {min(placed)!r}, because it counts its own steps.")
+        options |= {"layer": 0, "sublayers": [len(sublayers) for sublayers in listed]}
+        first, rates = site_for(dim, norm, options), options.pop("drop_path", 0.0)
+        rates = list(rates) if is_a_list(rates) else [rates] * len(listed)
+        if len(rates) != len(listed):
+            raise ValueError(
+                f"drop_path takes one rate, or one for each of the {len(listed)} blocks, got {len(rates)}."
+            )
+        keywords = dict.fromkeys(name for own in listed if not isinstance(own, Blueprint) for name in own)
 
-        def build_block(layer: int, wrappers: list[SublayerWrapper]) -> Block:
-            return Block(listed[layer], wrappers, keywords)
+        def build_block(at: Site) -> Block:
+            sublayers, own = listed[at.layer], options | {"drop_path": rates[at.layer]}
+            if isinstance(sublayers, Blueprint):
+                return sublayers.build(at, ordering=ordering, **own)
+            return Block(sublayers, wrap_block(at, ordering, **own), keywords)
 
-        self._lay_out(dim, [len(sublayers) for sublayers in listed], ordering, norm, build_block, options)
-        self.scaled_weights = {} if scaled_weights is None else scaled_weights
-        self.scale_init_()
-
-    def _lay_out(
-        self,
-        dim: int,
-        sublayers: list[int],
-        ordering: OrderingLike,
-        norm: NormLike,
-        build_block: BuildBlock,
-        options: dict[str, Any],
-    ) -> None:
-        self.blocks, self.final_norm = lay_out(dim, sublayers, ordering, norm, build_block, **options)
+        blocks, end = lay_out(first, ordering, build_block)
+        self.blocks, self.final_norm = nn.ModuleList(blocks), end
         self.restores_dtype = options.get("stream_dtype") is not None
+        self.scaled_weights = {} if scaled_weights is None else scaled_weights
+        if keywords or self.scaled_weights:
+            self.scale_init_()
 
     def forward(self, x: Tensor, **arguments: Any) -> Tensor:
         """Run every block and the final norm.
@@ -209,7 +218,7 @@ def _note_loading(block: Block, state: dict[str, Any], prefix: str, *_: Any) -> 
         block.awaits_scaling = False
 
 
-def _checked_layers(layers: Any) -> list[Mapping[str, nn.Module]]:
+def _checked_layers(layers: Any) -> list[Any]:
     example = "such as [dict(attention=..., mlp=...), ...]"
     if isinstance(layers, (Mapping, nn.ModuleDict)) or not isinstance(layers, Iterable):
         raise TypeError(f"layers must be a list with a dict for each block, {example}, got {type(layers).__name__}.")
@@ -217,6 +226,8 @@ def _checked_layers(layers: Any) -> list[Mapping[str, nn.Module]]:
     if not listed:
         raise ValueError(f"layers must hold at least one block, {example}.")
     for layer, sublayers in enumerate(listed):
+        if isinstance(sublayers, Blueprint):
+            continue
         if not isinstance(sublayers, (Mapping, nn.ModuleDict)):
             raise TypeError(f"layers[{layer}] must be a dict of sublayers, {example}, got {type(sublayers).__name__}.")
         if not sublayers:

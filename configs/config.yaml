@@ -2,7 +2,8 @@ defaults:
   - _self_
   - ordering: post
   - norm: layer
-  - optional hydra/added@_global_: ${oc.env:ADDNORM_GROUPS,all_groups}  # architecture and logger.
+  - architecture: null
+  - logger: null
   - experiment: toy
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -11,9 +12,6 @@ seed: 0
 out: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
 
 hydra:
-  # For `hydra.compose`. The command sets this to null and passes the folder itself, because Hydra would refuse a
-  # search path here when a user's own config has this file among its defaults.
-  searchpath: ${oc.decode:${oc.env:ADDNORM_SEARCHPATH,"['pkg://blocks.added_configs']"}}
   output_subdir: null  # Hydra would overwrite a finished run's config before we can refuse.
   run:
     dir: ${out}
@@ -45,8 +43,7 @@ hydra:
 
       The choices for each group of keys:
 
-      ${oc.env:ADDNORM_CHOICES,''}
-
+      $APP_CONFIG_GROUPS
       This experiment's keys (for another's: addnorm experiment=train --help):
 
       $CONFIG

@@ -48,3 +48,6 @@ report:
   baseline: null
   across: null
   margin: 0.02
+  runs: null
+  columns: null
+  encoding: null

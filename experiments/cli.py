@@ -5,7 +5,6 @@ import os
 import shlex
 import sys
 from concurrent.futures import BrokenExecutor
-from importlib import resources
 from pathlib import Path
 
 import hydra
@@ -15,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from .command import added_options, arguments, user_code
+from .command import arguments, search_path, user_code
 from .command.identity import resolve_run_name
 from .command.invocation import Stop, invocation
 from .command.reading import read_settings
@@ -30,7 +29,7 @@ TASK_MODULES = {
 }
 
 
-@hydra.main(config_path=str(resources.files("blocks.configs")), config_name="config", version_base="1.3")
+@hydra.main(config_path=None, config_name="config", version_base="1.3")
 def run_task(config: DictConfig) -> None:
     settings = read_settings(config)
     # Imported on demand: Lightning alone takes seconds. The folder is Hydra's, which DDP ranks agree on.
@@ -62,7 +61,8 @@ def _run() -> None:
     prepared = arguments.prepare(sys.argv[1:])
     if prepared.config_dir:
         arguments.make_importable(prepared.config_dir)
-    sys.argv[1:] = added_options.offer(prepared)
+    search_path.arrange(prepared)
+    sys.argv[1:] = prepared.words
     OmegaConf.register_new_resolver("run_name", resolve_run_name, replace=True)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then hands errors to us instead of printing tracebacks.
     try:

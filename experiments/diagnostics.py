@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from torch.utils.module_tracker import ModuleTracker
 
 from blocks import TransformerBlock
+from blocks.calls import quietly
 
 from .any_block import Blocks, Passage, StreamNames, checked_names, end_of_design, listed, skip, wrappers_with_designs
 
@@ -179,14 +180,15 @@ def loss_rises(
     """
     blocks, stream = listed(blocks), checked_names(stream)
     chosen = [{number} for number in range(len(blocks))] if groups is None else _checked_groups(groups, len(blocks))
-    whole, rises = float(quiet_output(model, loss)), []
+    with quietly(model):
+        whole, rises = float(loss()), []
     for group in chosen:
-        with ExitStack() as hooks:
+        with quietly(model), ExitStack() as hooks:
             skips = []
             for block in dict.fromkeys(blocks[number] for number in group):
                 turns = [number in group for number, other in enumerate(blocks) if other is block]
                 skips.append(skip(block, itertools.cycle(turns), stream, hooks))
-            rise = float(quiet_output(model, loss)) - whole
+            rise = float(loss()) - whole
         rises.append(rise if all(own and all(own) for own in skips) else math.nan)
     return rises
 
@@ -199,19 +201,6 @@ def _checked_groups(groups: Any, depth: int) -> list[set[int]]:
     if outside := [number for group in checked for number in group if not 0 <= number < depth]:
         raise ValueError(f"groups holds {outside[0]}, but the blocks are numbered from 0 to {depth - 1}.")
     return checked
-
-
-def quiet_output(model: nn.Module, compute: Callable[[], Tensor]) -> Tensor:
-    """`compute()` without gradients or dropout, leaving every module's mode as it was."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        with torch.no_grad():
-            return compute()
-    finally:
-        for module in training:
-            module.training = True
 
 
 def output_change(initial: Tensor, current: Tensor) -> float:

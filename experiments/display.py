@@ -47,13 +47,13 @@ def literal(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def png(figure: Figure, creator: str = "addnorm") -> bytes:
+def png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=110, metadata={"Software": creator})
+    figure.savefig(buffer, format="png", dpi=110)
     return buffer.getvalue()
 
 
-def svg(figure: Figure, creator: str) -> bytes:
+def svg(figure: Figure) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="svg", metadata={"Creator": creator, "Date": None})
+    figure.savefig(buffer, format="svg", metadata={"Date": None})
     return buffer.getvalue()

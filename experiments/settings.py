@@ -29,7 +29,7 @@ class Choice(Section):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        return self.model_extra or {}
+        return {} if self.model_extra is None else self.model_extra
 
     @property
     def is_ours(self) -> bool:
@@ -84,9 +84,9 @@ class Settings(Section):
     task: str
     ordering: Choice
     norm: Choice
-    architecture: Choice | None
-    logger: dict[str, Any] | None
-    compare: Compare | None
+    architecture: Choice | None = None
+    logger: dict[str, Any] | None = None
+    compare: Compare | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)]
     out: Annotated[str, Field(min_length=1)]
 

@@ -15,7 +15,7 @@ from .command import user_code
 from .command.identity import claim
 from .display import literal, png, print_table
 from .settings import Choice, ToySettings
-from .store import files
+from .store import files, ownership
 
 OFFSETS = [0.0, 5.0, -3.0, 20.0, -12.0, 1.0, 8.0, 2.0]
 SCALES = [1.0, 0.5, 3.0, 2.0, 6.0, 0.1, 10.0, 0.002]  # The last token's variance is near eps.
@@ -59,6 +59,8 @@ def run(settings: ToySettings, folder: Path) -> None:
 
     def wrap(ordering: Any, norm: Any) -> SublayerWrapper:
         alone: dict[str, Any] = {"layer": 0, "depth": 1, "sublayer": 0, "sublayers": 1}
+        if ordering == "deepnorm":  # Its constants are those of a block with two sublayers, as in its paper.
+            alone["sublayers"] = 2
         return SublayerWrapper(FEATURES, ordering, norm, eps=eps, dtype=torch.float64, **alone)
 
     ordering, norm = user_code.build(settings.ordering), user_code.build(settings.norm)
@@ -69,8 +71,7 @@ def run(settings: ToySettings, folder: Path) -> None:
     def step(wrapper: SublayerWrapper, x: Tensor) -> Tensor:
         if wrapper.design is not None:
             return end(wrapper(x, sublayer))
-        precomputed = wrapper.norm_in is None and wrapper.ordering.input_scale == 1
-        return wrapper(x, sublayer(x) if precomputed else sublayer)
+        return wrapper(x, sublayer(x) if wrapper.reads_x_unchanged else sublayer)
 
     claim(folder, settings)
     stages, y = _traced(wrapper, x, step)
@@ -103,7 +104,7 @@ def run(settings: ToySettings, folder: Path) -> None:
             result["predicted_variance"] = (variance / (divisor + eps)).tolist()
     files.write_result(folder, result)
     before = ("before the norm (x + sublayer)", summed) if "sum" in stages else ("before (x)", x)
-    files.write_bytes(folder / "toy.png", png(_plot(name, dict([before, ("after", y)]))))
+    ownership.write_listed(folder, {"toy.png": png(_plot(name, dict([before, ("after", y)])))})
 
     if "sum" in stages and settings.norm.name == "layer":
         stages["sum - mean"] = summed - summed.mean(-1, keepdim=True)

@@ -10,7 +10,7 @@ from torch import nn
 
 from .command import assembly
 from .command.user_code import fingerprint
-from .settings import USER_GROUPS, TrainSettings
+from .settings import USER_GROUPS, Report, TrainSettings
 from .store import files, names, runs
 from .training.sizing import Widths
 
@@ -58,7 +58,7 @@ def load_model(folder: str | os.PathLike[str], config_dir: str | None = None) ->
 
 def _settings(result: runs.Result) -> TrainSettings:
     """A result holds what names the run. The rest cannot change the model."""
-    values = names.filled(result.settings | {"out": ".", "report": {"baseline": None}})
+    values = names.filled(result.settings | {"out": ".", "report": dict.fromkeys(Report.model_fields)})
     values["trainer"]["checkpoint_seconds"] = 0
     values["data"] = result.data_options()
     for group in USER_GROUPS:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..norms import RMSNorm
+from .subclasses import namesake
 
 
 class Converted(ABCMeta):
@@ -38,12 +39,11 @@ def converted_class(original: Any, is_rms_norm: bool, eps_alias: str | None) -> 
         original.__init__(self, *args, **kwargs)
 
     members = {"forward": forward, "__init__": build_unconverted, "recipe": (original, is_rms_norm, eps_alias)}
-    members |= {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members["extra_repr"] = nn.Module.extra_repr if original is RMSNorm else original.extra_repr
+    members["extra_repr"] = nn.Module.extra_repr if original is RMSNorm and eps_alias else original.extra_repr
     if eps_alias:
         members["eps"] = property(lambda self: getattr(self, eps_alias), lambda self, to: setattr(self, eps_alias, to))
     bases = (original, RMSNorm) if is_rms_norm and original is not RMSNorm else (original,)
-    return Converted(original.__name__, bases, members)
+    return namesake(original, bases, members, Converted)
 
 
 def _reduce(kind: Converted) -> Any:

@@ -1,6 +1,7 @@
 """The table of formulas that a model's own norm may compute, and the probe that finds which one it does."""
 
 import copy
+import functools
 import inspect
 import itertools
 import math
@@ -13,8 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import DTYPES
-from ..habits import Habits
-from ..norms import imitate
+from .habits import Habits, imitate
 from .probing import observe, probing
 
 torch.fx.wrap("imitate")
@@ -74,6 +74,23 @@ def recognise(module: nn.Module) -> Formula:
                 layout, shape = probe.layout(formula, ranks[-1]), probe.tokens(formula, ranks[0], 1.0).shape
                 return replace(formula, layout=layout, habits=observe(probe.run, shape, formula.gain is not None))
     raise Unlike(probe.complaint)
+
+
+def pytorchs_formula(norm: Any) -> Formula:
+    """That of an `nn.LayerNorm` or an `nn.RMSNorm`, which need no probe."""
+    center = isinstance(norm, nn.LayerNorm)
+    habits = _pytorchs_habits(nn.LayerNorm if center else nn.RMSNorm)
+    return Formula(center, "weight", center, tuple(norm.normalized_shape), norm.eps, "eps", habits=habits)
+
+
+@functools.cache
+def _pytorchs_habits(kind: type) -> Habits:
+    def run(x: Tensor, dtype: torch.dtype, affine: bool) -> Tensor:
+        return kind(4, elementwise_affine=affine, device="cpu", dtype=dtype).forward(x)
+
+    with probing():
+        plain, affine = (observe(functools.partial(run, affine=has), (2, 4), has) for has in (False, True))
+    return plain | affine
 
 
 def _check_structure(module: Any) -> None:

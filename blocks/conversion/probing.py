@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..checks import DTYPES
-from ..habits import Habits
+from .habits import Habits
 
 
 def observe(run: Callable[[Tensor, torch.dtype], Tensor], shape: tuple[int, ...], has_weight: bool) -> Habits:

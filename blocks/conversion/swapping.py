@@ -1,26 +1,22 @@
 """Moves the norms of an existing model to our kernels, and back."""
 
-import functools
 import logging
 import warnings
 from collections import Counter
-from types import MethodType
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..checks import BACKENDS, check_choice
 from ..design import Design
-from ..habits import Habits
 from ..kernels.devices import missing_kernel
 from ..norms import DynamicTanh, LayerNorm, PostNormResidual, PostRMSResidual, RMSNorm, ZeroCenteredNorm
 from ..residual import SublayerWrapper
 from ..streams import WITH_BACKEND
-from ..sublayers import SelfAttention, SwiGLU
+from ..transformer.sublayers import SelfAttention, SwiGLU
 from .converted import Converted, converted_class
-from .formulas import EPS_NAMES, Unlike, is_usable_eps, recognise
-from .probing import observe, probing
+from .formulas import EPS_NAMES, Unlike, is_usable_eps, pytorchs_formula, recognise
+from .subclasses import change_class
 
 log = logging.getLogger("blocks")
 Model = TypeVar("Model", bound=nn.Module)
@@ -104,20 +100,6 @@ def revert(model: Model) -> Model:
     return model
 
 
-def change_class(module: Any, kind: Any) -> bool:
-    """Give the module another class, unless a `forward` on the instance would go on calling that of the old one.
-
-    accelerate's hooks keep the old method in an attribute, and that we can replace.
-    """
-    old_forward = MethodType(type(module).forward, module)
-    holders = [name for name, value in vars(module).items() if isinstance(value, MethodType) and value == old_forward]
-    if "forward" in vars(module) and not holders:
-        return False
-    module.__class__ = kind
-    vars(module).update(dict.fromkeys(holders, MethodType(kind.forward, module)))
-    return True
-
-
 def _restore(module: Any, original: Any) -> bool:
     needed = {name: getattr(module, name) for name in original.__constants__} if original in OURS else {}
     if not change_class(module, original):
@@ -166,39 +148,24 @@ def _take(module: Any) -> None:
     original: Any = type(module)
     if "forward" in vars(module):
         raise Unlike("its forward method has been replaced")
-    added: dict[str, Any]
-    if original in OURS:
-        if not is_usable_eps(module, "eps"):
-            raise Unlike("it has no positive eps")
-        kind = OURS[original]
-        added = {"backend": "auto", "_habits": _pytorchs_habits(original)}
-    else:
-        formula = recognise(module)
-        backend_name = "_addnorm_backend" if hasattr(module, "backend") else "backend"
-        added = {backend_name: "auto", "_backend_name": backend_name, "_formula": formula}
-        # Nothing else gains a base: initialisers fill an nn norm's weight with ones, and trainers do not decay it.
-        is_plain = formula.gain == "weight" and not (formula.center or formula.bias or formula.first_axis_ranks)
-        is_rms_norm = is_plain and formula.eps_name is not None and not isinstance(module, nn.LayerNorm)
-        if is_rms_norm:
-            wanted = {"normalized_shape": formula.shape, "elementwise_affine": True}
-            added |= {name: value for name, value in wanted.items() if not hasattr(module, name)}
-        alias = formula.eps_name if is_rms_norm and not hasattr(module, "eps") else None
-        try:
-            kind = converted_class(original, is_rms_norm, alias)
-        except Exception as error:  # A metaclass or `__init_subclass__` may raise anything.
-            raise Unlike("its class cannot be subclassed") from error
+    if original in OURS and not is_usable_eps(module, "eps"):
+        raise Unlike("it has no positive eps")
+    formula = pytorchs_formula(module) if original in OURS else recognise(module)
+    backend_name = "_addnorm_backend" if hasattr(module, "backend") else "backend"
+    added: dict[str, Any] = {backend_name: "auto", "_backend_name": backend_name, "_formula": formula}
+    # Nothing else gains a base: initialisers fill an nn norm's weight with ones, and trainers do not decay it.
+    is_plain = formula.gain == "weight" and not (formula.center or formula.bias or formula.first_axis_ranks)
+    is_rms_norm = is_plain and formula.eps_name is not None and not isinstance(module, nn.LayerNorm)
+    if is_rms_norm:
+        wanted = {"normalized_shape": formula.shape, "elementwise_affine": True}
+        added |= {name: value for name, value in wanted.items() if not hasattr(module, name)}
+    alias = formula.eps_name if is_rms_norm and not hasattr(module, "eps") else None
+    try:
+        kind = converted_class(OURS.get(original, original), is_rms_norm, alias)
+    except Exception as error:  # A metaclass or `__init_subclass__` may raise anything.
+        raise Unlike("its class cannot be subclassed") from error
     module.__class__ = kind
     vars(module).update(added, _added=[*added, "_added"])
-
-
-@functools.cache
-def _pytorchs_habits(kind: type) -> Habits:
-    def run(x: Tensor, dtype: torch.dtype, affine: bool) -> Tensor:
-        return kind(4, elementwise_affine=affine, device="cpu", dtype=dtype).forward(x)
-
-    with probing():
-        plain, affine = (observe(functools.partial(run, affine=has), (2, 4), has) for has in (False, True))
-    return plain | affine
 
 
 def _summarise(function: str, taken: list[str], left: Left) -> None:

@@ -12,7 +12,6 @@ from torch.nn import functional as F
 
 from . import devices, steps
 from .choice import normalize
-from .private import call_backward_directly
 
 
 def suits(streams: Tensor, *parameters: Tensor) -> bool:
@@ -65,6 +64,3 @@ class Gate(torch.autograd.Function):
 
 def _normalized(streams: Tensor, call: steps.Call) -> Tensor:
     return normalize(streams, None, None, None, call.options[0], False, "auto")[0]
-
-
-call_backward_directly(Gate)

@@ -68,14 +68,6 @@ def unwatched() -> AbstractContextManager[Any]:
         return nullcontext()
 
 
-def call_backward_directly(function: Any) -> None:
-    """Spare an autograd Function the two Python frames that look for its `backward` on every call."""
-    try:
-        function._backward_cls.apply = function.backward
-    except AttributeError as error:
-        _assume_so(error)
-
-
 def _assume_so(error: AttributeError) -> bool:
     warnings.warn(f"addnorm takes a slower path, because PyTorch has changed: {error}", stacklevel=1)
     return True

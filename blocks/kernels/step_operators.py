@@ -15,6 +15,7 @@ from ..checks import DTYPES, check_memory
 from .operators import library
 
 Form = tuple[tuple[int, ...], torch.dtype]
+OPERATORS: list["Operator"] = []
 
 
 class Sizes(NamedTuple):
@@ -72,6 +73,7 @@ class Operator:
         library.define(f"{self.name}({tensors}) -> ({', '.join(['Tensor'] * len(self.results))})")
         library.impl(self.name, torch.library.fallthrough_kernel, "Autograd")
         self._operator = getattr(torch.ops.addnorm, self.name).op
+        OPERATORS.append(self)
 
     def call(self, tensors: tuple[Tensor, ...], options: tuple[Any, ...] = ()) -> Any:
         """The results, or the only one. If the operator's checks of the tensors fail, this words the error."""

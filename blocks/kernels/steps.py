@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..checks import check_memory, has_memory
 from . import devices
-from .private import call_backward_directly, is_faking
+from .private import is_faking
 from .reference_only import why_reference_only
 from .step_operators import Operator, Step
 
@@ -38,15 +38,13 @@ def fused(
         suits: Says whether the node can serve those tensors, if it cannot serve all.
     """
     count = tensors or len(step.forward.inputs)
-    # `Function.apply` spends microseconds preparing for torch.func, which is ruled out first.
-    record = super(torch.autograd.Function, node).apply
 
     def decorate(definition: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(definition)
         def choose(*arguments: Any, backend: str) -> Any:
             inputs = arguments[:count]
             if backend != "reference" and _has_kernel(step.forward, inputs, suits):
-                return record(Call(step, definition, arguments[count:]), *inputs)
+                return node.apply(Call(step, definition, arguments[count:]), *inputs)
             _check_memory(inputs)
             return definition(*arguments)
 
@@ -175,7 +173,3 @@ class Linear(torch.autograd.Function):
         if gradient is None:
             (gradient,) = by_definition(ctx, (_any_input(ctx.shape, upstream[0].dtype),), upstream)
         return None, gradient
-
-
-for _function in Read, Write, Attend, Linear:
-    call_backward_directly(_function)

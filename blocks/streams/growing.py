@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from ..checks import check_memory
-from ..kernels.private import call_backward_directly, unwatched
+from ..kernels.private import unwatched
 from ..kernels.reference_only import why_reference_only
 
 
 def append(rows: Tensor, row: Tensor, most_rows: int) -> Tensor:
     if why_reference_only(rows, row):
         return torch.cat([rows, row[None].to(rows.dtype)])
-    return _record(rows, row, most_rows)
+    return _Append.apply(rows, row, most_rows)
 
 
 class _Append(torch.autograd.Function):
@@ -66,8 +66,3 @@ def _has_room(rows: Tensor) -> bool:
 
 def _layout(rows: Tensor) -> tuple[Any, ...]:
     return rows.shape[1:], rows.stride(), rows.storage_offset(), rows.dtype, torch.is_inference_mode_enabled()
-
-
-# Without its preparations for torch.func, under which `append` does not call it.
-_record = super(torch.autograd.Function, _Append).apply
-call_backward_directly(_Append)

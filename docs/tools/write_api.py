@@ -26,13 +26,13 @@ SECTIONS = {
     ],
     "Orderings and designs": [
         "Ordering",
-        "Position",
+        "Position index steps",
         "HyperConnections",
         "ManifoldHyperConnections",
         "AttentionResiduals",
         "GatedStreams",
         "Design terms carries read write end summary",
-        "Site index steps parameter",
+        "Site norm parameter",
     ],
     "Changing an existing model": ["convert", "revert", "rewire", "from_pretrained"],
     "Diagnostics and trained models": [

@@ -90,9 +90,7 @@ class SummaryRow:
     low: float
     high: float
     p: float
-    p_holm: float
     detectable: float
-    verdict: str
     conclusion: Conclusion = "untested"
     seeds_needed: int | None = None
     cliff: bool = False
@@ -105,6 +103,7 @@ class SummaryRow:
     pairs: float
     """How many seeds it shares with the baseline."""
     errors: int
+    why_untested: str | None
     lowest_tried: float = nan
     highest_tried: float = nan
     example: RunRecord

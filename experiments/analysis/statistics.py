@@ -14,7 +14,7 @@ from scipy import optimize, special, stats
 from .records import Conclusion, SummaryRow, by_setting
 
 ALPHA, POWER, MOST_SEEDS = 0.05, 0.8, 1000
-COLUMNS = "setting variant lr learned runs loss spread sensitivity rates at_edge baseline difference low high p p_holm"
+COLUMNS = "setting variant lr learned runs loss spread sensitivity rates at_edge baseline difference low high p"
 
 Scores = dict[int, float]
 """One cell's scores, by seed."""
@@ -50,25 +50,20 @@ def summarize(runs: pd.DataFrame, chosen_baseline: str) -> pd.DataFrame:
         baseline = _baseline_among([row["variant"] for row in own], chosen_baseline)
         base = next((row for row in own if row["variant"] == baseline), None)
         for row in own:
-            if row["variant"] == baseline:
-                row["verdict"] = "baseline"
-            elif base is None:
-                row["verdict"] = "untested: no baseline here"
-            else:
+            if base is None:
+                row["why_untested"] = "no baseline here"
+            elif row is not base:
                 paired = _paired(scores[setting, row["variant"], row["lr"]], scores[setting, baseline, base["lr"]])
                 row["difference"] = paired.mean() if len(paired) else math.nan
                 row["pairs"] = len(paired)
-                row["verdict"] = _why_untested(row, base, paired)
-                if not row["verdict"]:
+                row["why_untested"] = _why_untested(row, base, paired)
+                if not row["why_untested"]:
                     differences[len(rows)] = paired
             rows.append(row | {"baseline": baseline})
 
-    tests = [paired_test(values, len(differences)) for values in differences.values()]
-    for index, test, corrected in zip(differences, tests, holm([test["p"] for test in tests]), strict=True):
-        direction = "better" if rows[index]["difference"] < 0 else "worse"
-        verdict = direction if corrected < ALPHA else "not distinguishable"
-        rows[index] |= test | {"p_holm": corrected, "verdict": verdict}
-    return pd.DataFrame(rows, columns=[*COLUMNS.split(), "detectable", "verdict", "pairs", "errors"])
+    for index, paired in differences.items():
+        rows[index] |= paired_test(paired, len(differences))
+    return pd.DataFrame(rows, columns=[*COLUMNS.split(), "detectable", "pairs", "errors", "why_untested"])
 
 
 def _baseline_among(variants: list[str], chosen: str) -> str:
@@ -136,10 +131,10 @@ def _paired(own: Scores, other: Scores) -> np.ndarray:
 
 def _why_untested(row: dict[str, Any], base: dict[str, Any], paired: np.ndarray) -> str | None:
     if row["learned"] < row["runs"]:
-        return "untested: not every run learned"
+        return "not every run learned"
     if base["learned"] < base["runs"]:
-        return "untested: not every baseline run learned"
-    return "untested: needs 2 shared seeds" if len(paired) < 2 else None
+        return "not every baseline run learned"
+    return "needs 2 shared seeds" if len(paired) < 2 else None
 
 
 def paired_test(differences: np.ndarray, comparisons: int) -> dict[str, float]:
@@ -177,7 +172,7 @@ def conclusion(row: SummaryRow, margin: float) -> Conclusion:
     if row.learned + row.errors < row.runs:
         return "failed"
     if pd.isna(row.p):
-        return "baseline" if row.verdict == "baseline" and not row.errors else "untested"
+        return "baseline" if row.variant == row.baseline and not row.errors else "untested"
     if -margin <= row.low and row.high <= margin:
         return "equal"
     if row.high < 0:
@@ -214,18 +209,9 @@ def _chance_to_settle(difference: float, spread: float, seeds: int, comparisons:
     return float(np.mean(above(-room) - above(room) + above(beyond) - (1 - above(-beyond))))
 
 
-def holm(p_values: list[float]) -> np.ndarray:
-    order = np.argsort(p_values)
-    corrected = np.empty(len(order))
-    corrected[order] = np.maximum.accumulate(np.sort(p_values) * np.arange(len(order), 0, -1))
-    return np.minimum(corrected, 1)
-
-
 def distinguishable_gaps(runs: pd.DataFrame, summary: list[SummaryRow]) -> dict[str, dict[tuple[str, str], float]]:
     """By setting, the lead of one variant over another wherever it passes the bar that the verdicts had to pass."""
-    bar = max(
-        [ALPHA / max(sum(row.is_tested for row in summary), 1), *(row.p for row in summary if row.p_holm < ALPHA)]
-    )
+    bar = ALPHA / max(sum(row.is_tested for row in summary), 1)
     scores = _scores(runs)
     gaps: dict[str, dict[tuple[str, str], float]] = {row.setting: {} for row in summary}
     for setting, rows in by_setting([row for row in summary if row.learned == row.runs]).items():

@@ -16,6 +16,7 @@ from ..display import print_table, progress
 from ..errors import require_transformers
 from ..settings import Benchmark
 from . import families
+from .processes import in_fresh_process
 from .timing import median_seconds
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,7 +33,7 @@ def run(grid: Benchmark) -> dict[str, Any]:
     rows = [[len(own), outcome, "" if outcome == WORKS else " ".join(own)] for outcome, own in by_outcome.items()]
     print_table(f"{len(outcomes)} families under mhc and attnres", ["count", "outcome", ""], sorted(rows, reverse=True))
 
-    ratios = {width: step_ratio(grid, width) for width in (32, 256)}
+    ratios = {width: in_fresh_process(step_ratio, grid, width, threads=1) for width in (32, 256)}
     title = "A Llama's training step when it is rewired to its own ordering, over its old step"
     print_table(title, ["width", "ratio"], [[width, f"{ratio:.3f}"] for width, ratio in ratios.items()])
 
@@ -107,7 +108,7 @@ def _trained_parameters(model: Any, ids: Tensor) -> set[str]:
 
 
 def step_ratio(grid: Benchmark, width: int) -> float:
-    """On one core, for four blocks and 512 float32 tokens."""
+    """For four blocks and 512 float32 tokens."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": width, "intermediate_size": 8 * width // 3, "num_attention_heads": 4}
@@ -125,12 +126,7 @@ def step_ratio(grid: Benchmark, width: int) -> float:
         return step
 
     steps = {"plain": training_step(plain), "rewired": training_step(blocks.rewire(copy.deepcopy(plain), "pre"))}
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        seconds = median_seconds(steps, 10 * grid.rounds, torch.device(grid.device), seconds_each=grid.rounds)
-    finally:
-        torch.set_num_threads(threads)
+    seconds = median_seconds(steps, 10 * grid.rounds, torch.device(grid.device), seconds_each=grid.rounds)
     return seconds["rewired"] / seconds["plain"]
 
 

@@ -18,7 +18,7 @@ from ..command.identity import claim
 from ..display import png, print_table
 from ..errors import UserError
 from ..settings import Benchmark, BenchmarkSettings
-from ..store import files
+from ..store import files, ownership
 from . import converting, designs, model_costs, rewiring, rivals, verdicts
 from .accuracy import Norm, hard_tokens, parameter_errors, token_errors
 from .processes import HAS_GLIBC, in_fresh_process
@@ -58,9 +58,10 @@ def _norms(grid: Benchmark, hardware: str, folder: Path) -> dict[str, Any]:
             own = in_fresh_process(measure_grid, grid, allocator, allocator=allocator)
             measured += [row | {"process": process} for row in own]
     timings = pd.DataFrame(measured)
-    files.write_csv(folder / "benchmark.csv", timings)
     ratios = _ratios(timings)
-    files.write_bytes(folder / "benchmark.png", png(_plot(ratios, hardware)))
+    ownership.write_listed(
+        folder, {"benchmark.csv": files.as_csv(timings), "benchmark.png": png(_plot(ratios, hardware))}
+    )
     means = _print_speed(timings, ratios)
 
     accuracy = _accuracy(grid.device)

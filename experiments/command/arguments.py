@@ -22,18 +22,12 @@ FLAGS = [("--config-dir", "-cd"), ("--config-path", "-cp"), ("--config-name", "-
 @dataclass(frozen=True)
 class Arguments:
     words: list[str]
-    """The flags and overrides, without hydra.searchpath."""
+    """The flags and overrides for Hydra."""
     config_dir: str | None
     config_path: str | None
     config_name: str | None
     search_path: list[str] | None
     """The value of hydra.searchpath, if it was typed."""
-
-    def for_hydra(self, override: str) -> list[str]:
-        """The words with one more override. Hydra takes no flag between two overrides, so it joins the others."""
-        is_override = [word.startswith("~") or ("=" in word and not word.startswith("-")) for word in self.words]
-        first = is_override.index(True) if any(is_override) else 0
-        return [*self.words[:first], override, *self.words[first:]]
 
 
 def prepare(typed: list[str]) -> Arguments:
@@ -58,7 +52,6 @@ def prepare(typed: list[str]) -> Arguments:
             if not isinstance(places := override.value(), list):
                 raise UserError(f"hydra.searchpath takes a list, such as [file://mine], got {places}.")
             search_path = [str(place) for place in places]
-            others.remove(str(override.input_line))
     swept = {override.key_or_group for override in overrides if override.is_sweep_override()}
     words = [*flags, *(_for_each_job(argument, swept) for argument in others)]
     return Arguments(words, config_dir, known.config_path, known.config_name, search_path)

@@ -1,6 +1,5 @@
 """Expands a sweep's arguments into jobs, and composes and checks each before any starts."""
 
-import copy
 import itertools
 import math
 import re
@@ -50,6 +49,13 @@ class Job:
         return self.settings
 
 
+@dataclass
+class Composition:
+    config: DictConfig
+    settings: Settings | None = None
+    """Set if the jobs with other seeds and rates may copy them."""
+
+
 def expand(arguments: list[str], loader: ConfigLoader) -> list[Choices]:
     """Every combination. A later argument replaces an earlier one for the same key."""
     overrides = OverridesParser.create(loader).parse_overrides(arguments)
@@ -83,8 +89,7 @@ class Composer:
         self.subdir_pattern = str(unresolved["subdir"])
         self.jobs: dict[str, Job] = {}
         self._folders: set[Path] = set()
-        self._composed: dict[tuple[Any, ...], DictConfig] = {}
-        self._siblings: dict[tuple[Any, ...], Settings] = {}
+        self._composed: dict[tuple[Any, ...], Composition] = {}
         self._applied: set[str] = set()
         self._dropped: set[str] = set()
 
@@ -119,7 +124,8 @@ class Composer:
         return self.jobs[name]
 
     def _read(self, choices: Choices) -> tuple[DictConfig, Settings]:
-        config = self._compose(choices)
+        composition = self._compose(choices)
+        config = composition.config
         with open_dict(config.hydra), read_write(config.hydra):
             config.hydra.job.id = config.hydra.job.num = len(self.jobs)
             config.hydra.runtime.output_dir = str(self.out.absolute())
@@ -127,12 +133,13 @@ class Composer:
         settings = read_settings(config)
         own = OmegaConf.masked_copy(config, [str(key) for key in config if key not in ("hydra", "out")])
         if self.subdir_pattern == "${run_name:}" and not MAY_FOLLOW_QUICK_KEYS.search(OmegaConf.to_yaml(own)):
-            self._siblings[_slow(choices)] = settings
+            composition.settings = settings
         return config, settings
 
     def _from_a_sibling(self, choices: Choices) -> Settings | None:
         """The settings of a job that differs from a checked one in only its seed and rate, without Hydra."""
-        if (sibling := self._siblings.get(_slow(choices))) is None:
+        composition = self._composed.get(_slow(choices))
+        if composition is None or (sibling := composition.settings) is None:
             return None
         values = sibling.model_dump()
         if "seed" in choices:
@@ -150,7 +157,7 @@ class Composer:
         if not arguments:
             return choices
         others = {key: value for key, value in choices.items() if key not in arguments}
-        bare = self._composed.get(_slow(others)) or self._compose(others)
+        bare = (self._composed.get(_slow(others)) or self._compose(others)).config
         kept = dict(choices)
         for key in arguments:
             group, name = key.lstrip("+").split(".")[:2]
@@ -163,19 +170,11 @@ class Composer:
                 self._dropped.add(key)
         return kept
 
-    def _compose(self, choices: Choices) -> DictConfig:
-        # A user's own pattern may read the overrides themselves.
-        slow = _slow(choices) if self.subdir_pattern == "${run_name:}" else tuple(choices.items())
-        if slow not in self._composed:
-            if len(self._composed) == KEPT_COMPOSITIONS:
-                self._composed.clear()
-            self._composed[slow] = self.loader.load_sweep_config(self.config, _as_overrides(choices))
-            return self._composed[slow]
-        config = copy.deepcopy(self._composed[slow])
-        quick = {key: choices[key] for key in QUICK_KEYS if key in choices}
-        for override in OverridesParser.create().parse_overrides(_as_overrides(quick)):
-            OmegaConf.update(config, override.key_or_group, override.value())
-        return config
+    def _compose(self, choices: Choices) -> Composition:
+        if len(self._composed) == KEPT_COMPOSITIONS:
+            self._composed.clear()
+        self._composed[_slow(choices)] = Composition(self.loader.load_sweep_config(self.config, _as_overrides(choices)))
+        return self._composed[_slow(choices)]
 
     def _check_folder(self, job: Job) -> None:
         if job.folder in self._folders:

@@ -70,9 +70,9 @@ def _attempt(settings: TrainSettings, folder: Path, known: dict[str, Any], alone
     try:
         with user_code.exit_as_error():
             result, history = _train(settings, folder, known, alone)
-        files.write_csv(folder / "metrics.csv", pd.DataFrame(history["metrics"], columns=runs.METRICS))
-        if history["blocks"]:
-            files.write_csv(folder / "diagnostics.csv", pd.DataFrame(history["blocks"], columns=runs.DIAGNOSTICS))
+        for name, rows in ("metrics.csv", history["metrics"]), ("diagnostics.csv", history["blocks"]):
+            if rows:
+                files.write_bytes(folder / name, files.as_csv(pd.DataFrame(rows, columns=runs.TABLES[name])))
     except BrokenPipeError:  # The progress bar's reader has gone, which is no fault of the run.
         raise
     except Exception as error:  # Recorded, so that one run cannot stop a sweep.

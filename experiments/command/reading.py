@@ -1,18 +1,18 @@
 """Turns a config that Hydra has composed into checked settings."""
 
 from collections.abc import Collection
+from dataclasses import asdict
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from pydantic import ValidationError
 
-from blocks.norms import NORMS
+from blocks.design import NORMS
 from blocks.residual import NAMED
 
 from ..errors import UserError
-from ..settings import ARCHITECTURE_KEYWORDS, TASKS, Choice, PapersSettings, Settings, TrainSettings
-from ..store import names
+from ..settings import ARCHITECTURE_KEYWORDS, TASKS, WITH_OPTIONS, Choice, PapersSettings, Settings, TrainSettings
 
 
 def read_settings(config: DictConfig) -> Settings:
@@ -30,7 +30,7 @@ def read_settings(config: DictConfig) -> Settings:
         if _has_its_own_norm(values):  # So a sweep over norms is one variant.
             values["norm"] = {"name": ""}
     try:
-        settings = TASKS[values["task"]].model_validate(names.filled(values))
+        settings = TASKS[values["task"]].model_validate(values)
     except ValidationError as error:
         problems = [
             ".".join(map(str, problem["loc"]))
@@ -56,11 +56,12 @@ def _has_its_own_norm(values: dict[str, Any]) -> bool:
 
 
 def _check_ours(group: str, choice: Choice, known: Collection[str]) -> None:
-    options = names.OPTIONS_AS_BEFORE.get((group, choice.name), {})
+    options = asdict(WITH_OPTIONS[choice.name]()) if choice.name in WITH_OPTIONS else {}
     if unknown := [key for key in choice.arguments if key not in options]:
         raise UserError(f"{choice.name} has {', '.join(unknown)} but no _target_ to pass them to.")
     if choice.name not in known:
         raise UserError(f"{group}={choice.name} is none of {', '.join(known)}, and has no _target_.")
+    choice.arguments.update(options | choice.arguments)  # A user's own file may name a design and omit its options.
     try:
         choice.as_ours()
     except (TypeError, ValueError) as error:

@@ -104,7 +104,7 @@ class Sweep(Sweeper):
         try:
             return read_plan(self.out)
         except Damaged as damage:
-            ownership.check_damaged_plan(self.out)
+            ownership.check_damaged_json(self.out / "sweep.json")
             print(f"{damage}. Writing it anew.", file=sys.stderr)
             return Plan()
 

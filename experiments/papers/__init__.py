@@ -10,7 +10,7 @@ from ..command import preflight
 from ..command.identity import claim
 from ..display import print_table
 from ..settings import PapersSettings
-from ..store import files
+from ..store import files, ownership
 from . import designs, orderings
 from .findings import seeded
 
@@ -22,7 +22,7 @@ def run(settings: PapersSettings, folder: Path) -> None:
     studies = orderings.STUDIES + designs.STUDIES
     findings = [finding for study in track(studies, "Measuring") for finding in study(settings)]
     rows = [asdict(finding) | {"holds": bool(finding.holds)} for finding in findings]
-    files.write_csv(folder / "papers.csv", pd.DataFrame(rows))
+    ownership.write_listed(folder, {"papers.csv": files.as_csv(pd.DataFrame(rows))})
     files.write_result(folder, {"findings": rows})
     table = [[f.source, f.statement, f.measured, f.rule, "holds" if f.holds else "not reproduced"] for f in findings]
     print_table("The papers' claims", ["source", "claim", "measured", "rule", "verdict"], table)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from blocks import SublayerWrapper
+from blocks.calls import quietly
 
-from ..diagnostics import quiet_output
 from ..settings import Choice, PapersSettings
 from .findings import Finding, seeded, trained
 
@@ -69,7 +69,8 @@ def _steps(variant: PapersSettings) -> list[tuple[Any, Tensor, Tensor]]:
     for module in learner.modules():
         if isinstance(module, SublayerWrapper):
             module.register_forward_hook(lambda wrapper, inputs, after: steps.append((wrapper, inputs[0], after)))
-    quiet_output(learner, lambda: learner.model(learner.batches.first_validation(8)[:, :-1].to(learner.device)))
+    with quietly(learner):
+        learner.model(learner.batches.first_validation(8)[:, :-1].to(learner.device))
     return steps
 
 

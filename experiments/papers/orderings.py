@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from blocks import TransformerStack
+from blocks.calls import quietly
 
 from ..command import assembly
-from ..diagnostics import output_change, quiet_output
+from ..diagnostics import output_change
 from ..settings import PapersSettings
 from ..training.loop import outcome
 from ..training.model import mean_loss
@@ -32,7 +33,8 @@ def stream_lengths(settings: PapersSettings) -> Iterator[Finding]:
                 block.feed_forward_residual.norm_out.register_forward_pre_hook(lambda _, x: streams.append(x[0] + x[1]))
             else:
                 block.register_forward_hook(lambda _, x, y: streams.append(y))
-        quiet_output(stack, lambda: stack(torch.randn(16, 32, width)))
+        with quietly(stack):
+            stack(torch.randn(16, 32, width))
         return [stream.square().mean().item() for stream in streams]
 
     seeds = range(settings.seed, settings.seed + 10 * settings.papers.seeds)  # It is about expectations, and cheap.
@@ -112,12 +114,13 @@ def model_updates(settings: PapersSettings) -> Iterator[Finding]:
         model: Any = learner.model
         optimizer = make_optimizer(list(model.stack.parameters()))
         probe = learner.batches.first_validation(8)[:, :-1]
-        initial = quiet_output(model, lambda: model.hidden(probe))
+        hidden = quietly(model)(model.hidden)
+        initial = hidden(probe)
         for step in range(3):
             mean_loss(model, learner.batches.training(step)).backward()
             optimizer.step()
             model.zero_grad()
-        return output_change(initial, quiet_output(model, lambda: model.hidden(probe)))
+        return output_change(initial, hidden(probe))
 
     narrow = settings.model_copy(update={"model": settings.model.model_copy(update={"ff_dim": 128, "heads": 2})})
     depths = settings.papers.depths

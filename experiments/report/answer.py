@@ -85,7 +85,7 @@ def _verdict(row: SummaryRow, baseline: SummaryRow | None, margin: float) -> str
     if row.errors:
         return f"{row.variant} is untested: {row.errors} of {row.runs} runs ended in an error."
     if row.conclusion == "untested":
-        return f"{row.variant} is {row.verdict}."
+        return f"{row.variant} is untested: {row.why_untested}."
     if _equals_the_baseline(row):
         return f"{row.variant} has the very same loss as {row.baseline} on every seed. Are they the same model?"
     places, sizes = decimals(margin), _sizes(row, baseline)

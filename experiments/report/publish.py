@@ -15,7 +15,7 @@ from ..analysis.records import SummaryRow
 from ..analysis.study import Study, tested
 from ..display import png, print_table, svg
 from ..store import files
-from ..store.ownership import CREATOR, DETAILED
+from ..store.ownership import DETAILED, REPORT_FILES, write_listed
 from . import confirmation, curves, plots, sections
 from .canvas import Styles, styles_for
 from .cautions import cautions
@@ -32,14 +32,14 @@ def publish(study: Study, out: Path, margin: float | None) -> None:
     margin = margin or study.plan.margin or MARGIN
     measured = yardsticks.measure(study)
     rows = summary.summarize(study, measured, margin)
-    out.mkdir(parents=True, exist_ok=True)
     styles = styles_for(sorted({run.variant for run in study.searched or study.runs}))
-    images = {name: _save(figure, out, name) for name, figure in _figures(study, rows, measured, styles, margin)}
+    contents: dict[str, bytes] = {}
+    images = {name: _render(figure, name, contents) for name, figure in _figures(study, rows, measured, styles, margin)}
     runs = pd.DataFrame([run.columns for run in study.runs], dtype=object)
     for name, table in ("runs", runs), ("summary", summary.as_table(rows)):
-        files.write_csv(out / f"{name}.csv", table.assign(lr=table.lr.where(table.lr > 0)))
+        contents[f"{name}.csv"] = files.as_csv(table.assign(lr=table.lr.where(table.lr > 0)))
     if not study.elsewhere:
-        files.write_csv(out / "yardsticks.csv", yardsticks.as_table(measured))
+        contents["yardsticks.csv"] = files.as_csv(yardsticks.as_table(measured))
 
     parts = sections.for_each_setting(study, rows, measured, margin)
     notes = cautions(study, rows, measured, margin)
@@ -59,7 +59,8 @@ def publish(study: Study, out: Path, margin: float | None) -> None:
         confirmation=commands,
         colours={variant: to_hex(style["color"]) for variant, style in styles.items()},
     )
-    files.write_text(out / "report.html", page)
+    out.mkdir(parents=True, exist_ok=True)
+    write_listed(out, contents | {"report.html": page.encode()}, REPORT_FILES)
     _print(study, parts, notes, commands)
     print(f"Report: {(out / 'report.html').absolute()}")
 
@@ -90,13 +91,13 @@ def _figures(
                 yield f"{name}_{number}", drawn
 
 
-def _save(figure: Figure, out: Path, name: str) -> str:
-    """Writes the figure's files, and returns it as the page embeds it."""
-    image = png(figure, CREATOR)
+def _render(figure: Figure, name: str, contents: dict[str, bytes]) -> str:
+    """Adds the figure's files to `contents`, and returns it as the page embeds it."""
+    image = png(figure)
     figure.set_layout_engine("none")  # It is laid out now, and that is most of the work.
-    files.write_bytes(out / f"{name}.svg", svg(figure, CREATOR))
+    contents[f"{name}.svg"] = svg(figure)
     if name in ALSO_AS_PNG:
-        files.write_bytes(out / f"{name}.png", image)
+        contents[f"{name}.png"] = image
     return f"data:image/png;base64,{base64.b64encode(image).decode()}"
 
 

@@ -20,7 +20,7 @@ from pydantic import BaseModel, ValidationError
 
 from ..errors import Damaged, UserError
 
-FORMAT = 3
+FORMAT = 4
 Record = TypeVar("Record", bound=BaseModel)
 
 
@@ -54,10 +54,10 @@ def write_json(path: Path, values: dict[str, Any]) -> None:
     write_text(path, json.dumps(_without_nan({"format": FORMAT, **values}), indent=1) + "\n")
 
 
-def write_csv(path: Path, table: pd.DataFrame) -> None:
+def as_csv(table: pd.DataFrame) -> bytes:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     table = table.map(lambda cell: f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell)
-    write_text(path, table.to_csv(index=False, lineterminator="\n"))
+    return table.to_csv(index=False, lineterminator="\n").encode()
 
 
 def write_result(folder: Path, values: dict[str, Any]) -> None:

@@ -8,37 +8,8 @@ import json
 import re
 from typing import Any
 
-# Every key added since the first release, with the value that means "as before". That value is left out of a run's
-# name, and filled in wherever the key is missing: in a stored run, or in a user's own experiment file.
-AS_BEFORE: dict[str, Any] = {
-    "architecture": None,
-    "compare": None,
-    "logger": None,
-    "benchmark.tables": ["norms"],
-    "benchmark.processes": 1,
-    "data.val_path": None,
-    "data.dtype": "uint16",
-    "model.positions": "learned",
-    "model.rotary_base": 10000.0,
-    "model.parameters": None,
-    "optim.name": "adamw",
-    "optim.schedule": "cosine",
-    "optim.hold_fraction": 0.0,
-    "trainer.keep_checkpoints": False,
-    "report.across": None,
-    "report.columns": None,
-    "report.encoding": None,
-    "report.margin": None,
-    "report.runs": None,
-}
-# The same for the options of our own orderings and norms, by group and name.
-OPTIONS_AS_BEFORE: dict[tuple[str, str], dict[str, Any]] = {
-    ("norm", "dyt"): {"alpha": 0.5},
-    ("ordering", "hc"): {"streams": 4},
-    ("ordering", "mhc"): {"streams": 4},
-    ("ordering", "attnres"): {"group": 1},
-    ("ordering", "gated"): {"streams": 4, "rank": None},
-}
+from .migrations import added_keys
+
 # These cannot change a run's numbers. The data counts by its content.
 UNNAMED = [
     "out",
@@ -57,7 +28,7 @@ NAME = re.compile(r"[\w-]*-[0-9a-f]{16}")
 
 def run_name(settings: dict[str, Any]) -> str:
     named = relevant(settings)
-    for key, as_before in _added_keys(named).items():
+    for key, as_before in added_keys(named).items():
         section, name = _locate(named, key)
         if name in section and section[name] == as_before:
             del section[name]
@@ -72,7 +43,7 @@ def tuning_name(settings: dict[str, Any]) -> str:
 
 def filled(settings: dict[str, Any]) -> dict[str, Any]:
     settings = _copy(settings)
-    for key, as_before in _added_keys(settings).items():
+    for key, as_before in added_keys(settings).items():
         section, name = _locate(settings, key)
         section.setdefault(name, as_before)
     return settings
@@ -95,15 +66,6 @@ def flattened(settings: dict[str, Any]) -> dict[str, Any]:
         elif value is not None:
             flat[key] = value
     return {key: json.dumps(value) if isinstance(value, (list, dict)) else value for key, value in flat.items()}
-
-
-def _added_keys(settings: dict[str, Any]) -> dict[str, Any]:
-    added = dict(AS_BEFORE)
-    for (group, name), options in OPTIONS_AS_BEFORE.items():
-        choice = settings.get(group)
-        if isinstance(choice, dict) and choice.get("name") == name and "_target_" not in choice:
-            added |= {f"{group}.{option}": value for option, value in options.items()}
-    return added
 
 
 def _copy(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,16 +1,22 @@
 """Decides which files are ours to replace. Every experiment asks before it does any work.
 
-A run's files are ours if its folder is. A report's are known by how they begin, so no list has to survive a copy.
+A run's records are ours if its folder is. Tables and figures that are written anew each time are ours only while they
+have the checksum that their folder lists.
 """
 
+import hashlib
 import re
+import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock
+from pydantic import BaseModel
 
 from ..errors import Damaged, UserError
-from . import files, names
+from . import files, migrations, names
 from .runs import read_result
 
 RUN_FILES = [".run", ".lock", "config.yaml", "result.json"]
@@ -20,33 +26,30 @@ TASK_FILES = {
     "papers": ["papers.csv"],
     "benchmark": ["benchmark.csv", "benchmark.png"],
 }
-CREATOR = "addnorm report"
-"""In the metadata of the report's figures."""
 DETAILED = 4  # A figure takes about a second and 100 kB, so only the first settings get their own.
-_FIGURES = [
+REPORT_FILES = [
+    *("runs.csv", "summary.csv", "yardsticks.csv", "report.html"),
     *("differences.png", "differences.svg", "loss_vs_lr.png", "loss_vs_lr.svg", "loss_vs_cost.svg"),
     *("loss_vs_*.*.svg", f"curves_[1-{DETAILED}].svg", f"blocks_[1-{DETAILED}].svg"),
 ]
-REPORT_FILES = {
-    "runs.csv": b"ordering,norm,depth,lr,seed,status,val_loss,",
-    "summary.csv": b"setting,variant,lr,learned,runs,loss,spread,",
-    "report.html": b"<title>Where should the norm go?</title>",
-    "yardsticks.csv": b"setting,name,loss\n",
-    **dict.fromkeys(_FIGURES, CREATOR.encode()),
-}
-# That release did not mark its figure, but drew it at an unusual 110 dots an inch. PNG counts them by the metre.
-_FIRST_RELEASES_DPI = b"pHYs" + round(110 / 0.0254).to_bytes(4)
-PLAN_START = b'{\n "format": '
-_HEADER = "# addnorm run "
+CHECKSUMS = "checksums.json"
+_JSON_START, _HEADER = b'{\n "format": ', "# addnorm run "
+
+
+class _List(BaseModel):
+    sha256: dict[str, list[str]]
 
 
 def check_run_folder(folder: Path, name: str, config: dict[str, Any]) -> None:
     """Refuse a folder in which this run would overwrite what another run, or the user, put there."""
     owner = _owner(folder, name, config)
     if owner == name:
+        if config["task"] != "train":  # The others run again.
+            _check_unchanged(folder, TASK_FILES[config["task"]], has_our_files=True)
         return
     if owner:
         raise UserError(f"{folder} holds a run with other settings, text or code. Choose another out=.")
+    check_damaged_json(folder / CHECKSUMS)
     for file in *RUN_FILES, *TASK_FILES[config["task"]]:
         if _holds_something(folder / file):
             raise _not_ours(folder / file)
@@ -62,20 +65,60 @@ def claim_run_folder(folder: Path, name: str, config: dict[str, Any]) -> None:
 
 
 def check_report_files(out: Path) -> None:
-    marks = dict(REPORT_FILES)
-    if marks["runs.csv"] in _start(out / "runs.csv") and _FIRST_RELEASES_DPI in _start(out / "loss_vs_lr.png"):
-        del marks["loss_vs_lr.png"]
-    for pattern, mark in marks.items():
-        for path in out.glob(pattern):
-            if _holds_something(path) and mark not in _start(path):
-                raise _not_ours(path)
+    _check_unchanged(out, REPORT_FILES, has_our_files=migrations.RUNS_HEADER in _start(out / "runs.csv"))
 
 
-def check_damaged_plan(out: Path) -> None:
-    """A `sweep.json` that cannot be read may be written anew, if it was ours."""
-    path = out / "sweep.json"
-    if _holds_something(path) and not PLAN_START.startswith(_start(path)[: len(PLAN_START)]):
+def check_damaged_json(path: Path) -> None:
+    """A file that cannot be read may be written anew, if it was ours."""
+    if _holds_something(path) and not _JSON_START.startswith(_start(path)[: len(_JSON_START)]):
         raise _not_ours(path)
+
+
+def write_listed(folder: Path, contents: dict[str, bytes], patterns: Iterable[str] = ()) -> None:
+    """Write these files, and list their checksums. Unlisted files of these names or patterns first move aside."""
+    with FileLock(folder / ".addnorm.lock"):
+        listed, found = _listed(folder), _checksums(folder, patterns or contents)
+        if unknown := [name for name, checksum in found.items() if checksum not in listed.get(name, [])]:
+            aside = Path(tempfile.mkdtemp(prefix="earlier-", dir=folder))
+            aside.chmod(folder.stat().st_mode)
+            for name in unknown:
+                (folder / name).rename(aside / name)
+                del found[name]
+            print(f"You may have edited the files that were here before, so they are now in {aside}.")
+        for name, content in contents.items():  # The list comes first and holds both versions, in case of a kill.
+            listed[name] = [_checksum(content), *([found[name]] if name in found else [])]
+        files.write_json(folder / CHECKSUMS, {"sha256": listed})
+        for name, content in contents.items():
+            files.write_bytes(folder / name, content)
+
+
+def _check_unchanged(folder: Path, patterns: list[str], has_our_files: bool) -> None:
+    listed, found = _listed(folder), _checksums(folder, patterns)
+    if has_our_files and not listed.keys() & found.keys():  # The list is lost, or an earlier release kept none.
+        return
+    for name, checksum in found.items():
+        if name not in listed:
+            raise _not_ours(folder / name)
+        if checksum not in listed[name]:
+            raise UserError(f"{folder / name} has changed since addnorm wrote it. Move it, or choose another out=.")
+
+
+def _listed(folder: Path) -> dict[str, list[str]]:
+    path = folder / CHECKSUMS
+    try:
+        return files.as_record(_List, files.read_json(path), path).sha256
+    except Damaged:
+        check_damaged_json(path)
+        return {}
+
+
+def _checksums(folder: Path, patterns: Iterable[str]) -> dict[str, str]:
+    paths = [path for pattern in patterns for path in folder.glob(pattern) if _holds_something(path)]
+    return {path.name: _checksum(path.read_bytes()) if path.is_file() else "" for path in paths}
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()  # git may change the line ends.
 
 
 def _owner(folder: Path, name: str, config: dict[str, Any]) -> str | None:
@@ -93,7 +136,7 @@ def _owner(folder: Path, name: str, config: dict[str, Any]) -> str | None:
         pass
     if folder.name == name:
         return name
-    if not re.match(r"task: \w+\nordering:\n", stored_config):  # How the first release began it, without a header.
+    if not re.match(migrations.FIRST_CONFIG, stored_config):
         return None
     try:
         same = names.relevant(names.filled(yaml.safe_load(stored_config))) == names.relevant(config)

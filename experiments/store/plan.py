@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from ..errors import Damaged
 from . import files
+from .migrations import upgraded_plan
 
 Stage = Literal["pilot", "test"]
 
@@ -66,10 +67,7 @@ def read_plan(out: Path) -> Plan:
     path = out / "sweep.json"
     if not path.exists():
         return Plan()
-    values = files.read_json(path)
-    if values["format"] == 1:
-        values["variants"] = [str(variant).rsplit("/", 1) for variant in values.get("variants", [])]
-    return files.as_record(Plan, values, path)
+    return files.as_record(Plan, upgraded_plan(files.read_json(path)), path)
 
 
 def add_to_plan(out: Path, own: Plan) -> None:

@@ -9,9 +9,9 @@ from pydantic import BaseModel, field_validator
 
 from ..errors import Damaged, UserError
 from . import files, names
+from .migrations import LATER_COLUMNS
 
 METRICS = ["step", "train_loss", "val_loss", "lr", "output_change"]
-LATER_COLUMNS = ["median_variance", "peak_over_median", "loss_rise"]  # Format 1 has none of these.
 DIAGNOSTICS = ["step", "block", "variance", "angular_distance", "grad_norm", *LATER_COLUMNS]
 TABLES = {"metrics.csv": METRICS, "diagnostics.csv": DIAGNOSTICS}
 _LABELS = "ordering.name norm.name seed optim.lr optim.warmup_steps model.init model.depth data.context data.sha256"

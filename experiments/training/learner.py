@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from blocks.calls import quietly
+
 from ..any_block import first_stack
 from ..data.batches import Batches
-from ..diagnostics import BlockMonitor, loss_rises, output_change, quiet_output
+from ..diagnostics import BlockMonitor, loss_rises, output_change
 from .model import LanguageModel, mean_loss
 from .optimizers import adamw, muon_with_adamw
 from .options import Optim, Trainer
@@ -145,16 +147,16 @@ class Learner(L.LightningModule):
             self.logger.log_metrics(row, step)
 
     def validation_loss(self) -> float:
-        def total() -> Tensor:
+        with quietly(self):
             batches = self.batches.validation(EVALUATED_TOKENS)
-            return torch.stack([mean_loss(self.model, batch.to(self.device)) * len(batch) for batch in batches]).sum()
-
-        return quiet_output(self, total).item() / self.batches.validation_windows
+            total = torch.stack([mean_loss(self.model, batch.to(self.device)) * len(batch) for batch in batches]).sum()
+        return total.item() / self.batches.validation_windows
 
     def _probe_output(self) -> Tensor:
         ids = self.batches.first_validation(4)[:, :-1].to(self.device)
         output = self.model.hidden if isinstance(self.model, LanguageModel) else self.model
-        return quiet_output(self, lambda: output(ids))
+        with quietly(self):
+            return output(ids)
 
     def _is_due(self, step: int, times: int) -> bool:
         """True at `times` evenly spread steps, the last step among them."""

@@ -5,9 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from blocks import SublayerWrapper, TransformerStack
-from blocks.design import OrderingLike
-from blocks.norms import NormLike
-from blocks.sublayers import Initialiser, projection
+from blocks.design import NormLike, OrderingLike
+from blocks.transformer.sublayers import Initialiser, projection
 
 from .options import Model
 

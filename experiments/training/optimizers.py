@@ -1,15 +1,16 @@
 """Builds a run's optimizer, and decides which parameters Muon takes."""
 
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from blocks import Design
-from blocks.sublayers import Initialiser
+from blocks.calls import quietly
+from blocks.transformer.sublayers import Initialiser
 
-from ..diagnostics import quiet_output
 from ..errors import UserError
 from .muon import Muon
 from .options import Optim
@@ -88,11 +89,8 @@ def _packed_rows(module: nn.Module, name: str, rows: int) -> Rows:
 def _head(model: nn.Module, ids: Tensor) -> list[nn.Module]:
     """The last nn.Linear to run, if it is as wide as the logits. A tied head may be no module."""
     called: list[Any] = []
-    linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
-    hooks = [module.register_forward_hook(lambda module, *_: called.append(module)) for module in linears]
-    try:
-        logits = quiet_output(model, lambda: model(ids))
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with quietly(model), ExitStack() as hooks:
+        for linear in (module for module in model.modules() if isinstance(module, nn.Linear)):
+            hooks.enter_context(linear.register_forward_hook(lambda module, *_: called.append(module)))
+        logits = model(ids)
     return [module for module in called[-1:] if module.out_features == logits.shape[-1]]

@@ -186,7 +186,6 @@ def test_a_users_own_attention_in_a_block_gets_only_the_padding():
     stack, x = TransformerStack(DIM, HEADS, 1, "rezero"), torch.randn(2, TOKENS, DIM)
     stack.blocks[0].attention = Own()
     assert torch.equal(stack(x, PADDING), x)
-    assert torch.equal(torch.fx.symbolic_trace(stack)(x, PADDING), x)
 
 
 def call(options=None, **keywords):

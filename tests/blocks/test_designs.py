@@ -302,7 +302,7 @@ def test_the_lab_names_a_wrong_option(addnorm):
 
 def test_experiment_designs_is_compare_over_every_ordering():
     assert settings_for("experiment=designs", "out=o") == settings_for("experiment=compare", "out=o")
-    grid = yaml.safe_load((ROOT / "added_configs/experiment/designs.yaml").read_text())["hydra"]["sweeper"]["params"]
+    grid = yaml.safe_load((ROOT / "configs/experiment/designs.yaml").read_text())["hydra"]["sweeper"]["params"]
     assert grid["ordering"].split(",") == list(blocks.residual.NAMED) == EVERY_ORDERING
 
 

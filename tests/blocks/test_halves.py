@@ -51,13 +51,6 @@ def test_a_wrapper_whose_block_holds_its_gate_asks_for_it():
                 call(x, torch.sin)
 
 
-def test_a_block_whose_gate_is_removed_runs_without_one():
-    block, x = TransformerBlock(DIM, 2, "rezero"), torch.randn(2, 5, DIM)
-    block.gate = None
-    middle = x + block.attention(x)
-    assert_close(block(x), middle + block.feed_forward(middle))
-
-
 def test_a_users_own_module_may_stand_around_a_blocks_wrapper():
     class Around(nn.ModuleList):
         def forward(self, *arguments, **options):

@@ -371,7 +371,7 @@ def test_everything_around_a_norm_remains():
     expected = with_gradients(model(x), trained)
 
     assert blocks.convert(blocks.convert(model)) is model
-    assert [type(model[i]) for i in (0, 2, 4)] == [blocks.LayerNorm, blocks.RMSNorm, blocks.LayerNorm]
+    assert all(map(isinstance, model[0:5:2], [blocks.LayerNorm, blocks.RMSNorm, blocks.LayerNorm]))
     assert model[0] is model[3]
     assert list(map(id, model.parameters())) == list(map(id, parameters))
     assert list(model.state_dict()) == keys
@@ -394,8 +394,9 @@ def test_pytorchs_encoder_in_inference(padded, hooked, monkeypatch):
     if hooked:  # A hook turns the layer's fast path off, and its norms then receive the nested tensors.
         model.layers[0].norm1.register_forward_hook(lambda *_: None)
     x, padding = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [3]]) if padded else None
-    seen, forward = [], blocks.LayerNorm.forward
-    monkeypatch.setattr(blocks.LayerNorm, "forward", lambda self, x: seen.append(x.is_nested) or forward(self, x))
+    seen, kind = [], type(blocks.convert(nn.LayerNorm(16)))
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda self, x: seen.append(x.is_nested) or forward(self, x))
     with torch.no_grad():
         expected = model(x, src_key_padding_mask=padding)
         assert_close(blocks.convert(model)(x, src_key_padding_mask=padding), expected)

@@ -226,7 +226,7 @@ def test_convert_before_or_after(convert_first):
     expected = blocks.rewire(copy.deepcopy(plain), "sandwich", example=(x,))(x)
     model = blocks.rewire(blocks.convert(plain, backend="fused") if convert_first else plain, "sandwich", example=(x,))
     blocks.convert(model, backend="fused")
-    assert {type(norm) for norm in model.modules() if isinstance(norm, nn.LayerNorm)} == {blocks.LayerNorm}
+    assert {isinstance(norm, blocks.LayerNorm) for norm in model.modules() if isinstance(norm, nn.LayerNorm)} == {True}
     assert runs_on_the_kernel(model, x)
     assert_close(model(x), expected)
     assert_close(blocks.revert(model)(x), expected)

@@ -13,9 +13,9 @@ from torch.utils._pytree import tree_leaves
 import blocks
 from blocks.kernels import devices, steps
 from blocks.kernels.step_operators import ATTEND, GATE, HC_READ, MHC_READ, ROTATE, SWIGLU, WRITE, Sizes
-from blocks.rotary import split_and_rotate
 from blocks.streams import attnres, gated, hc, mhc, shared
-from blocks.sublayers import swiglu
+from blocks.transformer.rotary import split_and_rotate
+from blocks.transformer.sublayers import swiglu
 
 STEPS = {
     "hc_read": (hc.hyper_read, ()),

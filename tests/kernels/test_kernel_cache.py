@@ -92,7 +92,7 @@ def test_without_a_writable_cache(compile_and_call, tmp_path, monkeypatch):
 
 def test_an_edit_in_any_of_the_kernels_folders_makes_a_new_cache(tmp_path, monkeypatch):
     (tmp_path / "simd").mkdir()
-    monkeypatch.setattr(compiler, "__file__", str(tmp_path / "compiler.py"))
+    monkeypatch.setattr(compiler, "__file__", str(tmp_path / "cpu/compiler.py"))
     fingerprints = set()
     for source in "a = 1", "a = 2":
         (tmp_path / "simd/rows.py").write_text(source)

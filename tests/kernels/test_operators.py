@@ -4,7 +4,6 @@ import ast
 import gc
 import re
 import weakref
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +13,6 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import blocks
 from blocks.kernels import devices, private
-from blocks.kernels.autograd import AddNorm
 
 OPS = torch.ops.addnorm
 BACKENDS = pytest.mark.parametrize("backend_name", ["auto", "fused", "reference"])
@@ -203,13 +201,6 @@ def test_attnres_grows_without_the_private_name_that_hides_it(monkeypatch):
     monkeypatch.delattr(torch._C, "_DisableTorchDispatch")
     with pytest.warns(match="PyTorch has changed"):
         assert torch.equal(stack(x), expected)
-
-
-def test_the_backward_pass_is_called_directly():
-    node = blocks.post_norm_residual(*inputs(4, 8)).grad_fn
-    assert node.apply.__func__ is AddNorm.backward
-    with pytest.warns(match="PyTorch has changed"):
-        private.call_backward_directly(SimpleNamespace(backward=AddNorm.backward))
 
 
 FALLS_BACK = """

@@ -15,7 +15,7 @@ from blocks.residual import NAMED
 EXPERIMENTS = sorted(path.stem for path in (ROOT / "configs/experiment").glob("*.yaml"))
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("*configs/*/*.yaml")), ids=lambda p: f"{p.parent.name}={p.stem}")
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*/*.yaml")), ids=lambda p: f"{p.parent.name}={p.stem}")
 def test_every_shipped_config_composes_without_the_command(path):
     group, name = path.parent.name, path.stem
     needs = {"benchmark": ["experiment=benchmark"], "architecture": ["experiment=train"]}.get(group, [])
@@ -218,9 +218,8 @@ def test_a_wheel_runs_beside_a_users_own_folders(tmp_path):
     assert {path.name for path in site.iterdir() if "dist-info" not in path.name} - {"__pycache__"} == {
         "bin",
         "blocks",
-        "_addnorm.py",
     }
-    for folder in "added_configs", "configs", "experiments":
+    for folder in "configs", "experiments":
         assert files_in(site / "blocks" / folder) == files_in(source / folder)
     assert files_in(site / "blocks") > files_in(source / "blocks")
     for folder in "configs", "experiments":

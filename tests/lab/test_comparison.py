@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from blocks.experiments.analysis import summary as summaries
 from blocks.experiments.analysis.records import RunRecord
-from blocks.experiments.analysis.statistics import conclusion, holm, paired_test, seeds_needed, summarize
+from blocks.experiments.analysis.statistics import conclusion, paired_test, seeds_needed, summarize
 from blocks.experiments.analysis.study import Study
 from blocks.experiments.report.cautions import about_flips, about_the_rates
 from scipy import stats
@@ -64,9 +64,14 @@ def test_a_case_worked_by_hand():
     assert base.sensitivity == pytest.approx((0.5 + 0 + (5 + 3.3 + 5) / 3 - 2.1) / 3)
 
     p_good, p_noisy = 1 - math.sqrt(300 / 302), 1 - math.sqrt(12 / 14)  # p = 1 - t / sqrt(t^2 + 2)
-    assert (good.difference, good.p, good.p_holm) == pytest.approx((-0.1, p_good, 2 * p_good))
-    assert (noisy.difference, noisy.p_holm) == pytest.approx((0.2, p_noisy))
-    assert (good.verdict, noisy.verdict) == ("better", "not distinguishable")
+    assert (good.difference, good.p) == pytest.approx((-0.1, p_good))
+    assert (noisy.difference, noisy.p) == pytest.approx((0.2, p_noisy))
+    assert conclusions(runs(CASE), "base") == {
+        "good": "better",
+        "base": "baseline",
+        "noisy": "undecided",
+        "shaky": "failed",
+    }
 
     level, error = 1 - 0.05 / 2, 0.01 / math.sqrt(3)
     critical = level * math.sqrt(2 / (1 - level**2))
@@ -76,7 +81,7 @@ def test_a_case_worked_by_hand():
 
     assert (shaky.learned, shaky.runs, shaky.loss) == pytest.approx((2, 3, 7 / 3))
     assert math.isnan(shaky.low)
-    assert shaky.verdict == "untested: not every run learned"
+    assert shaky.why_untested == "not every run learned"
 
 
 @pytest.mark.parametrize("differences, needed", [([0.0, 0.1, 0.2], 10), ([-0.1, 0.0, 0.1], 265)])
@@ -103,23 +108,22 @@ def test_that_many_seeds_settle_four_cases_in_five(difference, comparisons):
 def test_a_conclusion_never_contradicts_its_interval():
     losses = {("a", 1): [2.0] * 3, ("far", 1): [2.5, 2.51, 2.49], ("near", 1): [1.9, 1.87, 1.93]}
     (row,) = summarize(runs(losses), "a").query("variant == 'near'").itertuples()
-    assert (row.verdict, row.high > 0, conclusion(row, 0.02)) == ("better", True, "undecided")
+    assert (row.p < 0.05, row.high > 0, conclusion(row, 0.02)) == (True, True, "undecided")
 
 
-def test_holm_steps_down_and_never_decreases():
-    assert holm([0.04, 0.01, 0.03, 0.6]) == pytest.approx([0.09, 0.04, 0.09, 0.6])
+def conclusions(table, baseline):
+    return {row.variant: conclusion(row, 0.02) for row in summarize(table, baseline).itertuples()}
 
 
-def test_identical_variants_are_not_distinguishable():
-    summary = summarize(runs({(name, 1): [2.0, 2.1] for name in "ab"}), "a")
-    assert list(summary.verdict) == ["baseline", "not distinguishable"]
+def test_identical_variants_are_equal():
+    assert conclusions(runs({(name, 1): [2.0, 2.1] for name in "ab"}), "a") == {"a": "baseline", "b": "equal"}
 
 
 def test_equal_variants_rarely_look_different():
     generator, false_alarms = np.random.default_rng(0), 0
     for _ in range(60):
-        summary = summarize(runs({(name, 1): generator.normal(2, 0.05, 3) for name in "abcdefghi"}), "a")
-        false_alarms += summary.verdict.isin(["better", "worse"]).any()
+        found = conclusions(runs({(name, 1): generator.normal(2, 0.05, 3) for name in "abcdefghi"}), "a")
+        false_alarms += bool({"better", "worse"} & set(found.values()))
     assert false_alarms <= 7  # 3 are expected, and 19 without the correction.
 
 

@@ -5,7 +5,7 @@ import shutil
 
 import pandas as pd
 import pytest
-from blocks.experiments.store import ownership
+from blocks.experiments.store import files, ownership
 from helpers import HERE, TINY, contents, read_result
 from matplotlib.figure import Figure
 from stored.comparing import LOSS_TOLERANCE, assert_same_table
@@ -20,7 +20,7 @@ REPORT = ["experiment=report", "out=sweep"]
     "command, name",
     [
         *((SWEEP, name) for name in ("summary.csv", "runs.csv", "report.html", "loss_vs_lr.png", "sweep.json")),
-        *((SWEEP, name) for name in ("yardsticks.csv", "differences.svg", "loss_vs_model.depth.svg")),
+        *((SWEEP, name) for name in ("checksums.json", "yardsticks.csv", "differences.svg", "loss_vs_model.depth.svg")),
         *((SINGLE, name) for name in ("last.ckpt", "metrics.csv", "diagnostics.csv", "result.json", ".run", ".lock")),
         ([], "config.yaml"),
         ([], "toy.png"),
@@ -37,12 +37,50 @@ def test_a_users_file_is_refused_before_any_work(addnorm, tmp_path, command, nam
     assert contents(tmp_path) == {tmp_path / name: b'{"mine": 1}'}
 
 
-def test_a_users_file_in_a_folder_that_is_otherwise_ours(addnorm, lab):
-    (lab / "sweep/summary.csv").write_text("my,notes\n")
+@pytest.mark.parametrize("name", ["summary.csv", "report.html"])
+def test_an_edited_report_is_not_overwritten(addnorm, lab, name):
+    addnorm(*REPORT).succeeded()
+    path = lab / "sweep" / name
+    path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))  # As git does on Windows, which is no edit.
+    addnorm(*REPORT).succeeded()
+    path.write_text(path.read_text() + "my note")
     before = contents(lab / "sweep")
     for command in COMMANDS["sweep"], REPORT:
-        assert "summary.csv that addnorm did not write" in addnorm(*command).refused()
+        assert f"{name} has changed since addnorm wrote it" in addnorm(*command).refused()
     assert contents(lab / "sweep") == before
+    path.unlink()
+    addnorm(*REPORT).succeeded()
+
+
+def test_an_edited_figure_of_the_toy_is_not_overwritten(addnorm, tmp_path):
+    addnorm("out=toy").succeeded()
+    assert "earlier-" not in addnorm("out=toy").succeeded()
+    (tmp_path / "toy/toy.png").write_text("mine")
+    assert "toy.png has changed" in addnorm("out=toy").refused()
+
+
+def test_a_report_without_checksums_is_moved_aside_once(addnorm, lab):
+    (lab / "sweep/summary.csv").write_text("my,notes\n")
+    names = "summary.csv", "runs.csv", "report.html", "loss_vs_lr.png"
+    before = {name: (lab / "sweep" / name).read_bytes() for name in names}
+    output = addnorm(*REPORT).succeeded() + addnorm(*REPORT).succeeded()
+    (aside,) = lab.glob("sweep/earlier-*")
+    assert output.count(aside.name) == 1
+    assert {path.name: content for path, content in contents(aside).items()} == before
+
+
+def test_a_kill_while_the_report_is_written_leaves_it_ours(tmp_path, monkeypatch):
+    def killed(path, content):
+        if path.name == "summary.csv":
+            raise KeyboardInterrupt
+        path.write_bytes(content)
+
+    ownership.write_listed(tmp_path, {"runs.csv": b"old", "summary.csv": b"old"})
+    monkeypatch.setattr(files, "write_bytes", killed)
+    with pytest.raises(KeyboardInterrupt):
+        ownership.write_listed(tmp_path, {"runs.csv": b"new", "summary.csv": b"new"})
+    ownership.check_report_files(tmp_path)
+    assert [(tmp_path / name).read_bytes() for name in ("runs.csv", "summary.csv")] == [b"new", b"old"]
 
 
 @pytest.mark.slow
@@ -58,7 +96,7 @@ def test_a_sweep_leaves_other_files_alone_and_marks_its_own(addnorm, tmp_path):
     }:
         written = path.read_bytes()
         path.write_text("mine")
-        with pytest.raises(Exception, match="did not write"):
+        with pytest.raises(Exception, match="did not write|has changed"):
             ownership.check_report_files(tmp_path)
         path.write_bytes(written)
     ownership.check_report_files(tmp_path)
@@ -69,7 +107,7 @@ def test_a_sweep_leaves_other_files_alone_and_marks_its_own(addnorm, tmp_path):
 def test_a_users_own_plot_and_config_are_not_taken_for_the_first_releases(addnorm, lab):
     addnorm(*REPORT).succeeded()
     Figure().savefig("sweep/loss_vs_lr.png")
-    assert "loss_vs_lr.png that addnorm did not write" in addnorm(*REPORT).refused()
+    assert "loss_vs_lr.png has changed" in addnorm(*REPORT).refused()
     (lab / "mine/config.yaml").write_text(addnorm(*SINGLE, "out=mine", "--cfg", "job").succeeded())
     assert "config.yaml that addnorm did not write" in addnorm(*SINGLE, "out=mine").refused()
 

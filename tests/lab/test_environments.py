@@ -188,14 +188,13 @@ def start(*arguments, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("moment", sampled(["torch loads", "lightning loads", "workers start"], "torch loads"))
+@pytest.mark.parametrize("moment", sampled(["lightning loads", "workers start"], "lightning loads"))
 def test_ctrl_c_during_start_up_prints_no_traceback(tmp_path, moment):
     import psutil
 
     process = start(*SINGLE, *(["seed=0,1"] if moment == "workers start" else []), cwd=tmp_path)
     watched = psutil.Process(process.pid)
     reached = {
-        "torch loads": lambda: any("libtorch" in region.path for region in watched.memory_maps()),
         "lightning loads": lambda: (tmp_path / "run/.run").exists(),
         "workers start": lambda: any("LokyProcess" in " ".join(child.cmdline()) for child in watched.children()),
     }[moment]

@@ -152,16 +152,6 @@ def test_an_ordering_or_a_key_that_has_no_effect_is_named(addnorm, mine):
     assert re.search("had no effect: .*ff_dim=16.* = .*ff_dim=8", output)
 
 
-def test_a_users_own_group_called_architecture_still_works(addnorm, mine, tmp_path):
-    (tmp_path / "mine/architecture/wide.yaml").write_text("# @package _global_\nmodel: {ff_dim: 24}\n")
-    addnorm(*mine, *SINGLE, "+architecture=wide").succeeded()
-    assert read_result("run")["settings"]["model"]["ff_dim"] == 24
-    (tmp_path / "mine/experiment").mkdir()
-    (tmp_path / "mine/experiment/big.yaml").write_text("# @package _global_\ndefaults: [train, /architecture: wide]\n")
-    for options in [], ["architecture=wide"]:
-        assert "ff_dim: 24" in addnorm(*mine, "experiment=big", *options, "--cfg", "job").succeeded()
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "values, variants",

@@ -1,10 +1,9 @@
-"""Where Hydra finds an option: among the first release's files, then the user's, then those added since."""
-
-import shutil
+"""Where Hydra finds an option: among the user's files, and then among ours."""
 
 import pandas as pd
 import pytest
-from helpers import HERE, ROOT, settings_for
+from helpers import HERE, ROOT
+from hydra import compose, initialize_config_dir
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -22,17 +21,30 @@ def shown(addnorm, *arguments):
 
 
 @pytest.mark.parametrize("finding", [["--config-dir", "mine"], ["hydra.searchpath=[file://mine]"]], ids=["dir", "path"])
-def test_a_users_file_wins_over_an_added_option(addnorm, mine, finding):
+def test_a_users_file_wins_over_ours(addnorm, mine, finding):
     assert "ordering:\n  name: theirs\nnorm" in shown(addnorm, *finding, "ordering=parallel")
-    assert "name: pre" in shown(addnorm, *finding, "ordering=pre")  # As it was released.
+    assert "name: theirs" in shown(addnorm, *finding, "ordering=pre")
     assert "name: mhc\n  streams: 4" in shown(addnorm, *finding, "ordering=mhc")
 
 
-def test_a_users_file_wins_in_hydra_compose(mine):
-    (mine / "ordering/parallel.yaml").write_text("name: sandwich\n")
-    path = f"hydra.searchpath=[file://{mine},pkg://blocks.added_configs]"
-    settings = settings_for(path, "experiment=compare", "ordering=parallel", "logger=tensorboard")
-    assert (settings.ordering.name, settings.compare.seeds, settings.logger["name"]) == ("sandwich", 5, "tensorboard")
+def test_hydra_compose_finds_ours_behind_a_users_own_config(mine):
+    (mine / "own.yaml").write_text("defaults: [config, _self_]\nhydra: {searchpath: ['pkg://blocks.configs']}\n")
+    with initialize_config_dir(str(mine), version_base="1.3"):
+        config = compose("own", ["experiment=compare", "ordering=parallel", "norm=rms1p", "logger=tensorboard"])
+    assert (config.ordering.name, config.norm.name, config.logger.name) == ("theirs", "rms1p", "tensorboard")
+
+
+def test_a_users_main_config_is_used_only_when_it_is_named(addnorm, mine):
+    (mine / "config.yaml").write_text((ROOT / "configs/config.yaml").read_text().replace("seed: 0", "seed: 5"))
+    assert "config.yaml would replace our main config" in addnorm("-cd", "mine").refused()
+    assert "seed: 5" in shown(addnorm, "-cd", "mine", "-cn", "config")
+
+
+@pytest.mark.slow
+def test_the_jobs_of_a_sweep_get_the_users_file(addnorm, mine):
+    (mine / "ordering/pre.yaml").write_text("name: sandwich\n")
+    addnorm("-cd", "mine", *HERE, "ordering=pre,post", "hydra/launcher=cores").succeeded()
+    assert sorted(pd.read_csv("sweep/runs.csv").ordering) == ["post", "sandwich"]
 
 
 def test_a_users_config_may_build_on_ours_and_have_its_own_search_path(addnorm, mine, tmp_path):
@@ -44,23 +56,17 @@ def test_a_users_config_may_build_on_ours_and_have_its_own_search_path(addnorm, 
     assert all(line in output for line in ("seed: 5", "name: theirs", "name: rms1p"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("flags", [["-cd", "mine"], ["-cp", "{}/mine"]], ids=["dir", "path"])
-@pytest.mark.parametrize("release", [1, 2])
-@pytest.mark.filterwarnings("default")
-def test_a_users_copy_of_a_releases_config(addnorm, tmp_path, flags, release):
-    shutil.copytree(ROOT / "configs", tmp_path / "mine")
-    config = (ROOT / f"tests/stored/config{release}.yaml").read_text()
-    (tmp_path / "mine/own.yaml").write_text(config.replace("seed: 0", "seed: 5"))
-    addnorm(*(flag.format(tmp_path) for flag in flags), "-cn", "own", *HERE, "norm=layer,rms1p").succeeded()
-    assert list(pd.read_csv("sweep/runs.csv").seed) == [5, 5]
+def test_a_users_folder_may_be_the_config_path(addnorm, mine):
+    (mine / "own.yaml").write_text("defaults: [config, _self_]\nseed: 5\n")
+    output = shown(addnorm, "-cp", mine, "-cn", "own", "ordering=pre", "norm=rms1p")
+    assert all(line in output for line in ("seed: 5", "name: theirs", "name: rms1p"))
 
 
 def test_flags_may_stand_on_either_side_of_the_overrides(addnorm):
     assert "alpha" not in addnorm("--resolve", "~norm.alpha", "norm=dyt", "--cfg", "job").succeeded()
 
 
-def test_the_shell_completes_an_added_option(addnorm, monkeypatch):
+def test_the_shell_completes_an_option(addnorm, monkeypatch):
     monkeypatch.setenv("COMP_LINE", "addnorm experiment=compare ordering=m")
     assert "ordering=mhc" in addnorm("-sc", "query=bash").succeeded()
 

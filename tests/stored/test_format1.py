@@ -7,8 +7,8 @@ import pytest
 import torch
 import yaml
 from blocks.experiments.settings import TASKS
-from blocks.experiments.store import names
-from helpers import ROOT, STORED, contents, read_result, run_name
+from blocks.experiments.store import migrations, names
+from helpers import STORED, contents, read_result, run_name
 from stored import kinds
 from stored.comparing import LOSS_TOLERANCE, OUTPUT_TOLERANCE, assert_same_table, counted_steps
 from torch.testing import assert_close
@@ -62,8 +62,8 @@ def test_every_added_key_names_the_value_that_means_as_before():
     released |= {"toy.eps", "papers.seeds", "papers.depths"}
     released |= {f"benchmark.{key}" for key in ["device", "shapes", "dtypes", "operations", "allocators"]}
     released |= {"benchmark.compile", "benchmark.compiled_block", "benchmark.rounds"}
-    assert set().union(*map(keys_of, TASKS.values())) == released | set(names.AS_BEFORE)
-    assert not released & set(names.AS_BEFORE)
+    assert set().union(*map(keys_of, TASKS.values())) == released | set(migrations.AS_BEFORE)
+    assert not released & set(migrations.AS_BEFORE)
 
 
 @pytest.mark.slow
@@ -76,28 +76,6 @@ def test_runs_with_an_added_key_are_a_setting_of_their_own(addnorm, lab, new_fir
     addnorm("experiment=report", "out=sweep").succeeded()
     runs = pd.read_csv("sweep/runs.csv")
     assert runs.groupby(["optim.schedule", "setting"]).size().droplevel(1).to_dict() == {"cosine": 7, "linear": 2}
-
-
-def test_a_users_experiment_that_spells_out_the_first_releases_keys(addnorm, lab):
-    (lab / "mine/experiment").mkdir()
-    (lab / "mine/experiment/whole.yaml").write_text("# @package _global_\n" + (lab / "single/config.yaml").read_text())
-    before = contents(lab, "single/*")
-    addnorm("--config-dir", "mine", "experiment=whole").succeeded()
-    assert contents(lab, "single/*") == before
-
-
-def test_no_yaml_file_is_added_that_would_hide_a_users():
-    """New options go into added_configs/."""
-    options = {path.relative_to(ROOT / "configs").with_suffix("").as_posix() for path in ROOT.glob("configs/**/*.yaml")}
-    released = {
-        "": "config training",
-        "benchmark/": "full gpu quick",
-        "experiment/": "ablation benchmark nanogpt orderings papers report toy train",
-        "hydra/launcher/": "cores",
-        "norm/": "dyt layer rms",
-        "ordering/": "branch deepnorm mix post pre rezero sandwich scaled_pre",
-    }
-    assert options == {group + name for group, own in released.items() for name in own.split()}
 
 
 def test_the_report_has_the_same_tables(addnorm, lab):

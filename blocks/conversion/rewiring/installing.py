@@ -11,15 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from ...checks import DTYPES
-from ...design import OrderingLike
-from ...layout import lay_out
+from ...design import OrderingLike, Site
+from ...layout import lay_out, wrap_block
 from ...residual import SublayerWrapper
 from ..formulas import EPS_NAMES, is_usable_eps
-from ..swapping import change_class
+from ..subclasses import change_class, subclass
 from . import running
 from .plan import Plan, Step
 from .running import Borrowed, Rewired, Rewiring
-from .subclasses import subclass
 from .tracing import Refusal
 
 PLACES = "norm_in", "norm_branch", "norm_out"
@@ -46,17 +45,18 @@ class Installation:
         eps = next((getattr(template, name) for name in EPS_NAMES if is_usable_eps(template, name)), None)
         neutral = _neutral_copy(template, plan.dim)
 
-        def build_block(layer: int, wrappers: list[SublayerWrapper]) -> Rewiring:
-            if len(wrappers) != counts[layer]:
-                raise Refusal(names[layer], "its sublayers run one after another, so they cannot be made parallel")
-            return Rewiring(names[layer], plan.blocks[names[layer]], wrappers)
+        def build_block(at: Site) -> Rewiring:
+            name, wrappers = names[at.layer], wrap_block(at, ordering)
+            if len(wrappers) != at.sublayers:
+                raise Refusal(name, "its sublayers run one after another, so they cannot be made parallel")
+            return Rewiring(name, plan.blocks[name], wrappers)
 
         def new_norm(dim: int, eps: float) -> nn.Module:
             return copy.deepcopy(neutral)
 
         dtype = _first_weight(self.model.get_submodule(names[0])).dtype
-        rewirings: Any
-        rewirings, end = lay_out(plan.dim, counts, ordering, new_norm, build_block, eps=eps or 1e-5, dtype=dtype)
+        first = Site(plan.dim, new_norm, eps or 1e-5, dtype=dtype, layer=0, sublayers=counts)
+        rewirings, end = lay_out(first, ordering, build_block)
         last = rewirings[-1].last_wrapper
         rewirings[-1].end = self._end(plan, last, end)
         for name, rewiring in zip(names, rewirings, strict=True):

@@ -17,9 +17,9 @@ from ...design import Design, OrderingLike
 from ...orderings import Ordering
 from ...residual import SublayerWrapper
 from ...streams import DESIGNS
+from ..subclasses import namesake, subclass
 from .installing import Installation
 from .plan import Plan
-from .subclasses import subclass
 
 FORMAT = 1
 RECORD = "addnorm_rewiring"
@@ -174,8 +174,7 @@ def from_pretrained(
             raise ValueError(f"{folder} records a wiring that {model_class.__name__} does not have: {error}") from None
         adapt(installation, own, ordering)
 
-    members = {"__init__": __init__, "__module__": model_class.__module__, "__qualname__": model_class.__qualname__}
-    rewiring_class: Any = type(model_class)(model_class.__name__, (model_class,), members)
+    rewiring_class = namesake(model_class, (model_class,), {"__init__": __init__}, type(model_class))
     wants_info = options.pop("output_loading_info", False)
     if "config" in options:
         raise TypeError("The folder's own config records the wiring. Pass changes to it as keywords, not as config=.")

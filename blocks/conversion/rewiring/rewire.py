@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ...calls import first_of
+from ...calls import first_of, quietly
 from ...design import OrderingLike
 from ...interop import scale_rows
 from ...residual import SublayerWrapper
@@ -112,17 +112,10 @@ def _runner(model: nn.Module, example: Any) -> Callable[[], Any]:
         raise TypeError(f"example must be a tuple or a dict of arguments, such as (x,), got {type(example).__name__}.")
 
     def run() -> Any:
-        training = [module for module in model.modules() if module.training]
         args, kwargs = ((), example) if isinstance(example, Mapping) else (example, {})
         args, kwargs = tuple(map(_cloned, args)), {name: _cloned(value) for name, value in kwargs.items()}
-        try:
-            for module in training:
-                module.training = False
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                return model(*args, **kwargs)
-        finally:
-            for module in training:
-                module.training = True
+        with quietly(model), torch.random.fork_rng(devices=[]):
+            return model(*args, **kwargs)
 
     return run
 

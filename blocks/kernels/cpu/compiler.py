@@ -67,6 +67,6 @@ def _digest(paths: Iterable[Path]) -> str:
 
 @functools.cache
 def _fingerprint() -> str:
-    sources = _digest(Path(__file__).parent.rglob("*.py"))
+    sources = _digest(Path(__file__).parents[1].rglob("*.py"))
     parts = sources, private.processor(), sys.version, numba.__version__, llvmlite.__version__
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]

@@ -20,7 +20,7 @@ from ..compiler import kernel_address
 from ..interface import DTYPES
 from ..norm import passes
 from . import attending, coefficients, executing, gating, mixing, rotating, swiglu
-from .tokens import BLOCK, Arguments
+from .tokens import BLOCK, FIELDS, SUMS, Arguments
 
 # The function that builds each operator's kernel, and its further arguments.
 KERNELS: dict[Operator, tuple[Any, ...]] = {
@@ -39,8 +39,7 @@ KERNELS: dict[Operator, tuple[Any, ...]] = {
     SWIGLU.forward: (swiglu.swiglu,),
     SWIGLU.backward: (swiglu.swiglu_backward,),
 }
-SUMS = {f"grad_{name}": f"{name}_sums" for name in ("query", "bias", "scale", "gain")}
-RECORD = struct.Struct("".join("d" if kind is float else "q" for kind in Arguments.__annotations__.values()))
+RECORD = struct.Struct("".join("d" if kind is float else "q" for kind in FIELDS.values()))
 _seal = ctypes.c_int64(secrets.randbits(62))
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_seal))  # The operators read it until the process ends.
 llvmlite.binding.add_symbol(executing.SEAL, ctypes.addressof(_seal))
@@ -67,7 +66,8 @@ def plan(operator: Operator, shape: tuple[int, ...], dtype: torch.dtype, options
     elif operator in ROTATE:
         turns = _turns(given.pop("start"), sizes.tokens[-1], sizes.width // 2, given.pop("base"), sizes.number)
         given |= {"length": len(turns), "turns": turns.data_ptr()}
-    record = Arguments(tokens=tokens, entries=sizes.entries, width=sizes.width, scratch_size=scratch, **given)
+    given |= {"tokens": tokens, "entries": sizes.entries, "width": sizes.width, "scratch_size": scratch}
+    record = Arguments(**dict.fromkeys(FIELDS, 0) | given)
 
     allocated = {name: sizes.of(name) for name in operator.results}
     if scratch:  # A thread works in the scratch of its first block, so most of it is never touched.

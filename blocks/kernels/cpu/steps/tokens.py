@@ -6,74 +6,21 @@ A kernel is built for the dtypes of its tokens and of its `number`s. No token's 
 import math
 from typing import Any, NamedTuple
 
+from ...step_operators import OPERATORS
 from ..simd import rows
 from ..simd.llvm import inline, opaque
 from ..simd.rows import lanes_of, span
 from ..simd.vectors import exp, fma, total, where
 
 BLOCK = 16  # Coefficients are worked out for this many tokens at once, one to a lane.
-
-
-class Arguments(NamedTuple):
-    """Tensors are given by their addresses, under their names in the operators."""
-
-    tokens: int
-    entries: int
-    width: int
-    scratch_size: int
-    eps: float = 0.0
-    floor: float = 0.0
-    rounds: int = 0
-    group: int = 0
-    heads: int = 0
-    kv_heads: int = 0
-    length: int = 0
-    """The number of tokens in one sequence."""
-    turns: int = 0
-    scratch: int = 0
-    streams: int = 0
-    mixed: int = 0
-    rows: int = 0
-    read: int = 0
-    branch: int = 0
-    z: int = 0
-    post: int = 0
-    bias: int = 0
-    scale: int = 0
-    query: int = 0
-    units: int = 0
-    logits: int = 0
-    gain: int = 0
-    packed: int = 0
-    queries: int = 0
-    keys: int = 0
-    values: int = 0
-    halves: int = 0
-    product: int = 0
-    grad_streams: int = 0
-    grad_mixed: int = 0
-    grad_rows: int = 0
-    grad_carried: int = 0
-    grad_read: int = 0
-    grad_branch: int = 0
-    grad_z: int = 0
-    grad_post: int = 0
-    grad_bias: int = 0
-    grad_scale: int = 0
-    grad_query: int = 0
-    grad_units: int = 0
-    grad_logits: int = 0
-    grad_gain: int = 0
-    grad_packed: int = 0
-    grad_queries: int = 0
-    grad_keys: int = 0
-    grad_values: int = 0
-    grad_halves: int = 0
-    grad_product: int = 0
-    gain_sums: int = 0
-    bias_sums: int = 0
-    scale_sums: int = 0
-    query_sums: int = 0
+SUMS = {f"grad_{name}": f"{name}_sums" for name in ("query", "bias", "scale", "gain")}
+"""For each parameter's gradient, the tensor that holds each block's part of it."""
+_SIZES = "tokens entries width scratch_size length rounds group heads kv_heads"  # `length` counts a sequence's tokens.
+_TENSORS = dict.fromkeys(name for operator in OPERATORS for name in (*operator.inputs, *operator.results))
+FIELDS: dict[str, type] = dict.fromkeys([*_SIZES.split(), "turns", "scratch", *_TENSORS, *SUMS.values()], int)
+FIELDS |= {"eps": float, "floor": float}
+# A kernel's record. Tensors are given by their addresses, under their names in the operators.
+Arguments: Any = NamedTuple("Arguments", FIELDS.items())  # type: ignore[misc]
 
 
 @inline

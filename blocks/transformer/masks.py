@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .checks import not_a_tensor
+from ..checks import not_a_tensor
 
 
 @torch.fx.wrap

@@ -6,8 +6,8 @@ Features i and i + d/2 of token t turn by the angle t * base^(-2i/d), so a score
 import torch
 from torch import Tensor
 
-from .kernels import steps
-from .kernels.step_operators import ROTATE, rotary_angles
+from ..kernels import steps
+from ..kernels.step_operators import ROTATE, rotary_angles
 
 
 def rotate(query: Tensor, key: Tensor, base: float, start: int = 0, grouped: bool = False) -> tuple[Tensor, Tensor]:

@@ -2,23 +2,20 @@
 
 import math
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..calls import Call, given
+from ..checks import check_choice, check_count, check_flag, not_a_tensor
+from ..design import NormLike, OrderingLike, Site, site_for
+from ..layout import wrap_block
+from ..stack import Block, Blueprint, Stack
 from . import caching
 from .caching import BlockCache
-from .calls import Call, given
-from .checks import check_choice, check_count, check_flag, not_a_tensor
-from .design import OrderingLike, Site
-from .layout import norm_options, wrap_block
-from .norms import NormLike
-from .residual import SublayerWrapper
-from .stack import Block, Stack
 from .sublayers import ACTIVATIONS, INITS, CrossAttention, FeedForward, SelfAttention
-
-BLOCK_OPTIONS = ("kv_heads", "ff_dim", "activation", "init", "qk_norm", "positions", "rotary_base")
 
 
 class TransformerBlock(Block):
@@ -29,7 +26,7 @@ class TransformerBlock(Block):
     `cross_attention` and `feed_forward`, and each has its own `SublayerWrapper`.
 
     Args:
-        dim: The number of features of a token.
+        dim: The number of features of a token, or a `Site`.
         heads: The number of attention heads. It must divide `dim`.
         ordering: A name such as `"post"`, `"pre"` or `"mhc"`, or anything else that `SublayerWrapper` takes.
         norm: A name such as `"layer"` or `"rms"`, or anything else that `SublayerWrapper` takes.
@@ -47,12 +44,9 @@ class TransformerBlock(Block):
         positions: None, or `"rotary"`. That rotates features i and i + d/2 of each head's queries and keys by the angle
             `position * rotary_base ** (-2 * i / d)`, where d is the width of a head. It comes after `qk_norm`.
         rotary_base: The base in that angle.
-        layer: The number of this block, from 0. Some orderings need it.
-        depth: The number of blocks in the model. Some orderings need it.
         device: The device of the parameters.
-        dtype: The dtype of the parameters.
-        **options: The other options of `SublayerWrapper`, except `sublayer` and `sublayers`. `bias` applies to the
-            sublayers too.
+        **options: The other options of `SublayerWrapper`, except `sublayer` and `sublayers`. Some orderings need
+            `layer` and `depth`. `bias` and `dtype` apply to the sublayers too.
 
     Examples:
         >>> blocks.TransformerBlock(64, heads=4, ordering="pre")(torch.randn(2, 10, 64)).shape
@@ -65,7 +59,7 @@ class TransformerBlock(Block):
 
     def __init__(
         self,
-        dim: int,
+        dim: int | Site,
         heads: int,
         ordering: OrderingLike = "post",
         norm: NormLike = "layer",
@@ -79,13 +73,11 @@ class TransformerBlock(Block):
         qk_norm: bool = False,
         positions: str | None = None,
         rotary_base: float = 10000.0,
-        layer: int | None = None,
-        depth: int | None = None,
         device: Any = None,
-        dtype: torch.dtype | None = None,
-        _wrappers: list[SublayerWrapper] | None = None,  # From a stack, which has laid them out.
         **options: Any,
     ) -> None:
+        at = site_for(dim, norm, options, device=device)
+        dim = at.dim
         _check_heads(dim, heads, kv_heads)
         ff_dim = 4 * dim if ff_dim is None else ff_dim
         check_count("ff_dim", ff_dim)
@@ -95,20 +87,19 @@ class TransformerBlock(Block):
         check_flag("qk_norm", qk_norm)
         if positions is not None:
             _check_rotary(positions, rotary_base, dim // heads)
-        count, options = _count_sublayers(cross_attention), options | {"device": device, "dtype": dtype}
-        wrappers = _wrappers or wrap_block(dim, ordering, norm, layer=layer, depth=depth, sublayers=count, **options)
+        count = _count_sublayers(cross_attention)
+        wrappers = wrap_block(at if at.sublayers == count else at.moved_to(sublayers=count), ordering, **options)
 
         scales = [wrapper.ordering.init_scale for wrapper in wrappers]
-        head_norm = Site(dim // heads, norm, **norm_options(options)).norm if qk_norm else None
+        head_norm = partial(at.norm, dim=dim // heads) if qk_norm else None
         base = float(rotary_base) if positions == "rotary" else None
-        linear = {"init": init} | {name: options[name] for name in ("bias", "device", "dtype") if name in options}
-        backend = options.get("backend", "auto")
-        attention = SelfAttention(dim, heads, causal, head_norm, scales[0], base, kv_heads, backend, **linear)
+        linear = {"init": init, "bias": at.bias, "device": at.device, "dtype": at.dtype}
+        attention = SelfAttention(dim, heads, causal, head_norm, scales[0], base, kv_heads, at.backend, **linear)
         sublayers: dict[str, nn.Module] = {"attention": attention}
         if cross_attention:
             scale = scales[1] if len(scales) > 1 else scales[0]  # A parallel block has one wrapper.
             sublayers["cross_attention"] = CrossAttention(dim, heads, head_norm, scale, kv_heads, **linear)
-        sublayers["feed_forward"] = FeedForward(dim, ff_dim, activation, scales[-1], backend, **linear)
+        sublayers["feed_forward"] = FeedForward(dim, ff_dim, activation, scales[-1], at.backend, **linear)
         super().__init__(sublayers, wrappers)
         self.dim = dim
 
@@ -123,8 +114,7 @@ class TransformerBlock(Block):
     ) -> Tensor:
         """The arguments are those of `TransformerStack.forward`. Block i takes `cache[i]` of the stack's cache."""
         _check_input(x, self.dim)
-        attention = self.attention
-        calls = [Call(attention, padding_mask, **given(attention, attn_mask=attn_mask, cache=cache))]
+        calls = [Call(self.attention, padding_mask, **given(attn_mask=attn_mask, cache=cache))]
         if "cross_attention" in self.names:
             calls.append(Call(self.cross_attention, memory, memory_padding_mask, cache))
         else:
@@ -145,10 +135,9 @@ class TransformerStack(Stack):
         depth: The number of blocks.
         ordering: A name such as `"post"`, `"pre"` or `"mhc"`, or anything else that `SublayerWrapper` takes.
         norm: A name such as `"layer"` or `"rms"`, or anything else that `SublayerWrapper` takes.
-        causal: Whether a token sees only itself and earlier tokens.
-        cross_attention: Whether each block also attends to a `memory`, as the decoder of an encoder-decoder does.
-        **options: The other options of `TransformerBlock`, except `layer`. `drop_path` also takes a list with one rate
-            for each block. With `stream_dtype`, the result has the dtype of the input again.
+        **options: The other options of `TransformerBlock`, such as `causal` and `cross_attention`, but not `layer`.
+            `drop_path` also takes a list with one rate for each block. With `stream_dtype`, the result has the dtype
+            of the input again.
 
     Examples:
         >>> stack, x = blocks.TransformerStack(64, heads=4, depth=2, causal=True), torch.randn(2, 10, 64)
@@ -165,21 +154,13 @@ class TransformerStack(Stack):
         depth: int,
         ordering: OrderingLike = "post",
         norm: NormLike = "layer",
-        *,
-        causal: bool = False,
-        cross_attention: bool = False,
         **options: Any,
     ) -> None:
-        # `Stack` is handed finished sublayers. Ours are drawn between the wrappers, as their seeded weights require.
-        nn.Module.__init__(self)
         check_count("depth", depth)
-        own = {name: options.pop(name) for name in BLOCK_OPTIONS if name in options}
-        own |= {"causal": causal, "cross_attention": cross_attention, **norm_options(options)}
-
-        def build_block(layer: int, wrappers: list[SublayerWrapper]) -> TransformerBlock:
-            return TransformerBlock(dim, heads, ordering, norm, _wrappers=wrappers, **own)
-
-        self._lay_out(dim, [_count_sublayers(cross_attention)] * depth, ordering, norm, build_block, options)
+        block = Blueprint(
+            _count_sublayers(options.get("cross_attention", False)), partial(TransformerBlock, heads=heads)
+        )
+        super().__init__(dim, [block] * depth, ordering, norm, **options)
 
     def scale_init_(self) -> None:
         raise TypeError("A TransformerStack needs no scale_init_(). Each linear map's reset_parameters() scales it.")
@@ -214,7 +195,7 @@ class TransformerStack(Stack):
         with nullcontext() if cache is None else caching.unchanged_on_error(cache):
             for layer, block in enumerate(blocks):
                 own_cache = caching.part_for(cache, layer, len(blocks))
-                state = block(state, padding_mask=padding_mask, **given(block, cache=own_cache, **optional))
+                state = block(state, padding_mask=padding_mask, **given(cache=own_cache, **optional))
             return self._end(state, x)
 
 
@@ -224,7 +205,6 @@ def _count_sublayers(cross_attention: bool) -> int:
 
 
 def _check_heads(dim: int, heads: int, kv_heads: int | None) -> None:
-    check_count("dim", dim)
     check_count("heads", heads)
     if dim % heads:
         raise ValueError(f"heads must divide dim={dim}, got {heads}.")

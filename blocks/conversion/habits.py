@@ -6,14 +6,45 @@ We call these two properties a class's *habits*. Pickled models store them under
 import torch
 from torch import Tensor
 
-from .checks import not_a_tensor
+from ..checks import not_a_tensor
+from ..kernels.choice import normalize
+from ..norms import flattened, one_plus, unflattened
 
 Habits = dict[tuple[torch.dtype, torch.dtype | None, torch.dtype | None], tuple[torch.dtype, bool]]
 """Maps the dtypes of the input, the weight and a GPU's autocast to the dtype that the class returns, and to whether
 it saves its input for the backward pass. Without an entry, it returns the input's dtype and saves the input."""
 
 
-def prepare_input(habits: Habits, x: Tensor, weight: Tensor | None) -> tuple[Tensor, torch.dtype]:
+# Pickled FX graphs call it by this name, with the arguments in this order.
+def imitate(
+    habits: Habits,
+    shape: tuple[int, ...] | None,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+    center: bool,
+    backend: str,
+    plus_one: bool = False,
+) -> Tensor:
+    """Normalize with our kernel, and return the dtype that the converted class would have returned.
+
+    `plus_one` makes the gain 1 + weight.
+    """
+    x, dtype = _prepare_input(habits, x, weight)
+    if plus_one and weight is not None:
+        weight = one_plus(weight)
+    if (weight is not None and weight.dtype != x.dtype) or (bias is not None and bias.dtype != x.dtype):
+        wide = torch.promote_types(x.dtype, torch.float32)
+        weight, bias = None if weight is None else weight.to(wide), None if bias is None else bias.to(wide)
+    if shape is not None:
+        x, weight, bias = flattened(shape, x, weight, bias)
+    y = normalize(x, None, weight, bias, eps, center, backend)[0]
+    y = y if shape is None else unflattened(shape, y)
+    return y if y.dtype == dtype else y.to(dtype)
+
+
+def _prepare_input(habits: Habits, x: Tensor, weight: Tensor | None) -> tuple[Tensor, torch.dtype]:
     """Return the input to give our norm, and the dtype that the converted class would have returned."""
     if not isinstance(x, Tensor):
         raise not_a_tensor("x", x)

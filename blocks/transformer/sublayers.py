@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..interop import scale_rows
+from ..kernels import steps
+from ..kernels.step_operators import SWIGLU
 from . import caching, masks
 from .caching import BlockCache, Memory
-from .interop import scale_rows
-from .kernels import steps
-from .kernels.step_operators import SWIGLU
 from .rotary import rotate, split_and_rotate
 
 for _name in "rotate", "split_and_rotate", "swiglu":

@@ -1,3 +1,0 @@
-defaults:
-  - /architecture: null
-  - /logger: null

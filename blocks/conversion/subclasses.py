@@ -1,0 +1,48 @@
+"""Gives an object more behaviour, while it stays an instance of its class and can still be copied and pickled."""
+
+import functools
+import inspect
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+
+def namesake(original: Any, bases: tuple[type, ...], members: dict[str, Any], metaclass: Any = type) -> Any:
+    """A subclass with the name of the original, because transformers and FSDP find classes by their names."""
+    names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return metaclass(original.__name__, bases, names | members)
+
+
+@functools.cache
+def subclass(original: Any, mixin: type) -> Any:
+    def __reduce_ex__(self: Any, protocol: int) -> Any:
+        return new_instance, (original, mixin), self.__getstate__()
+
+    members: dict[str, Any] = {"__reduce_ex__": __reduce_ex__}
+    if issubclass(mixin, nn.Module):  # Callers read the signature, to see which arguments they may pass.
+
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return mixin.forward(self, *args, **kwargs)
+
+        forward.__signature__ = inspect.signature(original.forward)  # type: ignore[attr-defined]
+        members["forward"] = forward
+    return namesake(original, (mixin, original), members, type(original))
+
+
+def new_instance(original: type, mixin: type) -> Any:  # Pickles call it by this name.
+    return object.__new__(subclass(original, mixin))
+
+
+def change_class(module: Any, kind: Any) -> bool:
+    """Give the module another class, unless a `forward` on the instance would go on calling that of the old one.
+
+    accelerate's hooks keep the old method in an attribute, and that we can replace.
+    """
+    old_forward = MethodType(type(module).forward, module)
+    holders = [name for name, value in vars(module).items() if isinstance(value, MethodType) and value == old_forward]
+    if "forward" in vars(module) and not holders:
+        return False
+    module.__class__ = kind
+    vars(module).update(dict.fromkeys(holders, MethodType(kind.forward, module)))
+    return True

@@ -1,0 +1,57 @@
+"""All that the lab needs only to read what earlier releases stored."""
+
+from typing import Any
+
+# Every key added since the first release, with the value that means "as before". That value is left out of a run's
+# name, and filled in where a stored run lacks the key.
+AS_BEFORE: dict[str, Any] = {
+    "architecture": None,
+    "compare": None,
+    "logger": None,
+    "benchmark.tables": ["norms"],
+    "benchmark.processes": 1,
+    "data.val_path": None,
+    "data.dtype": "uint16",
+    "model.positions": "learned",
+    "model.rotary_base": 10000.0,
+    "model.parameters": None,
+    "optim.name": "adamw",
+    "optim.schedule": "cosine",
+    "optim.hold_fraction": 0.0,
+    "trainer.keep_checkpoints": False,
+    "report.across": None,
+    "report.columns": None,
+    "report.encoding": None,
+    "report.margin": None,
+    "report.runs": None,
+}
+# The same for the options of our own orderings and norms, by group and name.
+OPTIONS_AS_BEFORE: dict[tuple[str, str], dict[str, Any]] = {
+    ("norm", "dyt"): {"alpha": 0.5},
+    ("ordering", "hc"): {"streams": 4},
+    ("ordering", "mhc"): {"streams": 4},
+    ("ordering", "attnres"): {"group": 1},
+    ("ordering", "gated"): {"streams": 4, "rank": None},
+}
+LATER_COLUMNS = ["median_variance", "peak_over_median", "loss_rise"]
+"""Those of diagnostics.csv that format 1 lacks."""
+RUNS_HEADER = b"ordering,norm,depth,lr,seed,status,val_loss,"
+"""Before format 4 a folder did not list our files. It holds a report if its runs.csv starts like this."""
+FIRST_CONFIG = r"task: \w+\nordering:\n"
+"""How format 1 began a run's config.yaml, which had no header."""
+
+
+def added_keys(settings: dict[str, Any]) -> dict[str, Any]:
+    """The keys that have been added to settings like these, each with its value as before."""
+    added = dict(AS_BEFORE)
+    for (group, name), options in OPTIONS_AS_BEFORE.items():
+        choice = settings.get(group)
+        if isinstance(choice, dict) and choice.get("name") == name and "_target_" not in choice:
+            added |= {f"{group}.{option}": value for option, value in options.items()}
+    return added
+
+
+def upgraded_plan(values: dict[str, Any]) -> dict[str, Any]:
+    if values["format"] == 1:
+        values["variants"] = [str(variant).rsplit("/", 1) for variant in values.get("variants", [])]
+    return values
