@@ -1,10 +1,12 @@
-"""What only old pickles need. Importing this file installs it, and no other code may rely on it.
+"""What only old pickles and state dicts need. Importing this file installs it, and no other code may rely on it.
 
 A pickle names its classes and functions by their module, and fills an object's attributes without calling `__init__`.
 A pickled FX graph calls functions by name, and passes their arguments as the code of its release did.
 """
 
 import copy
+import dataclasses
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +16,9 @@ from torch import Tensor, nn
 
 from . import calls, conversion, layout, norms, orderings, residual, transformer
 from .conversion import converted, formulas, habits, subclasses
+from .design import Site
 from .kernels.choice import normalize
+from .state_dicts import RECORD
 from .transformer import caching, masks, preset, rotary, sublayers
 
 
@@ -73,6 +77,27 @@ def _convert_again(norm: Any) -> None:
         vars(norm).update(added, _added=["backend", *added, "_added"])
 
 
+def _noting_older_scale(build: Callable[..., None]) -> Callable[..., None]:
+    """Up to format 3, a deepnorm wrapper that was built by hand always counted two sublayers to a block."""
+
+    @functools.wraps(build)
+    def __init__(self: Any, dim: Any, *args: Any, **options: Any) -> None:
+        build(self, dim, *args, **options)
+        if self.ordering_name == "deepnorm" and not isinstance(dim, Site) and options.get("residual_scale") is None:
+            older = (2 * (options.get("depth") or len(options["sublayers"]))) ** 0.25
+            if older != self.ordering.residual_scale:
+                self.register_load_state_dict_pre_hook(functools.partial(_take_older_scale, older))
+
+    return __init__
+
+
+def _take_older_scale(scale: float, wrapper: Any, state: Any, prefix: str, metadata: Any, *_: Any) -> None:
+    """For the weights of those releases, and for those that were trained on from them."""
+    terms = metadata[RECORD]["computes"].get("terms") if RECORD in metadata else None
+    if terms == f"norm_out, residual_scale={scale:.6g}" or (terms is None and "version" in metadata):
+        wrapper.ordering = dataclasses.replace(wrapper.ordering, residual_scale=scale)
+
+
 MOVED_MODULES = {
     "blocks.converted": converted,
     "blocks.formulas": formulas,
@@ -109,7 +134,8 @@ ADDED_ATTRIBUTES: dict[Any, dict[str, Any]] = {
     norms.DynamicTanh: {"start": 0.5},
     residual.SublayerWrapper: dict.fromkeys(
         ["design", "dim", "drop_path", "layer_scale", "stream_dtype", "model_dtype"]
-    ),
+    )
+    | {"ordering_name": "", "awaits_scaling": False},
     sublayers.SelfAttention: {"rotary_base": None, "kv_heads": None, "backend": "reference"},
     sublayers.SwiGLU: {"backend": "reference"},
     transformer.TransformerBlock: {
@@ -138,6 +164,7 @@ def _filling_in(kind: type, added: dict[str, Any]) -> Callable[[Any, dict[str, A
 
 
 sys.modules.update(MOVED_MODULES)
+residual.SublayerWrapper.__init__ = _noting_older_scale(residual.SublayerWrapper.__init__)  # type: ignore[method-assign]
 for _module, _names in MOVED_NAMES.items():
     for _name, _value in _names.items():
         setattr(_module, _name, _value)

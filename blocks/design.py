@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .checks import BACKENDS, check_choice, check_count, check_eps, check_flag
+from .materializing import Materializing
 from .norms import DynamicTanh, DyT, LayerNorm, PostNormResidual, PostRMSResidual, RMSNorm, ZeroCenteredNorm
 from .orderings import Ordering, Position
 
@@ -103,7 +104,7 @@ def site_for(dim: int | Site, norm: NormLike, options: dict[str, Any], **more: A
     return Site(dim, norm, **{name: options.pop(name) for name in SITE_OPTIONS & options.keys()}, **more)
 
 
-class Design(nn.Module):
+class Design(Materializing):
     """The base class for a residual step that has parameters or a state of its own. Pass your subclass as `ordering=`.
 
     Each wrapper builds one instance, and computes the following with the norms and scales that `terms` names:
@@ -113,6 +114,7 @@ class Design(nn.Module):
 
     The first wrapper's state is the stack's input, of shape `[..., dim]`. A state must be one tensor with its features
     last, because reentrant checkpointing does not look into containers, and a compiler would count their items.
+    If you define `reset_parameters`, it is called when the design leaves the meta device.
 
     Args:
         at: The `Site` at which the design is built.
@@ -132,6 +134,15 @@ class Design(nn.Module):
 
     def __init__(self, at: Site) -> None:
         super().__init__()
+
+    def forward(self, tensor: Tensor, *kept: Any) -> Any:
+        """Either half as a call of the module, because hooks that fetch its parameters run only around a call."""
+        return self.write(kept[0], tensor) if kept else self.read(tensor)
+
+    def _identity(self) -> str:
+        """Tells this design from those that have the same parameters."""
+        owner = next(kind for kind in type(self).__mro__ if vars(kind).keys() & {"read", "write"})
+        return "" if owner is Design else owner.__name__
 
     def read(self, state: Tensor) -> tuple[Tensor, Any]:
         """Return the sublayer's input `[..., dim]`, and whatever `write` needs. By default both are the state."""

@@ -1,4 +1,4 @@
-"""What nested tensors, DTensors and ONNX each need of a norm."""
+"""What nested tensors, sharding and ONNX each need of us."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -55,6 +55,17 @@ def check_not_gathered(weights: Iterable[Any]) -> None:
             raise ValueError(
                 "A slice of a sharded weight is a copy, so scaling it would change nothing. "
                 "Scale it before you shard, or name its rows in blocks.Stack's scaled_weights."
+            )
+
+
+def check_not_cast(blocks: Iterable[Any]) -> None:
+    """By default, FSDP2's mixed precision rounds the input of each block that it shards."""
+    for block in blocks:
+        policy = block._get_fsdp_state()._mp_policy if hasattr(block, "_get_fsdp_state") else None
+        if policy is not None and policy.cast_forward_inputs and policy.param_dtype in (torch.bfloat16, torch.float16):
+            raise ValueError(
+                f"FSDP would round the stream to {policy.param_dtype} before each block, which undoes stream_dtype. "
+                "Give MixedPrecisionPolicy cast_forward_inputs=False."
             )
 
 

@@ -8,8 +8,13 @@ import torch
 from torch import nn
 
 from .design import Design, NormLike, OrderingLike, Site
+from .materializing import Materializing
 from .orderings import ORDERINGS, Ordering, UnknownPlace, is_a_list
-from .residual import SublayerWrapper, resolve
+from .residual import SublayerWrapper, name_of, resolve
+
+
+class End(Materializing, nn.Sequential):
+    """A design's last read of its state, and then the final norm."""
 
 
 def lay_out(first: Site, ordering: OrderingLike, build_block: Callable[[Site], Any]) -> tuple[list[Any], nn.Module]:
@@ -31,11 +36,13 @@ def wrap_block(at: Site, ordering: OrderingLike, **options: Any) -> list[Sublaye
     """The wrappers of the block at this site: one for each sublayer, or one for them all if it is parallel."""
     first = resolve(ordering, at.moved_to(sublayer=0))
     if isinstance(first, Ordering) and first.parallel:
-        return [SublayerWrapper(at.moved_to(sublayer=0, sublayers=1), first, **options)]
-    return [
-        SublayerWrapper(at.moved_to(sublayer=sublayer), ordering if sublayer else first, **options)
-        for sublayer in range(at.sublayers)
-    ]
+        at = at.moved_to(sublayer=0, sublayers=1)
+    wrappers = []
+    for sublayer in range(at.sublayers):
+        wrapper = SublayerWrapper(at.moved_to(sublayer=sublayer), ordering if sublayer else first, **options)
+        wrapper.ordering_name, wrapper.awaits_scaling = name_of(ordering), False  # Its stack or block scales.
+        wrappers.append(wrapper)
+    return wrappers
 
 
 def final_norm(
@@ -81,7 +88,7 @@ def _end(last_block: Site, ordering: OrderingLike) -> nn.Module:
             first = resolve(ordering, at.moved_to(layer=0, sublayer=0))
         _check_one_state({(0, 0): first, place: step})
     end = step.end(at).to(device=at.device, dtype=at.dtype)
-    return nn.Sequential(OrderedDict(design=end, norm=at.norm() if step.terms.final_norm else nn.Identity()))
+    return End(OrderedDict(design=end, norm=at.norm() if step.terms.final_norm else nn.Identity()))
 
 
 def _check_one_state(steps: dict[tuple[int, int], Any]) -> None:

@@ -11,9 +11,24 @@ from torch import Tensor, nn
 from .checks import BACKENDS, check_choice, check_count, check_eps, check_finite, check_flag, check_memory, not_a_tensor
 from .functional import layer_norm, post_norm_residual, post_rms_residual, rms_norm
 from .interop import whole_features
+from .materializing import Materializing
+from .state_dicts import Recorded
 
 
-class _Norm:
+class OurNorm(Materializing, Recorded):
+    formula: str
+    """The name under which `norm=` takes it."""
+
+    def _computes(self) -> dict[str, str]:
+        return {"norm": self.formula}
+
+
+def formula_of(norm: Any) -> str | None:
+    """None for a class whose formula we do not know."""
+    return norm.formula if isinstance(norm, OurNorm) else {nn.LayerNorm: "layer", nn.RMSNorm: "rms"}.get(type(norm))
+
+
+class _Norm(OurNorm):
     """What LayerNorm and RMSNorm share."""
 
     weight: Any
@@ -60,6 +75,8 @@ class LayerNorm(_Norm, nn.LayerNorm):
         torch.Size([2, 10, 64])
     """
 
+    formula = "layer"
+
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -104,6 +121,8 @@ class RMSNorm(_Norm, nn.RMSNorm):
         >>> blocks.RMSNorm(64)(torch.randn(2, 10, 64)).shape
         torch.Size([2, 10, 64])
     """
+
+    formula = "rms"
 
     def __init__(
         self,
@@ -208,11 +227,13 @@ class PostRMSResidual(Adding, RMSNorm):
         )
 
 
-class ZeroCenteredNorm(nn.Module):
+class ZeroCenteredNorm(OurNorm):
     """(1 + weight) * x / sqrt(mean(x^2) + eps), as in Gemma.
 
     Neither its type nor its name says RMSNorm, or initialisers would fill the weight with ones and double the gain.
     """
+
+    formula = "rms1p"
 
     def __init__(self, dim: int, eps: float, device: Any, dtype: Any, *, backend: str, memory_efficient: bool) -> None:
         super().__init__()
@@ -258,8 +279,10 @@ class DyT:
         check_finite("alpha", self.alpha)
 
 
-class DynamicTanh(nn.Module):
+class DynamicTanh(OurNorm):
     """weight * tanh(alpha * x) + bias, a stand-in for a norm that takes no statistics (arXiv 2503.10622)."""
+
+    formula = "dyt"
 
     def __init__(self, dim: int, bias: bool, device: Any, dtype: torch.dtype | None, start: float) -> None:
         super().__init__()

@@ -11,11 +11,14 @@ from . import calls
 from .checks import DTYPES, check_choice, check_probability
 from .design import Design, NormLike, OrderingLike, Site, site_for
 from .interop import check_not_gathered
-from .norms import add_and_normalize
+from .materializing import Materializing
+from .norms import add_and_normalize, formula_of
 from .orderings import ORDERINGS, Ordering
+from .state_dicts import Recorded
 from .streams import DESIGNS
 
 NAMED = ORDERINGS | DESIGNS
+PLACES = "norm_in", "norm_branch", "norm_out"
 
 
 def resolve(ordering: OrderingLike, at: Site) -> Ordering | Design:
@@ -39,6 +42,14 @@ def resolve(ordering: OrderingLike, at: Site) -> Ordering | Design:
     return step
 
 
+def name_of(ordering: Any) -> str:
+    """For messages. An `Ordering` has none, since its terms say it all."""
+    if isinstance(ordering, (str, Ordering)):
+        return ordering if isinstance(ordering, str) else ""
+    named = getattr(ordering, "func", ordering)
+    return getattr(named, "__name__", type(named).__name__)
+
+
 class Kept(NamedTuple):
     """What `read` hands to `write`."""
 
@@ -47,7 +58,7 @@ class Kept(NamedTuple):
     for_design: Any
 
 
-class SublayerWrapper(nn.Module):
+class SublayerWrapper(Materializing, Recorded):
     """A residual connection and its norms around one sublayer F, such as an attention or a feed-forward.
 
     `wrapper(x, sublayer)` maps tokens of shape `[..., dim]` to the same shape. The ordering says which of these terms
@@ -118,6 +129,7 @@ class SublayerWrapper(nn.Module):
         if stream_dtype is not None and stream_dtype not in DTYPES:
             raise TypeError(f"stream_dtype must be a floating-point dtype such as torch.float32, got {stream_dtype!r}.")
         self.dim, self.stream_dtype = at.dim, stream_dtype
+        self.ordering_name, self.awaits_scaling = name_of(ordering), terms.init_scale != 1
         self.model_dtype: torch.dtype | None = at.dtype or torch.get_default_dtype()
         self.norm_in = at.norm() if terms.norm_in else None
         self.norm_branch = at.norm() if terms.norm_branch else None
@@ -155,7 +167,8 @@ class SublayerWrapper(nn.Module):
             state = state.to(self.stream_dtype)
         x, for_design = state, None
         if (design := self.design) is not None:
-            x, for_design = design.read(_checked_state(state, self.dim))
+            state = _checked_state(state, self.dim)
+            x, for_design = design(state) if _runs_as_a_module(design) else design.read(state)
         tokens = x if (norm_in := self.norm_in) is None else norm_in(x)
         if self.ordering.input_scale != 1:
             tokens = tokens * self.ordering.input_scale
@@ -176,8 +189,12 @@ class SublayerWrapper(nn.Module):
             raise TypeError(f"kept must be the second result of read(), got {type(kept).__name__}.")
         x, design, norm_out = kept.x, self.design, self.norm_out
         branch = self._weighted(calls.checked_branch(branch, x, self.stream_dtype), x, gate)
+        if self.awaits_scaling and self.training and not self._is_hf_initialized:
+            branch = _refusing_to_train(branch)
         if design is not None:
-            return design.write(kept.for_design, branch)
+            return (
+                design(branch, kept.for_design) if _runs_as_a_module(design) else design.write(kept.for_design, branch)
+            )
         if self.ordering.residual_scale != 1:
             x = self.ordering.residual_scale * x
         if norm_out is None:
@@ -217,6 +234,25 @@ class SublayerWrapper(nn.Module):
             self.model_dtype = fn(torch.empty(0, dtype=self.model_dtype, device="cpu")).dtype
         return super()._apply(fn, recurse)
 
+    def _computes(self) -> dict[str, str]:
+        terms = [place for place in PLACES if getattr(self.ordering, place)]
+        scales = {name: getattr(self.ordering, name) for name in ("residual_scale", "input_scale", "branch_scale")}
+        terms += [f"{name}={float(scale):.6g}" for name, scale in scales.items() if scale != 1]
+        formulas = {place: formula for place in PLACES if (formula := formula_of(getattr(self, place)))}
+        return {"terms": ", ".join(terms), "design": "" if self.design is None else self.design._identity(), **formulas}
+
+    def _described(self) -> str:
+        computes = self._computes()
+        norms = dict.fromkeys(f"norm={computes[place]}" for place in PLACES if place in computes)
+        return f"{self.ordering_name}({', '.join(filter(None, [computes['design'], computes['terms'], *norms]))})"
+
+    def extra_repr(self) -> str:
+        return f"ordering={self._described()}"
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self.awaits_scaling = False  # Loaded weights need none.
+        super()._load_from_state_dict(*arguments)
+
     def reset_parameters(self) -> None:
         for parameter, start in (self.gate, self.ordering.gate), (self.layer_scale, self.ordering.layer_scale):
             if parameter is not None and start is not None:
@@ -226,6 +262,8 @@ class SublayerWrapper(nn.Module):
     def scale_init_(self, *weights: Tensor) -> None:
         """Multiply initial weights by the ordering's `init_scale`, in place. Of our orderings only `deepnorm` has one.
 
+        Such a wrapper refuses to train until you have called this or `load_state_dict`.
+
         Args:
             *weights: The sublayer's value, output or feed-forward weights. Pass each only once.
         """
@@ -233,6 +271,11 @@ class SublayerWrapper(nn.Module):
             check_not_gathered(weights)
         for weight in weights:
             weight.mul_(self.ordering.init_scale)
+        self.awaits_scaling = self.ordering.init_scale != 1 and any(weight.is_meta for weight in weights)
+
+
+def _runs_as_a_module(design: Design) -> bool:
+    return type(design).forward is Design.forward  # A subclass may use `forward` for something else.
 
 
 # These depend on what a value turns out to be, so `symbolic_trace` records them as calls.
@@ -243,6 +286,25 @@ def _checked_state(state: Tensor, dim: int) -> Tensor:
     if not torch.jit.is_tracing() and state.shape[-1:] != (dim,):
         raise ValueError(f"A design's input and state must be [..., {dim}], got {tuple(state.shape)}.")
     return state
+
+
+@torch.fx.wrap
+def _refusing_to_train(branch: Tensor) -> Tensor:
+    """The output is right for any weights, so the error waits for the backward pass, unless that is compiled."""
+
+    def refuse(_: Tensor) -> None:
+        raise RuntimeError(
+            "This ordering needs smaller initial weights, and none were scaled. Once the sublayer's weights are drawn, "
+            "pass its value, output or feed-forward weights to wrapper.scale_init_(). To keep them, pass init_scale=1."
+        )
+
+    if not branch.requires_grad or branch.is_meta:
+        return branch
+    if torch.compiler.is_dynamo_compiling():
+        refuse(branch)
+    branch = branch.clone()
+    branch.register_hook(refuse)
+    return branch
 
 
 @torch.fx.wrap

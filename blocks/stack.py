@@ -4,18 +4,25 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .calls import Call, Sum
 from .design import NormLike, OrderingLike, Site, site_for
-from .interop import scale_rows
-from .layout import lay_out, wrap_block
+from .interop import check_not_cast, scale_rows
+from .layout import End, lay_out, wrap_block
+from .materializing import Materializing
 from .orderings import is_a_list
 from .residual import SublayerWrapper
 from .scaling import ScaledWeights, row_factors
 
+NO_FIRST_STEP = (
+    "Under a design, the stack's first block turns the tokens into a state, so it must run once, and first. "
+    "Keep that block in its place, or build a stack of the depth that you need."
+)
 
-class Residuals(nn.Module):
+
+class Residuals(Materializing):
     """The wrappers of one block, each as `<name>_residual`, and the gates that they share.
 
     A parallel block has only its first wrapper, around the sum of the sublayers.
@@ -42,6 +49,9 @@ class Residuals(nn.Module):
             setattr(self, gate_name, next(iter(group.values())).gate)
             for name, wrapper in group.items():
                 wrapper.gate, self.gate_names[name] = None, gate_name
+
+    def _owned(self) -> Iterable[nn.Module]:
+        return [self]  # The sublayers are the user's, and each wrapper sees to itself.
 
     def reset_parameters(self) -> None:
         for name in self.names:
@@ -109,7 +119,7 @@ class Blueprint:
         return self.sublayers
 
 
-class Stack(nn.Module):
+class Stack(Materializing):
     """A stack of your own sublayers, each inside a `SublayerWrapper`. It maps `[..., dim]` to the same shape.
 
     Its attributes are `blocks` and `final_norm`. A block holds the sublayer that you call `mlp` as `block.mlp`, and the
@@ -177,13 +187,27 @@ class Stack(nn.Module):
             x: The tokens, of shape `[..., dim]`.
             **arguments: For a sublayer's name, a dict of keyword arguments that every sublayer of that name gets.
         """
-        state = x
+        state = self._start(x)
         for block in self.blocks:
             state = block(state, **arguments)
         return self._end(state, x)
 
+    def _owned(self) -> Iterable[nn.Module]:
+        return self.final_norm.modules()
+
+    def _start(self, x: Tensor) -> Tensor:
+        """The blocks may have been removed, reordered or sharded since the stack was built."""
+        if self.restores_dtype:
+            check_not_cast(self.blocks)
+        first = next((module for module in self.blocks.modules() if isinstance(module, SublayerWrapper)), None)
+        if first is not None and not getattr(first.design, "is_first", True):
+            raise ValueError(NO_FIRST_STEP)
+        return x
+
     def _end(self, state: Tensor, x: Tensor) -> Tensor:
         y = self.final_norm(state)
+        if isinstance(self.final_norm, End):
+            y = _shaped_like(y, x)
         return y.to(x.dtype) if self.restores_dtype else y
 
     def scale_init_(self) -> None:
@@ -205,6 +229,14 @@ class Stack(nn.Module):
             block.awaits_scaling = awaits_scaling
             if awaits_scaling:
                 block.register_load_state_dict_pre_hook(_note_loading)
+
+
+@torch.fx.wrap
+def _shaped_like(y: Tensor, x: Tensor) -> Tensor:
+    """A step that starts a state adds an axis, and the end removes one. So this shows a start too few or too many."""
+    if y.dim() != x.dim():
+        raise ValueError(NO_FIRST_STEP)
+    return y
 
 
 def _innermost(block: nn.Module) -> Block:

@@ -52,7 +52,7 @@ def load_model(folder: str | os.PathLike[str], config_dir: str | None = None) ->
             warnings.warn(f"The code of {group}={choice.name} has changed since this run was trained.", stacklevel=2)
     with torch.random.fork_rng(devices=[]):
         model = assembly.build_model(settings, checkpoint.get("vocabulary_size") or len(checkpoint["alphabet"]))
-    model.load_state_dict({key.removeprefix("model."): value for key, value in checkpoint["state_dict"].items()})
+    nn.ModuleDict({"model": model}).load_state_dict(checkpoint["state_dict"])  # As in the learner that saved it.
     return model.eval(), checkpoint["alphabet"]
 
 

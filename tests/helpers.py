@@ -21,6 +21,7 @@ DESIGNS = ["hc", "mhc", "attnres", "gated"]
 EVERY_ORDERING = [*ORDERINGS, "parallel", *DESIGNS]
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 both_norms = pytest.mark.parametrize("center", [True, False], ids=["layer", "rms"])
 
 

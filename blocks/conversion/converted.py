@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from ..norms import RMSNorm
 from .subclasses import namesake
 
+FOLLOWED = "training", "eps", "forward"
+"""The attributes that may change under a formula."""
+
 
 class Converted(ABCMeta):
     """The type of these classes. Pickle cannot find them by name, so it is told how to build them again."""
@@ -27,7 +30,7 @@ def converted_class(original: Any, is_rms_norm: bool, eps_alias: str | None) -> 
     @functools.wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
         inputs = [*args, *kwargs.values()]
-        if len(inputs) == 1 and all(name in keywords for name in kwargs):
+        if len(inputs) == 1 and self._formula is not None and all(name in keywords for name in kwargs):
             (x,), formula = inputs, self._formula
             if not formula.first_axis_ranks or (isinstance(x, Tensor) and x.dim() in formula.first_axis_ranks):
                 return formula(self, x, getattr(self, self._backend_name))
@@ -35,15 +38,33 @@ def converted_class(original: Any, is_rms_norm: bool, eps_alias: str | None) -> 
 
     def build_unconverted(self: Any, *args: Any, **kwargs: Any) -> None:
         """`type(norm)(width)` may compute another formula, as its arguments decide."""
-        self.__class__ = original
+        object.__setattr__(self, "__class__", original)
         original.__init__(self, *args, **kwargs)
 
-    members = {"forward": forward, "__init__": build_unconverted, "recipe": (original, is_rms_norm, eps_alias)}
+    def set_attribute(self: Any, name: str, value: Any) -> None:
+        """The formula was found with the attributes as they were. After a change, the class's own code runs again."""
+        formula = vars(self).get("_formula")
+        if formula and name[0] != "_" and name not in (*FOLLOWED, self._backend_name, formula.eps_name):
+            before = vars(self).get(name, self._parameters.get(name, value))
+            self._formula = formula if _are_alike(before, value) else None
+        super(kind, self).__setattr__(name, value)
+
+    members: dict[str, Any] = {"forward": forward, "__init__": build_unconverted, "__setattr__": set_attribute}
+    members["recipe"] = original, is_rms_norm, eps_alias
     members["extra_repr"] = nn.Module.extra_repr if original is RMSNorm and eps_alias else original.extra_repr
     if eps_alias:
         members["eps"] = property(lambda self: getattr(self, eps_alias), lambda self, to: setattr(self, eps_alias, to))
     bases = (original, RMSNorm) if is_rms_norm and original is not RMSNorm else (original,)
-    return namesake(original, bases, members, Converted)
+    kind = namesake(original, bases, members, Converted)
+    return kind
+
+
+def _are_alike(before: Any, after: Any) -> bool:
+    if isinstance(before, nn.Parameter) and isinstance(after, Tensor):
+        return True
+    return before is after or (
+        isinstance(before, (str, int, float, tuple)) and type(before) is type(after) and before == after
+    )
 
 
 def _reduce(kind: Converted) -> Any:

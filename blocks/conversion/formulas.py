@@ -136,6 +136,7 @@ class _ProbeCopy:
         for name, value in vars(module).items():
             if isinstance(value, (list, dict, set)):
                 vars(self.module)[name] = copy.copy(value)
+        vars(self.module).pop("forward", None)  # It is bound to the original.
         self.attributes = self._attributes()
 
     def _attributes(self) -> dict[str, Any]:

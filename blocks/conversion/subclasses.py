@@ -35,14 +35,20 @@ def new_instance(original: type, mixin: type) -> Any:  # Pickles call it by this
 
 
 def change_class(module: Any, kind: Any) -> bool:
-    """Give the module another class, unless a `forward` on the instance would go on calling that of the old one.
-
-    accelerate's hooks keep the old method in an attribute, and that we can replace.
-    """
-    old_forward = MethodType(type(module).forward, module)
-    holders = [name for name, value in vars(module).items() if isinstance(value, MethodType) and value == old_forward]
-    if "forward" in vars(module) and not holders:
+    """Give the module another class, unless a `forward` on the instance would go on calling that of the old one."""
+    if has_another_forward(module):
         return False
+    holders = _holding_forward(module)
     module.__class__ = kind
     vars(module).update(dict.fromkeys(holders, MethodType(kind.forward, module)))
     return True
+
+
+def has_another_forward(module: nn.Module) -> bool:
+    return "forward" in vars(module) and not _holding_forward(module)
+
+
+def _holding_forward(module: Any) -> list[str]:
+    """The attributes that hold the class's own method. Un-patching leaves one, and accelerate's hooks call one."""
+    own = MethodType(type(module).forward, module)
+    return [name for name, value in vars(module).items() if isinstance(value, MethodType) and value == own]

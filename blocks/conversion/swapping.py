@@ -10,13 +10,13 @@ from torch import nn
 from ..checks import BACKENDS, check_choice
 from ..design import Design
 from ..kernels.devices import missing_kernel
-from ..norms import DynamicTanh, LayerNorm, PostNormResidual, PostRMSResidual, RMSNorm, ZeroCenteredNorm
+from ..norms import DynamicTanh, LayerNorm, OurNorm, PostNormResidual, PostRMSResidual, RMSNorm
 from ..residual import SublayerWrapper
 from ..streams import WITH_BACKEND
 from ..transformer.sublayers import SelfAttention, SwiGLU
 from .converted import Converted, converted_class
 from .formulas import EPS_NAMES, Unlike, is_usable_eps, pytorchs_formula, recognise
-from .subclasses import change_class
+from .subclasses import change_class, has_another_forward
 
 log = logging.getLogger("blocks")
 Model = TypeVar("Model", bound=nn.Module)
@@ -116,9 +116,7 @@ def _check_model(function: str, model: object) -> None:
 
 
 def _is_ours(module: nn.Module) -> bool:
-    return isinstance(module, (LayerNorm, RMSNorm, ZeroCenteredNorm, DynamicTanh)) or isinstance(
-        type(module), Converted
-    )
+    return isinstance(module, OurNorm) or isinstance(type(module), Converted)
 
 
 def is_a_norm(module: nn.Module) -> bool:
@@ -146,7 +144,7 @@ def _looks_like_a_norm(module: nn.Module) -> bool:
 
 def _take(module: Any) -> None:
     original: Any = type(module)
-    if "forward" in vars(module):
+    if has_another_forward(module):
         raise Unlike("its forward method has been replaced")
     if original in OURS and not is_usable_eps(module, "eps"):
         raise Unlike("it has no positive eps")
@@ -164,7 +162,7 @@ def _take(module: Any) -> None:
         kind = converted_class(OURS.get(original, original), is_rms_norm, alias)
     except Exception as error:  # A metaclass or `__init_subclass__` may raise anything.
         raise Unlike("its class cannot be subclassed") from error
-    module.__class__ = kind
+    change_class(module, kind)
     vars(module).update(added, _added=[*added, "_added"])
 
 

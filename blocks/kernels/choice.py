@@ -74,7 +74,11 @@ def normalize(
 def _keeping_output(tensors: tuple[Any, ...], eps: float, center: bool, backend: str, keep_sum: bool) -> Any:
     """The results of `normalize` with the output saved, or None if the input has to be saved instead."""
     y, z, rstd = operators.norm_and_rstd(*tensors, eps, center, keep_sum)
-    return None if y is None else AddNormFromOutput.apply(*tensors, (y, z, rstd, center, backend))[:2]
+    if y is None:
+        return None
+    # The backward pass undoes these values, and autograd misses a change through `.data` or by a fused optimizer.
+    copies = [None if parameter is None else parameter.clone() for parameter in tensors[2:]]
+    return AddNormFromOutput.apply(*tensors[:2], *copies, (y, z, rstd, center, backend))[:2]
 
 
 def _choose(

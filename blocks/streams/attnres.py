@@ -80,6 +80,13 @@ class SourceStep(Design):
         if self.query is not None:
             nn.init.zeros_(self.query)
 
+    @property
+    def is_first(self) -> bool:
+        return self.rows == 1
+
+    def _identity(self) -> str:
+        return f"{super()._identity()}(group={self.group})"
+
     def extra_repr(self) -> str:
         return f"group={self.group}"
 

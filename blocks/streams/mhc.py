@@ -16,6 +16,7 @@ from ..checks import check_count
 from ..design import Design, Site
 from ..kernels import steps
 from ..kernels.step_operators import MHC_READ
+from ..materializing import Materializing
 from . import shared
 
 E, ROUNDS = 1e-6, 20
@@ -107,7 +108,7 @@ class ManifoldStep(shared.Streams):
         return ManifoldHead(at, self.count)
 
 
-class ManifoldHead(nn.Module):
+class ManifoldHead(Materializing):
     def __init__(self, at: Site, n: int) -> None:
         super().__init__()
         self.count, self.eps, self.backend = n, at.eps, at.backend

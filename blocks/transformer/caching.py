@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
 
 class Past(NamedTuple):
@@ -23,6 +24,21 @@ class Memory(NamedTuple):
     key: Tensor
     value: Tensor
     padding: Tensor | None
+    version: int | None = None
+    """Of the tokens, when the keys and values were made."""
+
+    def is_of(self, tokens: Tensor) -> bool:
+        """Whether the keys and values belong to this very tensor, as it is now."""
+        return tokens is self.tokens and self.version == version_of(tokens)
+
+    def has_values_of(self, tokens: Tensor) -> bool:
+        """A copied or unpickled cache holds a copy of the memory."""
+        return tokens is self.tokens or (tokens.device == self.tokens.device and torch.equal(tokens, self.tokens))
+
+
+def version_of(tokens: Tensor) -> int | None:
+    """Counts the changes in place, where PyTorch does."""
+    return None if torch.compiler.is_compiling() or tokens.is_inference() else tokens._version
 
 
 class BlockCache:
@@ -54,6 +70,11 @@ def first_place(cache: Any, causal: bool, attn_mask: Tensor | None) -> int:
         return 0
     if not isinstance(cache, BlockCache):
         raise TypeError(f"Block i takes cache[i] of a cache from stack.new_cache(), got {type(cache).__name__}.")
+    if not torch.compiler.is_compiling() and ModuleTracker().is_bw:
+        raise RuntimeError(
+            "Checkpointing runs a block twice, which would add its tokens to the cache twice. "
+            "Do not checkpoint a call with a cache."
+        )
     if not causal and attn_mask is None:
         raise ValueError(
             "Cached tokens cannot see later ones, so the result would differ from a whole pass. "

@@ -1,13 +1,18 @@
 """Checks attention's masks, and applies them. As in `nn.Transformer`, True hides a token and a float is added."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from ..checks import not_a_tensor
+from ..kernels.reference_only import why_reference_only
+
+PIECE = 256  # Queries.
 
 
 @torch.fx.wrap
@@ -24,6 +29,8 @@ def attend(
     """Attention for [..., heads, tokens, d]. The first `start` keys are those of earlier tokens, from a cache."""
     if padding_mask is None and attn_mask is None and start == 0:
         return F.scaled_dot_product_attention(query, key, value, is_causal=causal, enable_gqa=grouped)
+    if causal and attn_mask is None and not why_reference_only(query, key, value) and query.shape[-2] > 2 * PIECE:
+        return _in_pieces(query, key, value, padding_mask, start, grouped)
     visible = torch.ones(1, key.shape[-2], dtype=torch.bool, device=key.device)
     if causal:
         visible = visible.expand(query.shape[-2], -1).tril(start)
@@ -36,6 +43,23 @@ def attend(
     else:
         mask = torch.where(visible, attn_mask.to(query.dtype), -math.inf)
     return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=grouped)
+
+
+def _in_pieces(query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None, start: int, grouped: bool) -> Tensor:
+    """Causal attention for a few queries at a time, since a mask for them all would take quadratic memory."""
+
+    def piece(first: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        end = start + first + PIECE
+        seen = key[..., :end, :], value[..., :end, :], None if padding is None else padding[..., :end]
+        return attend(query[..., first : first + PIECE, :], *seen, True, None, start + first, grouped)
+
+    # The backward pass would keep every piece's mask, so it makes each again instead. The largest comes first, so that
+    # the others fit into the memory that it frees.
+    run = (
+        partial(checkpoint, piece, use_reentrant=False, preserve_rng_state=False) if torch.is_grad_enabled() else piece
+    )
+    pieces = [run(first, query, key, value) for first in reversed(range(0, query.shape[-2], PIECE))]
+    return torch.cat(pieces[::-1], -2)
 
 
 def _for_each_head(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:

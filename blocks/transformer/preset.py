@@ -190,12 +190,13 @@ class TransformerStack(Stack):
             memory_padding_mask: Booleans of shape `[batch, memory tokens]`, True at padding.
             cache: The result of `new_cache()`. The tokens of `x` follow those in the cache, and are added to it.
         """
-        optional = {"attn_mask": attn_mask, "memory": memory, "memory_padding_mask": memory_padding_mask}
-        state, blocks = x, list(self.blocks)
+        optional = given(attn_mask=attn_mask, memory=memory, memory_padding_mask=memory_padding_mask)
+        state, blocks = self._start(x), list(self.blocks)
         with nullcontext() if cache is None else caching.unchanged_on_error(cache):
             for layer, block in enumerate(blocks):
-                own_cache = caching.part_for(cache, layer, len(blocks))
-                state = block(state, padding_mask=padding_mask, **given(cache=own_cache, **optional))
+                if cache is not None:
+                    optional["cache"] = caching.part_for(cache, layer, len(blocks))
+                state = block(state, padding_mask=padding_mask, **optional)
             return self._end(state, x)
 
 

@@ -174,16 +174,17 @@ class CrossAttention(nn.Module):
         self, x: Tensor, memory: Tensor | None, padding_mask: Tensor | None = None, cache: BlockCache | None = None
     ) -> Tensor:
         cached = cache.memory if isinstance(cache, BlockCache) else None
-        if cached is not None and (memory is None or memory is cached.tokens):
+        if cached is not None and memory is None:
             memory = cached.tokens
-            padding_mask = cached.padding if padding_mask is None else padding_mask
         memory = masks.checked_memory(memory, padding_mask, x)
-        if cached is not None and memory is cached.tokens:
+        if cached is not None and cached.padding is not None and padding_mask is None and cached.has_values_of(memory):
+            padding_mask = cached.padding
+        if cached is not None and cached.is_of(memory):
             key, value = cached.key, cached.value
         else:
             key, value = self._keys_and_values(memory.to(x.dtype))
         if isinstance(cache, BlockCache):
-            cache.memory = Memory(memory, key, value, padding_mask)
+            cache.memory = Memory(memory, key, value, padding_mask, caching.version_of(memory))
 
         query = self.query(x).unflatten(-1, (self.heads, -1))
         if self.query_norm is not None:

@@ -1,14 +1,19 @@
 """The preset as a whole Transformer: masks, cross-attention, shared keys and values, and the cache."""
 
 import copy
+import pickle
 
 import pytest
 import torch
+from blocks.experiments.benchmark.model_costs import saved_bytes
 from helpers import EVERY_ORDERING, disturb, randomize, with_gradients
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from blocks import TransformerBlock, TransformerStack
+from blocks.transformer import masks
 
 DIM, HEADS, TOKENS = 16, 4, 6
 PADDING = torch.tensor([[False] * 6, [False, False, True, False, True, True]])
@@ -224,3 +229,68 @@ NEW = TransformerStack(DIM, HEADS, 2).new_cache
 def test_mistakes_are_named(mistake, message):
     with pytest.raises((ValueError, TypeError), match=message):
         mistake()
+
+
+@pytest.mark.parametrize("copied", ["cache", "pickled cache", "memory"])
+@torch.no_grad()
+def test_the_memorys_padding_survives_a_copy(copied):
+    decoder = TransformerStack(DIM, HEADS, 2, "pre", causal=True, cross_attention=True)
+    x, memory, cache = torch.randn(2, TOKENS, DIM), torch.randn(2, 3, DIM), decoder.new_cache()
+    expected = decoder(x, memory=memory, memory_padding_mask=MEMORY_PADDING)[:, 4:]
+    decoder(x[:, :4], memory=memory, memory_padding_mask=MEMORY_PADDING, cache=cache)
+    cache = {"cache": copy.deepcopy(cache), "pickled cache": pickle.loads(pickle.dumps(cache))}.get(copied, cache)
+    assert_close(decoder(x[:, 4:], memory=memory.clone() if copied == "memory" else memory, cache=cache), expected)
+
+
+def test_a_memory_that_is_changed_in_place_is_read_again():
+    block = TransformerStack(DIM, HEADS, 1, "pre", causal=True, cross_attention=True)
+    x, memory, cache = torch.randn(2, TOKENS, DIM), torch.randn(2, 3, DIM), block.new_cache()
+    block(x[:, :4], memory=memory, cache=cache)
+    assert_close(block(x[:, 4:], memory=memory.mul_(2), cache=cache), block(x, memory=memory)[:, 4:])
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpointed_call_does_not_add_its_tokens_twice(is_reentrant):
+    stack, x = TransformerStack(DIM, HEADS, 1, causal=True), torch.randn(2, TOKENS, DIM, requires_grad=True)
+    (cache,) = stack.new_cache()
+    y = checkpoint(lambda tokens: stack.blocks[0](tokens, cache=cache), x, use_reentrant=is_reentrant)
+    with pytest.raises(RuntimeError, match="cache twice"):
+        y.sin().sum().backward()
+    assert cache.length == TOKENS
+
+
+@pytest.mark.parametrize("cached", [0, 1, 7])
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_long_causal_attention_in_pieces_equals_that_under_one_mask(cached, is_padded, monkeypatch):
+    stack = randomize(TransformerStack(DIM, HEADS, 2, "pre", causal=True, kv_heads=2, positions="rotary"))
+    x, padding = torch.randn(2, 20, DIM, requires_grad=True), (torch.rand(2, 20) < 0.4) & is_padded
+    padding[0, :5] = is_padded  # These tokens see nothing at all.
+    tensors, future = [x, *stack.parameters()], torch.ones(20, 20, dtype=torch.bool).triu(1)
+    expected = with_gradients(stack(x, padding, attn_mask=future)[:, cached:], tensors)
+    monkeypatch.setattr(masks, "PIECE", 3)
+    cache = stack.new_cache()
+    if cached:
+        stack(x[:, :cached], padding[:, :cached] if is_padded else None, cache=cache)
+    found = stack(x[:, cached:], padding[:, cached:] if is_padded else None, cache=cache)
+    assert_close(with_gradients(found, tensors), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("case", ["padded", "cached"])
+def test_causal_attention_builds_and_keeps_nothing_quadratic(case):
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    stack, tokens = TransformerStack(8, 2, 1, causal=True), 3000
+    x, cache = torch.randn(1, tokens, 8), stack.new_cache()
+    stack(x[:, :1], cache=cache)
+    options = {"cache": cache} if case == "cached" else {"padding_mask": torch.arange(tokens)[None] > 2900}
+    stack.register_forward_pre_hook(lambda _, args, kwargs: (args, options), with_kwargs=True)
+    with Largest() as largest:
+        stack(x).sin().sum().backward()
+    assert largest.size < tokens**2 / 10
+    assert saved_bytes(stack, x) < tokens**2 / 2

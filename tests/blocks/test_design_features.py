@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from helpers import DESIGNS, disturb, seeded, with_gradients
+from helpers import DESIGNS, disturb, needs_torchscript, seeded, with_gradients
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -68,7 +68,9 @@ def test_compiling_a_whole_stack(ordering):
         torch.fx.symbolic_trace,
         copy.deepcopy,
         lambda stack: pickle.loads(pickle.dumps(stack)),
-        lambda stack: torch.jit.trace(stack, torch.randn(2, 5, DIM), check_trace=False),
+        pytest.param(
+            lambda stack: torch.jit.trace(stack, torch.randn(2, 5, DIM), check_trace=False), marks=needs_torchscript
+        ),
         lambda stack: torch.vmap(lambda x: stack(x[None])[0]),
     ],
     ids=["fx", "deepcopy", "pickle", "trace", "vmap"],

@@ -97,13 +97,31 @@ def test_a_first_call_and_a_watched_one_keep_the_output_too(monkeypatch):
     assert keeps(blocks.post_norm_residual(*inputs(4, 8), memory_efficient=True)) == "output"
 
 
-@pytest.mark.parametrize("changed", ["output", "bias"])
-def test_a_change_in_place_raises_autograds_error(changed):
+def test_a_change_of_the_output_in_place_raises_autograds_error():
     x, _, weight, bias = inputs(4, 8)
-    y = blocks.layer_norm(x, weight, bias, memory_efficient=True)
-    (y if changed == "output" else bias.detach()).mul_(2)
+    y = blocks.layer_norm(x, weight, bias, memory_efficient=True).mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("how", ["in place", "data", "fused optimizer"])
+def test_parameters_that_change_before_the_backward_pass_leave_the_gradients_right(how):
+    norm, x, upstream = (
+        blocks.LayerNorm(8, memory_efficient=True),
+        torch.randn(4, 8, requires_grad=True),
+        torch.randn(4, 8),
+    )
+    tensors = [x, *norm.parameters()]
+    expected = torch.autograd.grad(nn.functional.layer_norm(x, [8], norm.weight, norm.bias), tensors, upstream)
+    y = norm(x)
+    assert "FromOutput" in y.grad_fn.name()
+    for parameter in norm.parameters():
+        parameter.grad = torch.ones(8)
+        if how != "fused optimizer":
+            (parameter.data if how == "data" else parameter.detach()).add_(0.5)
+    if how == "fused optimizer":
+        torch.optim.Adam(norm.parameters(), lr=0.5, fused=True).step()
+    torch.testing.assert_close(torch.autograd.grad(y, tensors, upstream), expected)
 
 
 @pytest.mark.parametrize("is_checkpointed", [False, True], ids=["offloaded", "checkpointed"])

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import blocks
-from blocks import SublayerWrapper, TransformerStack
+from blocks import Ordering, SublayerWrapper, TransformerStack, final_norm
 
 DIM, DEPTH = 12, 8
 NORMS = {
@@ -169,3 +169,41 @@ def test_scales_can_be_overridden():
 def test_mistakes_are_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("sublayers, steps", [(3, 18), (1, 6), ([2, 3, 2, 3, 2, 3], 15)])
+def test_a_deepnorm_wrapper_counts_the_steps_that_it_is_told_of(sublayers, steps):
+    terms = SublayerWrapper(DIM, "deepnorm", layer=0, depth=6, sublayers=sublayers).ordering
+    assert (terms.residual_scale, terms.init_scale) == pytest.approx((steps**0.25, (4 * steps) ** -0.25))
+
+
+@pytest.mark.parametrize("remedy", ["scale", "load", "keep"])
+def test_a_deepnorm_wrapper_does_not_train_on_weights_that_nobody_scaled(remedy):
+    wrapper, linear, x = SublayerWrapper(DIM, "deepnorm", depth=6), nn.Linear(DIM, DIM), torch.randn(3, DIM)
+    wrapper.scale_init_(linear.weight.to("meta"))  # That scales nothing.
+    y = wrapper(x, linear)
+    with pytest.raises(RuntimeError, match=r"scale_init_\(\)"):
+        y.sin().sum().backward()
+    if remedy == "scale":
+        wrapper.scale_init_(linear.weight)
+    elif remedy == "load":
+        wrapper.load_state_dict(wrapper.state_dict())
+    else:
+        wrapper = SublayerWrapper(DIM, "deepnorm", depth=6, init_scale=1)
+    wrapper(x, linear).sin().sum().backward()
+    assert linear.weight.grad.any()
+
+
+@pytest.mark.parametrize("reads", ["layer", "depth", "index"])
+def test_final_norm_does_not_guess_the_depth(reads):
+    def ordering(at):
+        return Ordering(norm_in=True, final_norm=getattr(at, reads) > 1)
+
+    with pytest.raises(ValueError, match="Pass depth="):
+        final_norm(DIM, ordering)
+    assert isinstance(final_norm(DIM, ordering, depth=3), nn.LayerNorm)
+
+
+def test_final_norm_needs_no_depth_where_it_cannot_matter():
+    for ordering in "mix", "scaled_pre", lambda at: Ordering(final_norm=at.sublayer == 1):
+        assert isinstance(final_norm(DIM, ordering), nn.LayerNorm)

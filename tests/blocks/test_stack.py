@@ -198,7 +198,7 @@ def test_deepnorm_on_the_meta_device_waits_for_its_weights(loads):
     with pytest.raises(RuntimeError, match=r"Call stack.scale_init_\(\)"):
         late(x, **keywords)
     if loads:
-        late.load_state_dict(plain.state_dict())
+        late.load_state_dict(plain.state_dict(), strict=False)
     else:
         late.scale_init_()
         assert_deepnorm(late, plain)
@@ -300,3 +300,21 @@ def one(**options):
 def test_mistakes_are_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("ordering", ["hc", "mhc", "attnres", "gated"])
+@pytest.mark.parametrize("order", [[1, 2], [1, 0, 2], [0, 0, 2]], ids=str)
+def test_a_designs_first_block_must_run_once_and_first(ordering, order):
+    stack = TransformerStack(DIM, 2, 3, ordering)
+    stack.blocks = nn.ModuleList(stack.blocks[number] for number in order)
+    with pytest.raises(ValueError, match="first block|previous wrapper's state"):
+        stack(torch.randn(3, 4, DIM))  # These sizes could pass for the rows, or the streams.
+
+
+@pytest.mark.parametrize("ordering, removed", [("pre", 0), ("post", 0), ("pre", 2), ("mhc", 1)])
+def test_other_blocks_can_be_removed(ordering, removed):
+    stack, state = TransformerStack(DIM, 2, 3, ordering), (x := torch.randn(2, 4, DIM))
+    del stack.blocks[removed]
+    for block in stack.blocks:
+        state = block(state)
+    assert torch.equal(stack(x), stack.final_norm(state))

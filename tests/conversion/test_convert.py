@@ -409,3 +409,22 @@ def test_jagged_tensors(affine):
     x = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(5, 8)], layout=torch.jagged)
     expected = norm(x.values()) + x.values()
     assert_close((blocks.convert(norm)(x) + x).values(), expected)
+
+
+@pytest.mark.parametrize("build", [lambda: nn.LayerNorm(8), lambda: homemade(Llama.forward)])
+def test_a_norm_that_was_patched_and_restored_is_taken(build):
+    norm, x = randomize(build()), torch.randn(3, 8)
+    norm.forward, expected = norm.forward, norm(x)
+    assert runs_on_the_kernel(blocks.convert(norm), x)
+    assert_close(norm(x), expected)
+
+
+def test_after_a_change_of_an_attribute_the_classs_own_code_runs():
+    norm, x = homemade(lambda m, x: m.factor * Llama.forward(m, x)), torch.randn(3, 8)
+    norm.factor = 1
+    expected = blocks.convert(norm)(x)
+    norm.factor, norm.note = 1, "new"
+    assert runs_on_the_kernel(norm.eval(), x)
+    norm.factor = 2
+    assert_close(norm(x), 2 * expected)
+    assert_close(blocks.revert(norm)(x), 2 * expected)

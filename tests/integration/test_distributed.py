@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from helpers import DESIGNS, disturb, finish, inputs, kernel_calls, oracle, randomize, start_python
+from helpers import DESIGNS, disturb, finish, inputs, kernel_calls, oracle, randomize, seeded, start_python
 from torch import distributed
 from torch.testing import assert_close
 
@@ -63,13 +63,15 @@ def check_sharded_start(ordering, shard, **options):
 
 def check_sharded_design(ordering, shard):
     """A design's own parameters are not drawn shard by shard, so they start exactly as without sharding."""
-    late = shard(blocks.TransformerStack(16, 2, 2, ordering, device="meta")).to_empty(device="cpu")
-    early = blocks.TransformerStack(16, 2, 2, ordering)
-    for stack in late, early:
-        reset(torch.nn.ModuleList(module for name, module in stack.named_modules() if name.endswith("design")))
+
+    def build(**options):
+        return blocks.Stack(15, [dict(a=torch.nn.Identity(), b=torch.nn.Identity())] * 2, ordering, **options)
+
+    late = seeded(shard(build(device="meta")).to_empty, device="cpu")
+    early, x = seeded(build), torch.randn(2, 5, 15)
     for name, parameter in late.named_parameters():
-        if "design." in name:
-            assert torch.equal(parameter.full_tensor(), early.get_parameter(name))
+        assert torch.equal(parameter.full_tensor(), early.get_parameter(name))
+    assert_close(late(x), early(x))
 
 
 def own_stack(ordering, **options):
@@ -97,6 +99,8 @@ def check_mixed_precision(ordering, shard):
     policy = MixedPrecisionPolicy(torch.bfloat16, cast_forward_inputs=False)
     blocks.convert(alone, backend="reference")
     shared, x = shard(copy.deepcopy(alone), mp_policy=policy), torch.randn(2, 5, 16)
+    with pytest.raises(ValueError, match="cast_forward_inputs=False"):
+        shard(copy.deepcopy(alone), mp_policy=MixedPrecisionPolicy(torch.bfloat16))(x)
     expected, cache = alone.bfloat16()(x), shared.new_cache()
     assert torch.equal(shared(x), expected)
     assert_close(torch.cat([shared(part, cache=cache) for part in x.split(3, 1)], 1), expected, rtol=0.05, atol=0.05)
@@ -159,13 +163,22 @@ def check_rank(rank, store):
 
     check_data_parallel(torch.nn.parallel.DistributedDataParallel, lambda gradient: gradient)
     check_data_parallel(shard, lambda gradient: gradient.full_tensor())
+
+    def shard_designs_too(stack):
+        for name, module in list(stack.blocks.named_modules()):
+            if name.endswith("design"):
+                fully_shard(module, mesh=mesh)
+        return shard(stack)
+
+    for ordering in DESIGNS:
+        check_design(functools.partial(own_stack, ordering), shard_designs_too, lambda gradient: gradient.full_tensor())
     for ordering in "rezero", *DESIGNS:
         preset = functools.partial(blocks.TransformerStack, 16, 2, 2, ordering)
         for build in preset, functools.partial(own_stack, ordering):
             check_design(build, torch.nn.parallel.DistributedDataParallel, lambda gradient: gradient)
             check_design(build, shard, lambda gradient: gradient.full_tensor())
         check_mixed_precision(ordering, shard)
-    for ordering in DESIGNS:
+    for ordering in "rezero", "sandwich", *DESIGNS:
         check_sharded_design(ordering, shard)
     values = check_sharded_start("deepnorm", shard).blocks[0].attention.qkv.weight.full_tensor()[256:]
     assert values.std().item() == pytest.approx(0.031, abs=0.001)

@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from helpers import DESIGNS, disturb, randomize
+from helpers import DESIGNS, disturb, kernel_calls, needs_torchscript, randomize
 from torch import nn
 from torch.nn.utils import prune
 from torch.testing import assert_close
@@ -20,6 +20,7 @@ def converted():
     return blocks.convert(randomize(nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.RMSNorm(8))))
 
 
+@needs_torchscript
 def test_torchscript():
     model, x = converted(), torch.randn(3, 8)
     with pytest.raises((RuntimeError, torch.jit.frontend.NotSupportedError)):
@@ -111,15 +112,47 @@ def test_from_pretrained_with_modules_of_ours_added(ordering, tmp_path, monkeypa
     stored = disturb(transformers.BertModel(config))
     stored.save_pretrained(tmp_path)
     monkeypatch.setattr(torch, "empty_like", lambda tensor, **options: torch.full_like(tensor, UNSET, **options))
-    model, info = Extended.from_pretrained(tmp_path, output_loading_info=True)
-    assert (model.add_norm.weight == UNSET).all()
-
-    for key in info["missing_keys"]:
-        if key.startswith(("add_norm.", "stack.")):
-            model.get_submodule(key.rpartition(".")[0]).reset_parameters()
+    model = Extended.from_pretrained(tmp_path)
     assert_close(model.add_norm.state_dict(), blocks.PostNormResidual(8).state_dict())
     assert not any((parameter == UNSET).any() for parameter in model.parameters())
     assert_close(model.bert.embeddings.state_dict(), stored.embeddings.state_dict())
+
+
+@pytest.mark.slow
+def test_from_pretrained_keeps_what_it_loads_and_what_the_model_initialises(tmp_path):
+    import transformers
+
+    class Extended(transformers.BertModel):
+        def __init__(self, config, bias=False):
+            super().__init__(config)
+            self.add_norm, self.step = (
+                blocks.PostNormResidual(8, bias=bias),
+                blocks.SublayerWrapper(8, "rezero") if bias else None,
+            )
+
+        def _init_weights(self, module):
+            super()._init_weights(module)
+            if isinstance(module, blocks.SublayerWrapper):
+                nn.init.constant_(module.gate, 0.25)
+
+    config = transformers.BertConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1, num_attention_heads=2)
+    (stored := disturb(Extended(config))).save_pretrained(tmp_path)
+    model = Extended.from_pretrained(tmp_path, bias=True)
+    assert torch.equal(model.add_norm.weight, stored.add_norm.weight)
+    assert (model.add_norm.bias.tolist(), model.step.gate.item()) == ([0] * 8, 0.25)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+@pytest.mark.parametrize("ordering", ["rezero", *DESIGNS])
+def test_accelerate_offloads_a_stack(ordering, place, tmp_path):
+    from accelerate import cpu_offload, dispatch_model
+
+    stack, x = disturb(blocks.TransformerStack(8, 2, 2, ordering)), torch.randn(2, 3, 8)
+    expected, places = stack(x), {"blocks.0": "cpu", "blocks.1": "disk", "final_norm": "disk"}
+    stack = cpu_offload(stack, "cpu") if place == "cpu" else dispatch_model(stack, places, offload_dir=tmp_path)
+    assert all(parameter.is_meta for parameter in stack.blocks[1].parameters())
+    assert_close(stack(x), expected)
 
 
 @pytest.mark.slow
@@ -154,6 +187,23 @@ def test_peft_and_activation_checkpointing_may_wrap_the_last_norm():
         assert_close(y, stack(x))
         gradients = [p.grad for name, p in model.named_parameters() if "norm_out" in name and p.requires_grad]
         assert_close(gradients, [p.grad for name, p in stack.named_parameters() if "norm_out" in name])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("still_hooked", [True, False])
+def test_convert_after_accelerates_offloading(still_hooked):
+    from accelerate import cpu_offload
+    from accelerate.hooks import remove_hook_from_submodules
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    plain, x = randomize(nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), LlamaRMSNorm(8))), torch.randn(3, 8)
+    model = cpu_offload(copy.deepcopy(plain), "cpu")
+    if not still_hooked:
+        remove_hook_from_submodules(model)
+    blocks.convert(model)
+    with kernel_calls() as calls:
+        assert_close(model(x), plain(x))
+    assert calls == ["forward"] * 2
 
 
 @pytest.mark.slow

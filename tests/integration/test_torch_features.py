@@ -8,7 +8,7 @@ import pickle
 
 import pytest
 import torch
-from helpers import ORDERINGS, inputs, kernel_calls, oracle, randomize, with_gradients
+from helpers import ORDERINGS, inputs, kernel_calls, needs_torchscript, oracle, randomize, with_gradients
 from torch import func, nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -98,6 +98,7 @@ def test_export(strict):
 
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+@needs_torchscript
 def test_jit_trace():
     eager, x, saved = model(), torch.randn(4, 5, 16), io.BytesIO()
     eager(x)  # The kernels are ready, and must still stay out of the trace.

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import DESIGNS, disturb, seeded, with_gradients
+from helpers import DESIGNS, disturb, needs_torchscript, seeded, with_gradients
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
@@ -229,9 +229,14 @@ def test_the_parameters_gradients_are_contiguous(ordering):
     assert all(gradient.is_contiguous() for gradient in gradients)
 
 
-def test_swiglu_under_torchscript_and_fake_tensors():
+@needs_torchscript
+def test_swiglu_under_torchscript():
     feed_forward, x = blocks.TransformerBlock(8, 2, activation="swiglu").feed_forward, torch.randn(3, 8)
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         assert_close(torch.jit.script(feed_forward)(x), feed_forward(x))
+
+
+def test_swiglu_on_fake_tensors():
+    feed_forward, x = blocks.TransformerBlock(8, 2, activation="swiglu").feed_forward, torch.randn(3, 8)
     with FakeTensorMode(allow_non_fake_inputs=True):
         assert feed_forward.activation(x).shape == (3, 4)

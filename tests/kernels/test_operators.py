@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import ROOT, every_dtype, inputs, oracle, run_python, with_gradients
+from helpers import ROOT, every_dtype, inputs, needs_torchscript, oracle, run_python, with_gradients
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -125,7 +125,9 @@ def test_freed_storage_raises(backend_name, place, name, misfit):
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")
-@pytest.mark.parametrize("disguise", ["negated", "subclass", "wrapper", "vmap", "traced"])
+@pytest.mark.parametrize(
+    "disguise", ["negated", "subclass", "wrapper", "vmap", pytest.param("traced", marks=needs_torchscript)]
+)
 def test_freed_storage_raises_in_any_disguise(disguise):
     class Tagged(torch.Tensor):
         pass

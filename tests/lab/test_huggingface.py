@@ -31,7 +31,7 @@ def test_beside_our_own_model_each_has_its_baseline_and_only_ours_an_init(addnor
     summary = pd.read_csv("sweep/summary.csv")
     found = {(row.architecture, row.baseline, "init=" in row.setting) for row in summary.itertuples()}
     assert found == {("huggingface", "pre", False), ("transformer", "pre/layer", True)}
-    assert (summary.conclusion == "baseline").sum() == 2
+    assert (summary.variant == summary.baseline).sum() == 2
 
 
 def test_a_new_model_gets_deepnorms_initial_scale_and_no_dropout():

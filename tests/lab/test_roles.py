@@ -192,7 +192,7 @@ def test_a_weak_baseline_is_told_to_train_for_longer(addnorm, trained):
 @pytest.mark.figures
 def test_the_figures_name_what_varies_and_clip_nothing(addnorm, trained, monkeypatch):
     figures = {}
-    monkeypatch.setattr(publish, "_save", lambda figure, out, name: figures.setdefault(name, figure) and "")
+    monkeypatch.setattr(publish, "_render", lambda figure, name, _: figures.setdefault(name, figure) and "")
     for depth, dim in (8, 16), (2, 32):  # Two keys that vary together.
         figures.clear()
         sizes = [f"model.depth={depth}", f"model.dim={dim}", "optim.name=muon,adamw", "model.rotary_base=12345.678"]

@@ -120,7 +120,8 @@ def test_the_report_of_an_unfinished_sweep(addnorm, tmp_path):
     addnorm(*HERE, "ordering=post,pre", "report.baseline=post").succeeded()
     next(tmp_path.glob("sweep/post-*/result.json")).unlink()
     assert "unfinished: 1 of 2" in addnorm("experiment=report", "out=sweep").succeeded()
-    assert list(pd.read_csv("sweep/summary.csv").conclusion) == ["untested"]
+    (row,) = pd.read_csv("sweep/summary.csv").itertuples()
+    assert row.variant != row.baseline and pd.isna(row.difference)
 
 
 @pytest.mark.slow

@@ -127,3 +127,21 @@ def test_a_finished_run_is_left_as_it_is_and_trains_to_the_same_numbers(addnorm,
 def test_each_experiment_keeps_its_run_names(number, options, name, monkeypatch):
     monkeypatch.chdir(FOLDERS[number])
     assert run_name(*options.split()) == name
+
+
+def test_weights_from_a_wrapper_that_counted_two_sublayers_keep_their_scale():
+    def build():
+        return kinds.format3()["wrapper of three sublayers"]
+
+    first, second, stored = build(), build(), load(3, "modules.pt")["kinds"]["wrapper of three sublayers"]
+    first.load_state_dict(second.state_dict())
+    assert first.ordering.residual_scale == 18**0.25
+    first.load_state_dict(stored["state"])
+    second.load_state_dict(first.state_dict())  # As when that model trains on, and is saved again.
+    assert first.ordering.residual_scale == second.ordering.residual_scale == 12**0.25
+
+
+def test_a_pickled_conversion_of_pytorchs_norms_reverts():
+    model = copy.deepcopy(load(3, "modules.pt")["kinds"]["converted"]["module"])
+    assert list(map(type, blocks.revert(model)[:2])) == [torch.nn.LayerNorm, torch.nn.RMSNorm]
+    assert vars(model[0]).keys() == vars(torch.nn.LayerNorm(8)).keys()

@@ -13,15 +13,13 @@ from torch import Tensor, nn
 from ...checks import DTYPES
 from ...design import OrderingLike, Site
 from ...layout import lay_out, wrap_block
-from ...residual import SublayerWrapper
+from ...residual import PLACES, SublayerWrapper
 from ..formulas import EPS_NAMES, is_usable_eps
 from ..subclasses import change_class, subclass
 from . import running
 from .plan import Plan, Step
 from .running import Borrowed, Rewired, Rewiring
 from .tracing import Refusal
-
-PLACES = "norm_in", "norm_branch", "norm_out"
 
 
 class Installation:

@@ -7,7 +7,7 @@ calls those where the ordering puts them. What belongs to a call travels with it
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -36,6 +36,9 @@ class Rewiring(Residuals):
     @property
     def last_wrapper(self) -> SublayerWrapper:
         return self.wrapper_of(self.names[-1])
+
+    def _owned(self) -> Iterable[nn.Module]:
+        return self.modules()
 
     def forward(self, state: Tensor, run_block: Callable[[Tensor], Any]) -> Any:
         result = run_block(Reading(self, 0, state).stream())
