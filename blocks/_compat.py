@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from . import calls, conversion, layout, norms, orderings, residual, transformer
 from .conversion import converted, formulas, habits, subclasses
+from .conversion.rewiring import format1, hooks, pretrained, running, saving, state, weights
 from .design import Site
 from .kernels.choice import normalize
 from .state_dicts import RECORD
@@ -98,6 +99,37 @@ def _take_older_scale(scale: float, wrapper: Any, state: Any, prefix: str, metad
         wrapper.ordering = dataclasses.replace(wrapper.ordering, residual_scale=scale)
 
 
+class RefusesPlainLoading:
+    """Format 1 mixed this into the class of a rewired model's config, which held the record."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in super().to_dict().items() if key != saving.RECORD}  # type: ignore[misc]
+
+
+def _no_longer_needed(*_: Any) -> None:
+    """For hooks of format 1."""
+
+
+def _restore_rewiring(rewiring: Any, values: dict[str, Any]) -> None:
+    nn.Module.__setstate__(rewiring, values)
+    if "end_scale" not in values:
+        rewiring.format, rewiring.origin, rewiring.layer, rewiring.end_scale = 1, None, None, 1.0
+        design = rewiring.wrapper_of(rewiring.names[0]).design
+        rewiring.continues_a_state = (
+            None if design is not None and not hasattr(design, "is_first") else not getattr(design, "is_first", True)
+        )
+        rewiring.wiring = nn.Buffer(torch.zeros(weights.SIZE, dtype=torch.uint8))
+    saving.watch()
+
+
+def _loading_format_1(load: Callable[..., None]) -> Callable[..., None]:
+    def _load_from_state_dict(block: Any, values: dict[str, Any], prefix: str, *others: Any) -> None:
+        format1.before_loading(block, values, prefix)
+        load(block, values, prefix, *others)
+
+    return _load_from_state_dict
+
+
 MOVED_MODULES = {
     "blocks.converted": converted,
     "blocks.formulas": formulas,
@@ -111,6 +143,12 @@ MOVED_MODULES = {
 MOVED_NAMES: dict[Any, dict[str, Any]] = {
     conversion: {"RecastRMSNorm": RecastRMSNorm},
     norms: {"imitate": habits.imitate, "_normalize_axes": _normalize_axes, "_one_plus": norms.one_plus},
+    pretrained: {"RefusesPlainLoading": RefusesPlainLoading, "_with_summaries": state.return_tokens},
+    running: {
+        name: getattr(hooks, name)
+        for name in ["Borrowed", "Rewired", "stand_aside", "give_tokens", "give_stream", "give_input"]
+    }
+    | dict.fromkeys(["keep_input", "refuse_a_state"], _no_longer_needed),
     residual: {
         "final_norm": layout.final_norm,
         "_branch_of": _branch_of,
@@ -164,6 +202,9 @@ def _filling_in(kind: type, added: dict[str, Any]) -> Callable[[Any, dict[str, A
 
 
 sys.modules.update(MOVED_MODULES)
+running.Rewiring.__setstate__ = _restore_rewiring  # type: ignore[method-assign]
+hooks.Rewired._load_from_state_dict = _loading_format_1(hooks.Rewired._load_from_state_dict)  # type: ignore[method-assign]
+saving.BEFORE_SAVING.append(format1.after_unpickling)
 residual.SublayerWrapper.__init__ = _noting_older_scale(residual.SublayerWrapper.__init__)  # type: ignore[method-assign]
 for _module, _names in MOVED_NAMES.items():
     for _name, _value in _names.items():

@@ -56,6 +56,8 @@ class Kept(NamedTuple):
     x: Tensor
     """The tokens before `norm_in`."""
     for_design: Any
+    is_branch_normalized: bool = False
+    """A rewired block applies `norm_branch` itself, ahead of its own dropout."""
 
 
 class SublayerWrapper(Materializing, Recorded):
@@ -163,18 +165,22 @@ class SublayerWrapper(Materializing, Recorded):
             state: The tokens, or a design's state.
             dtype_of: The sublayer. It matters only with `stream_dtype`, where its parameters decide the input's dtype.
         """
-        if self.stream_dtype is not None:
-            state = state.to(self.stream_dtype)
-        x, for_design = state, None
-        if (design := self.design) is not None:
-            state = _checked_state(state, self.dim)
-            x, for_design = design(state) if _runs_as_a_module(design) else design.read(state)
-        tokens = x if (norm_in := self.norm_in) is None else norm_in(x)
+        kept = self._keep(state)
+        tokens = kept.x if (norm_in := self.norm_in) is None else norm_in(kept.x)
         if self.ordering.input_scale != 1:
             tokens = tokens * self.ordering.input_scale
         if self.stream_dtype is not None:
             tokens = _in_narrowest_dtype(tokens, self._dtype_sources(dtype_of))
-        return tokens, Kept(x, for_design)
+        return tokens, kept
+
+    def _keep(self, state: Tensor) -> Kept:
+        if self.stream_dtype is not None:
+            state = state.to(self.stream_dtype)
+        if (design := self.design) is None:
+            return Kept(state, None)
+        state = _checked_state(state, self.dim)
+        x, for_design = design(state) if _runs_as_a_module(design) else design.read(state)
+        return Kept(x, for_design)
 
     def write(self, kept: Kept, branch: Tensor, *, gate: Tensor | None = None) -> Tensor:
         """Run the second half of a step. Add the sublayer's output, and return the next state.
@@ -188,7 +194,10 @@ class SublayerWrapper(Materializing, Recorded):
         if not isinstance(kept, Kept):
             raise TypeError(f"kept must be the second result of read(), got {type(kept).__name__}.")
         x, design, norm_out = kept.x, self.design, self.norm_out
-        branch = self._weighted(calls.checked_branch(branch, x, self.stream_dtype), x, gate)
+        branch = calls.checked_branch(branch, x, self.stream_dtype)
+        if self.norm_branch is not None and not kept.is_branch_normalized:
+            branch = self.norm_branch(branch)
+        branch = self._weighted(branch, x, gate)
         if self.awaits_scaling and self.training and not self._is_hf_initialized:
             branch = _refusing_to_train(branch)
         if design is not None:
@@ -202,9 +211,7 @@ class SublayerWrapper(Materializing, Recorded):
         return add_and_normalize(norm_out, x, branch)
 
     def _weighted(self, branch: Tensor, x: Tensor, gate: Tensor | None) -> Tensor:
-        """What the sublayer's output adds to the stream."""
-        if self.norm_branch is not None:
-            branch = self.norm_branch(branch)
+        """What the normalized branch adds to the stream."""
         if self.dropout is not None:
             branch = self.dropout(branch)
         if self.drop_path is not None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from blocks import Stack, SublayerWrapper
 from blocks.calls import with_first
+from blocks.conversion.rewiring.state import State, state_of
 
 Blocks = Stack | Iterable[nn.Module]
 StreamNames = Mapping[str, int]
@@ -56,6 +57,11 @@ def wrappers_with_designs(block: nn.Module) -> list[Any]:
 def end_of_design(block: Any) -> nn.Module | None:
     """The last block of a rewired stack returns tokens, which this module makes from the state."""
     return block.rewiring.end if hasattr(block, "rewiring") and wrappers_with_designs(block) else None
+
+
+def bare(stream: Tensor) -> Tensor:
+    """A rewired model passes a design's state around as if it were tokens."""
+    return state_of(stream) if isinstance(stream, State) else stream
 
 
 class Passage:

@@ -16,7 +16,17 @@ from torch.utils.module_tracker import ModuleTracker
 from blocks import TransformerBlock
 from blocks.calls import quietly
 
-from .any_block import Blocks, Passage, StreamNames, checked_names, end_of_design, listed, skip, wrappers_with_designs
+from .any_block import (
+    Blocks,
+    Passage,
+    StreamNames,
+    bare,
+    checked_names,
+    end_of_design,
+    listed,
+    skip,
+    wrappers_with_designs,
+)
 
 MEASURES = ["variance", "angular_distance", "grad_norm", "median_variance", "peak_over_median"]
 
@@ -104,7 +114,7 @@ class BlockMonitor:
             output = self._last_states.pop(block) if block in self._last_states else passage.stream_out(result)
             self._earlier_gradients.pop(index, None)
             self.rows[index].update(dict.fromkeys(MEASURES, math.nan))
-            self.rows[index].update(_measure(block, index, passage.stream_in(), output.detach(), mask))
+            self.rows[index].update(_measure(block, index, bare(passage.stream_in()), bare(output).detach(), mask))
         output = next(iter(passage.outputs(result).values()))
         if output.requires_grad:
             self._hooks.enter_context(output.register_hook(partial(self._note_gradients, places, repeated)))

@@ -3,6 +3,7 @@
 Code outside `kernels/` also relies on a few, such as `nn.Module._parameters` and `_apply`, and has no fallback.
 """
 
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -66,6 +67,26 @@ def unwatched() -> AbstractContextManager[Any]:
     except AttributeError as error:
         _assume_so(error)
         return nullcontext()
+
+
+def without_subclasses() -> AbstractContextManager[Any]:
+    """Inside, a tensor of a subclass acts as the plain tensor that it is."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def is_in_subgraph() -> bool:
+    """Whether torch.compile is tracing the inside of a checkpoint, or of another function of functions."""
+    converter = sys.modules.get("torch._dynamo.symbolic_convert")
+    translator = getattr(getattr(converter, "tls", None), "current_tx", None)
+    return translator is not None and translator.output.current_tracer.parent is not None
+
+
+is_in_subgraph._dynamo_marked_constant = True  # type: ignore[attr-defined]  # Its public decorator takes seconds to import.
+
+
+def is_in_autograd_function() -> bool:
+    """Whether the forward pass of a `torch.autograd.Function` is running, as under reentrant checkpointing."""
+    return not (torch.is_grad_enabled() or torch.is_inference_mode_enabled() or torch._C._is_fwd_grad_enabled())
 
 
 def _assume_so(error: AttributeError) -> bool:

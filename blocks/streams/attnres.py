@@ -107,10 +107,16 @@ class SourceStep(Design):
 
     def summary(self, state: Tensor) -> Tensor:
         """The sum of the sources, which at the start is pre-LN's stream."""
-        return state[is_source(state, self.group)].sum(0)
+        earlier = state[: -1 : self.group]
+        return earlier.sum(0) + state[-1]
 
 
 class SourceHead(SourceStep):
+    @property
+    def initial_scale(self) -> float:
+        """Its output over pre-LN's stream, at the start. A rewired model divides by this."""
+        return 1 / (1 + math.ceil((self.rows - 1) / self.group))
+
     def forward(self, state: Tensor) -> Tensor:
         return self.read(state)[0]
 

@@ -78,7 +78,7 @@ class HyperStep(shared.Streams):
 
     def inputs(self, state: Tensor) -> tuple[Tensor, ...]:
         streams = self.streams_of(state)
-        z = shared.project(self.norm(streams), self.weight).flatten(-2)
+        z = shared.project(self.norm(_as_wide_as(self.weight, streams)), self.weight).flatten(-2)
         return streams, z, shared.wide(self.bias), shared.wide(self.scale)
 
     def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
@@ -92,10 +92,21 @@ class HyperStep(shared.Streams):
         return SumOfStreams(self.count)
 
 
+@torch.fx.wrap
+def _as_wide_as(weight: Tensor, streams: Tensor) -> Tensor:
+    """This design may be float32 in a half-precision model, and not every norm takes a narrower input."""
+    return streams.to(weight.dtype) if weight.itemsize > streams.itemsize else streams
+
+
 class SumOfStreams(nn.Module):
     def __init__(self, count: int) -> None:
         super().__init__()
         self.count = count
+
+    @property
+    def initial_scale(self) -> float:
+        """Its output over pre-LN's stream, at the start. A rewired model divides by this."""
+        return self.count
 
     def forward(self, state: Tensor) -> Tensor:
         return shared.check_state(state, -2, self.count).sum(-2).to(state.dtype)

@@ -122,6 +122,11 @@ class ManifoldHead(Materializing):
         nn.init.zeros_(self.bias)
         nn.init.constant_(self.scale, 0.01)
 
+    @property
+    def initial_scale(self) -> float:
+        """Its output over pre-LN's stream, at the start. A rewired model divides by this."""
+        return self.count * (0.5 + E)
+
     def forward(self, state: Tensor) -> Tensor:
         streams = shared.check_state(state, -2, self.count)
         z = shared.project(shared.rms(streams.flatten(-2), self.eps, self.backend), self.weight)

@@ -8,21 +8,40 @@ import transformers
 
 import blocks
 
-SIZES = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
-SIZES |= {"max_position_embeddings": 8, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-ORDERINGS = {
-    "llama": blocks.ManifoldHyperConnections(streams=2),
-    "bert": "sandwich",
-    "olmo2": blocks.Ordering(norm_out=True, gate=0.5),
+SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+TEXT = SIZES | {"vocab_size": 8, "max_position_embeddings": 8, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+GEMMA, PICTURE = TEXT | {"num_key_value_heads": 2, "head_dim": 4}, SIZES | {"image_size": 4, "patch_size": 2}
+# Those whose wiring depends on more than their ordering: a norm on the branch, a LayerScale, and no final norm.
+CASES = {
+    "gemma2-pre": ("gemma2", GEMMA, "pre"),
+    "gemma2-sandwich": ("gemma2", GEMMA, "sandwich"),
+    "gemma2-branch": ("gemma2", GEMMA, "branch"),
+    "gemma2-mhc": ("gemma2", GEMMA, "mhc"),
+    "dinov2-sandwich": ("dinov2", PICTURE, "sandwich"),
+    "clip-hc": ("clip_vision_model", PICTURE, "hc"),
+    "clip-attnres": ("clip_vision_model", PICTURE, "attnres"),
+    "clip-post": ("clip_vision_model", PICTURE, "post"),
 }
 
+
+def rewired(case):
+    family, sizes, ordering = CASES[case]
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **sizes)).eval()
+    x = torch.arange(1, 7)[None] if "vocab_size" in sizes else torch.arange(48.0).sin().view(1, 3, 4, 4)
+    return blocks.rewire(model, ordering, example=(x,)), x
+
+
+def outputs(model, x):
+    return [value.detach() for value in model(x).values() if isinstance(value, torch.Tensor)]
+
+
 if __name__ == "__main__":
-    folder, ids, stored = Path(sys.argv[1]), torch.arange(1, 7)[None], {}
+    folder, stored = Path(sys.argv[1]), {}
     torch.manual_seed(0)
-    for family, ordering in ORDERINGS.items():
-        model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **SIZES)).eval()
-        for parameter in blocks.rewire(model, ordering).parameters():
+    for case in CASES:
+        model, x = rewired(case)
+        for parameter in model.parameters():
             parameter.detach().add_(torch.randn_like(parameter), alpha=0.3)
-        model.save_pretrained(folder / family)
-        stored[family] = {"model": model, "ids": ids, "output": model(ids)[0].detach()}
-    torch.save(stored, folder / "pickles.pt")
+        model.save_pretrained(folder / case)
+        stored[case] = {"model": model, "state": model.state_dict(), "outputs": outputs(model, x)}
+    torch.save(stored, folder / "cases.pt")

@@ -1,11 +1,15 @@
 """Finds the stacks of blocks in a model, by their names."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 
 from ..swapping import is_a_norm
+from .tracing import Refusal
 
 
 def candidates(model: nn.Module, prefix: str = "") -> list[list[str]]:
@@ -16,6 +20,28 @@ def candidates(model: nn.Module, prefix: str = "") -> list[list[str]]:
         if blocks and all(name.rpartition(".")[2].isdigit() or isinstance(model, nn.Sequential) for name in blocks):
             return [blocks]
     return [stack for name, child in children for stack in candidates(child, f"{name}.")]
+
+
+def inner_lists(model: nn.Module, stack: list[str]) -> list[str]:
+    """Patterns for the innermost lists of blocks inside these modules, as in a model that has stages."""
+    patterns = []
+    for name in stack:
+        for inner in candidates(model.get_submodule(name), f"{name}."):
+            patterns += inner_lists(model, inner) or [re.sub(r"\b\d+\b", "*", inner[0].rpartition(".")[0])]
+    return list(dict.fromkeys(patterns))
+
+
+@contextmanager
+def hinting(model: nn.Module, stacks: list[list[str]]) -> Iterator[None]:
+    """Adds to a refusal that the blocks may lie further in."""
+    try:
+        yield
+    except Refusal as refusal:
+        if not any(inner_lists(model, stack) for stack in stacks if refusal.block in stack):
+            raise
+        lists = [own for stack in stacks for own in inner_lists(model, stack) or [stack[0].rpartition(".")[0]]]
+        hint = f"If the blocks are those inside it, pass layers={list(dict.fromkeys(lists))}"
+        raise Refusal(refusal.block, f"{refusal.reason}. {hint}") from None
 
 
 def _could_be_a_block(module: nn.Module) -> bool:
@@ -37,8 +63,16 @@ def named(model: nn.Module, layers: Any) -> list[list[str]]:
         except AttributeError:
             raise ValueError(f"layers names {value!r}, but the model has no such module.") from None
 
+    def matching(value: Any) -> list[Any]:
+        if not (isinstance(value, str) and "*" in value):
+            return [value]
+        alike = [name for name in names.values() if name.count(".") == value.count(".") and fnmatchcase(name, value)]
+        return alike or [value]
+
     def items(value: Any) -> list[Any]:
-        value = looked_up(value)
+        value = [value] if isinstance(value, str) and "*" in value else looked_up(value)
+        if isinstance(value, (list, tuple)):
+            value = [name for item in value for name in matching(item)]
         if isinstance(value, nn.ModuleDict):
             value = value.values()
         if not isinstance(value, Iterable) or not (listed := [looked_up(item) for item in value]):

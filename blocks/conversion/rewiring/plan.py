@@ -1,15 +1,17 @@
 """What one traced call found out about a model's residual stream. It is plain data, so that a folder can store it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from ...design import Site
 from ...orderings import Ordering
 
+DROPS, SCALES = "drops", "scales"
+
 
 @dataclass(frozen=True)
 class Step:
-    """One residual step. Its norms are given by their names within the block."""
+    """One residual step. Its modules are given by their names within the block."""
 
     additions: int
     """How many branches are added before the stream is read again. A parallel block may have several."""
@@ -17,6 +19,10 @@ class Step:
     """A parallel block may have one for each branch."""
     norm_branch: str | None
     norm_out: str | None
+    source: str | None = None
+    """The module whose output is the branch, before any dropout or scale. A new norm of the branch goes there."""
+    tail: str = ""
+    """`SCALES` if the model scales the branch before it adds it, or else `DROPS` if it drops some of it in training."""
 
     @property
     def norms(self) -> dict[str, tuple[str, ...]]:
@@ -24,6 +30,14 @@ class Step:
         others = {"norm_branch": self.norm_branch, "norm_out": self.norm_out}
         places = {"norm_in": self.norms_in} | {place: (name,) for place, name in others.items() if name is not None}
         return {place: names for place, names in places.items() if names}
+
+    def with_one_norm(self) -> Self:
+        """The step in which a norm of the branch, beside another norm, counts as part of the sublayer."""
+        return replace(self, norm_branch=None) if len(self.norms) > 1 else self
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Self:
+        return replace(cls(**values), norms_in=tuple(values["norms_in"]))
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,8 @@ class Plan:
     dim: int
     blocks: dict[str, tuple[Step, ...]]
     final_norm: str | None
+    is_read: bool = False
+    """Whether the model looks at the outputs of the blocks before the last."""
 
     @property
     def steps(self) -> list[Step]:
@@ -43,27 +59,40 @@ class Plan:
         """Whether the model's own ordering is one that ends in a norm. The trace may not have found that norm."""
         return self.steps[-1].norm_out is None
 
+    def placed(self, format: int) -> list["Placed"]:
+        return [Placed(name, layer, steps, format) for layer, (name, steps) in enumerate(self.blocks.items())]
+
     def own_ordering(self, at: Site) -> Ordering:
         """The ordering that the model has already."""
         places: dict[str, Any] = dict.fromkeys(self.steps[at.index].norms, True)
         return Ordering(**places, final_norm=self.needs_final_norm)
 
-    def renamed(self, old_prefix: str, new_prefix: str) -> Self:
-        def rename(name: str) -> str:
-            return new_prefix + name.removeprefix(old_prefix) if name.startswith(old_prefix) else name
 
-        final_norm = None if self.final_norm is None else rename(self.final_norm)
-        return type(self)(self.dim, {rename(name): steps for name, steps in self.blocks.items()}, final_norm)
+@dataclass(frozen=True)
+class Origin:
+    """The stack as it was rewired. Each block keeps this, so it can be built again wherever it is moved."""
+
+    first_block: str
+    dim: int
+    sublayers: tuple[int, ...]
+    ordering: str
+    """As JSON."""
+    may_add_final_norm: bool
+    is_read: bool = False
 
     @classmethod
-    def from_json(cls, values: dict[str, Any]) -> Self:
-        """The blocks are stored as a list of pairs, because config.json sorts the keys of a dict."""
-        blocks = {
-            name: tuple(Step(**step | {"norms_in": tuple(step["norms_in"])}) for step in steps)
-            for name, steps in values["blocks"]
-        }
-        return cls(values["dim"], blocks, values["final_norm"])
+    def of(cls, plan: Plan, ordering: str) -> Self:
+        counts, lacks_one = tuple(map(len, plan.blocks.values())), not plan.needs_final_norm and plan.final_norm is None
+        return cls(next(iter(plan.blocks)), plan.dim, counts, ordering, lacks_one, plan.is_read)
 
-    def to_json(self) -> dict[str, Any]:
-        blocks = [[name, [vars(step) for step in steps]] for name, steps in self.blocks.items()]
-        return {"dim": self.dim, "blocks": blocks, "final_norm": self.final_norm}
+
+@dataclass(frozen=True)
+class Placed:
+    """One block of a stack, under its present name."""
+
+    name: str
+    layer: int
+    """Its number when the stack was rewired."""
+    steps: tuple[Step, ...]
+    format: int
+    """The format of the release whose wiring it has."""

@@ -1,144 +1,38 @@
-"""What a rewired model of transformers needs: an example, tokens as its hidden states, and a folder that records it.
-
-transformers is imported only by `from_pretrained`. Elsewhere a model cannot be one of theirs unless it is loaded.
-"""
+"""`blocks.from_pretrained`: builds a model of transformers or diffusers, rewires it by its record, and loads it."""
 
 import copy
-import dataclasses
+import functools
+import json
 import os
-import sys
-from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ...design import Design, OrderingLike
-from ...orderings import Ordering
-from ...residual import SublayerWrapper
-from ...streams import DESIGNS
-from ..subclasses import namesake, subclass
+from ...design import OrderingLike
+from ..subclasses import namesake
+from . import format1, saving, weights
+from .hooks import Rewired
 from .installing import Installation
-from .plan import Plan
+from .record import BASE, RECORD, Stack, base_prefix, ordering_from, stacks_in
 
-FORMAT = 1
-RECORD = "addnorm_rewiring"
-"""The key in config.json."""
-OPTIONS = {kind.__name__: kind for kind in (Ordering, *map(type, DESIGNS.values()))}
-FILE_OPTIONS = (
-    "cache_dir",
-    "force_download",
-    "local_files_only",
-    "revision",
-    "subfolder",
-    "token",
-    "trust_remote_code",
-)
-
-
-def _is_pretrained(module: nn.Module) -> bool:
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
-
-
-def example_for(model: Any) -> dict[str, Tensor] | None:
-    """Seven tokens, so that no axis has the size of a design's four streams."""
-    if not _is_pretrained(model) or model.main_input_name != "input_ids":
-        return None
-    weight = model.get_input_embeddings().weight
-    ids = torch.arange(5, 19, device=weight.device).view(2, 7) % len(weight)
-    return {"input_ids": ids} | ({"decoder_input_ids": ids[:, :5]} if model.config.is_encoder_decoder else {})
-
-
-class RefusesPlainLoading:
-    """Mixed into a config's class. Loading checks this key, whichever of its classes loads the folder."""
-
-    def to_diff_dict(self) -> dict[str, Any]:
-        advice = "this model is rewired, so load it with blocks.from_pretrained(ModelClass, folder)"
-        return super().to_diff_dict() | {"transformers_weights": advice}  # type: ignore[misc]
-
-
-def adapt(installation: Installation, plans: list[Plan], ordering: OrderingLike) -> None:
-    """Record the plans in the config of each outermost model of transformers, and mend its hidden states."""
-    left = list(plans)
-    for name, module in list(installation.model.named_modules()):
-        prefix = f"{name}." if name else ""
-        own = [plan for plan in plans if all(block.startswith(prefix) for block in plan.blocks)]
-        if not (own and _is_pretrained(module)):
-            continue
-        if any(isinstance(part, Design) for part in module.modules()):
-            installation.undo.enter_context(module.register_forward_hook(_with_summaries))
-        if own := [plan for plan in own if plan in left]:
-            left = [plan for plan in left if plan not in own]
-            _record(installation, module, [plan.renamed(prefix, "") for plan in own], ordering)
-    for plan in left:  # Only a part of such a model may have been passed. Then its folder must not load at all.
-        for module in installation.model.get_submodule(next(iter(plan.blocks))).modules():
-            if hasattr(config := getattr(module, "config", None), "to_diff_dict"):
-                _refuse_plain_loading(installation, config)
-
-
-def _record(installation: Installation, model: Any, plans: list[Plan], ordering: OrderingLike) -> None:
-    # Another model may have been built from the same config. But a base model has to share it with its owner.
-    if model.base_model is not model or hasattr(model.config, RECORD):
-        shared, own = model.config, copy.copy(model.config)
-        for module in model.modules():
-            if vars(module).get("config") is shared:
-                installation.set(module, "config", own)
-    # Names start from `base_model`, so that the folder loads under another head too.
-    base = "" if model.base_model is model else f"{model.base_model_prefix}."
-    stacks = [plan.renamed(base, "base_model.").to_json() for plan in plans]
-    record = {"format": FORMAT, "ordering": _described(ordering, model), "stacks": stacks}
-    installation.set(model.config, RECORD, record)
-    _refuse_plain_loading(installation, model.config)
-
-
-def _refuse_plain_loading(installation: Installation, config: Any) -> None:
-    if not isinstance(config, RefusesPlainLoading):
-        original: Any = type(config)
-        installation.set(config, "__class__", subclass(original, RefusesPlainLoading))
-
-
-def _described(ordering: Any, model: nn.Module) -> dict[str, Any]:
-    """Ours are stored whole. Of a user's own, the name helps the reader, and the terms tell a wrong one at loading."""
-    if isinstance(ordering, str):
-        return {"name": ordering}
-    if type(ordering) in OPTIONS.values():
-        return {"class": type(ordering).__name__, "options": _fields(ordering)}
-    named = getattr(ordering, "func", ordering)
-    terms = [_fields(module.ordering) for module in model.modules() if isinstance(module, SublayerWrapper)]
-    return {"own": getattr(named, "__name__", type(named).__name__), "terms": terms}
-
-
-def _fields(options: Any) -> dict[str, Any]:
-    """Those that differ from their defaults, as plain numbers."""
-    values = {field.name: (getattr(options, field.name), field.default) for field in dataclasses.fields(options)}
-    changed = {name: value for name, (value, default) in values.items() if value != default}
-    return {name: value.item() if hasattr(value, "item") else value for name, value in changed.items()}
-
-
-def _with_summaries(model: nn.Module, args: Any, output: Any) -> Any:
-    """transformers collects what each block returns, which under a design is the state."""
-    if isinstance(output, Mapping):
-        for key, value in list(output.items()):
-            if type(value) is tuple:
-                output[key] = _with_summaries(model, args, value)  # type: ignore[index]
-    if type(output) is tuple:
-        return tuple([_with_summaries(model, args, item) for item in output])
-    return output.state_of.summary(output) if hasattr(output, "state_of") else output
+FILE_OPTIONS = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
 
 
 def from_pretrained(
     model_class: Any, folder: str | os.PathLike[str], *, ordering: OrderingLike | None = None, **options: Any
 ) -> Any:
-    """Load a rewired model of transformers from the folder that its `save_pretrained` wrote.
+    """Load a rewired model of transformers or diffusers from the folder that its `save_pretrained` wrote.
 
-    The folder records the ordering and the wiring, so no example is needed. No code that the record names is run.
+    The folder records the ordering and the wiring, so no example is needed. No code in the folder is run, unless the
+    model's own family has some and you pass `trust_remote_code=True`.
 
     Args:
-        model_class: A class of transformers, such as `AutoModelForCausalLM` or `LlamaForCausalLM`.
+        model_class: A class of those libraries, such as `AutoModelForCausalLM` or `LlamaForCausalLM`.
         folder: A local folder, or a name on the Hugging Face hub.
         ordering: Your own function or `Design` again, if the model was rewired to one.
-        **options: Passed on to transformers' `from_pretrained`, such as `dtype`.
+        **options: Passed on to the library's `from_pretrained`, such as `dtype`.
 
     Examples:
         >>> from transformers import LlamaConfig, LlamaForCausalLM
@@ -148,78 +42,162 @@ def from_pretrained(
         >>> model(torch.tensor([[1, 2, 3]])).logits.shape
         torch.Size([1, 3, 100])
     """
-    import transformers
-
-    config = transformers.AutoConfig.from_pretrained(folder, **{k: options[k] for k in FILE_OPTIONS if k in options})
-    record = getattr(config, RECORD, None)
-    plans, ordering = _read(record, ordering, folder)
-    if not issubclass(model_class, transformers.PreTrainedModel):
-        with torch.device("meta"):
-            trust = {name: options[name] for name in ["trust_remote_code"] if name in options}
-            model_class = type(model_class.from_config(config, **trust))
-    installations: list[Installation] = []
-
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        """transformers then loads the weights of the new modules with all the others."""
-        self.__class__ = model_class
-        model_class.__init__(self, *args, **kwargs)
-        installations.append(installation := Installation(self))
-        base = "" if self.base_model is self else f"{self.base_model_prefix}."
-        own = [plan.renamed("base_model.", base) for plan in plans]
-        try:
-            installation.prepare([list(plan.blocks) for plan in own])
-            for plan in own:
-                installation.install(plan, ordering)
-        except AttributeError as error:
-            raise ValueError(f"{folder} records a wiring that {model_class.__name__} does not have: {error}") from None
-        adapt(installation, own, ordering)
-
-    rewiring_class = namesake(model_class, (model_class,), {"__init__": __init__}, type(model_class))
+    where = {name: options[name] for name in FILE_OPTIONS if name in options}
     wants_info = options.pop("output_loading_info", False)
-    if "config" in options:
-        raise TypeError("The folder's own config records the wiring. Pass changes to it as keywords, not as config=.")
-    model, info = rewiring_class.from_pretrained(folder, transformers_weights=None, output_loading_info=True, **options)
-    _check_loaded(model, info, record, folder)
-    for norm in installations[-1].unused:  # Loading has replaced their parameters.
-        norm.requires_grad_(False)
+    if hasattr(model_class, "load_config"):  # diffusers
+        record = _checked(model_class.load_config(folder, **where).get(RECORD), folder)
+    else:
+        model_class, record, options = _for_transformers(model_class, folder, where, options)
+    loading = Loading(record, ordering, folder)
+    try:
+        model, info = loading.rewiring_class(model_class).from_pretrained(folder, output_loading_info=True, **options)
+    except RuntimeError as error:
+        if "mismatch" not in str(error):
+            raise
+        raise ValueError(
+            f"The weights in {folder} do not fit this ordering, or {model_class.__name__}. If that is a part of the "
+            "saved model, load the whole and take the part from it."
+        ) from error
+    loading.finish(model, info)
     return (model, info) if wants_info else model
 
 
-def _read(record: Any, given: OrderingLike | None, folder: Any) -> tuple[list[Plan], Any]:
-    if record is None:
-        raise ValueError(
-            f"{folder} records no rewiring. Load a plain model with transformers, and pass rewire the same model that "
-            "you save, not a part of it."
-        )
-    try:
-        if record["format"] > FORMAT:
-            raise ValueError(f"{folder} has format {record['format']}, from a newer addnorm. Upgrade to load it.")
-        plans, stored = [Plan.from_json(stack) for stack in record["stacks"]], record["ordering"]
-        if given is not None:
-            return plans, given
-        if "own" in stored:
-            raise ValueError(f"{folder} was rewired to your own ordering, {stored['own']}. Pass it again as ordering=.")
-        return plans, str(stored["name"]) if "name" in stored else OPTIONS[stored["class"]](**stored["options"])
-    except (KeyError, TypeError) as error:
-        raise ValueError(f"{RECORD} in the config.json of {folder} is damaged: {error!r}.") from None
+def _checked(record: Any, folder: Any) -> Any:
+    if not isinstance(record, dict):
+        raise ValueError(f"{folder} records no rewiring. Load a plain model with its own library.")
+    if isinstance(record.get("format"), int) and record["format"] > weights.FORMAT:
+        raise ValueError(f"{folder} has format {record['format']}, from a newer addnorm. Upgrade to load it.")
+    return record
 
 
-def _check_loaded(model: Any, info: dict[str, Any], record: Any, folder: Any) -> None:
-    stored, found = (_comparable(own["ordering"]) for own in (record, getattr(model.config, RECORD)))
-    keys = [*info["missing_keys"], *info["unexpected_keys"], *(entry[0] for entry in info["mismatched_keys"])]
-    if wrong := sorted(key for key in keys if ".rewiring." in key):
-        raise ValueError(f"The weights in {folder} do not fit this ordering. The first that differs is {wrong[0]}.")
-    if stored != found:
-        raise ValueError(f"ordering= is not the one that {folder} was rewired to, which is {_brief(record)}.")
+def _for_transformers(model_class: Any, folder: Any, where: Any, options: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """The concrete class, the record, and options that hold the family's own config."""
+    import transformers
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    stored = transformers.PreTrainedConfig.get_config_dict(folder, **where)[0]
+    given, trusts = options.pop("config", None), bool(options.get("trust_remote_code"))
+    if given is not None:  # An Auto class has read the config, and has applied its caller's changes to it.
+        if given.model_type != saving.MODEL_TYPE:
+            raise TypeError("The folder's own config records the wiring. Pass changes as keywords, not as config=.")
+        unchanged = vars(type(given).from_dict(copy.deepcopy(stored)))
+        changes = {key: value for key, value in vars(given).items() if value != unchanged.get(key, ...)}
+        options = {key.removeprefix("_").removesuffix("_internal"): value for key, value in changes.items()} | options
+        options = {key: value for key, value in options.items() if key not in ("name_or_path", "commit_hash")}
+    record = _checked(stored.pop(RECORD, None), folder)
+    for section in saving.sections(stored):
+        section.pop(saving.GUARD, None)
+    if "replaced" in record:
+        stored = {key: value for key, value in stored.items() if key not in saving.REPLACED} | dict(record["replaced"])
+    if trusts and "AutoConfig" in stored.get("auto_map", {}):
+        kind = get_class_from_dynamic_module(stored["auto_map"]["AutoConfig"], folder, **where)
+    elif stored.get("model_type") in transformers.CONFIG_MAPPING:
+        kind = transformers.CONFIG_MAPPING[stored["model_type"]]
+    elif (kind := getattr(model_class, "config_class", None)) is None:
+        raise ValueError(f"transformers has no family {stored.get('model_type')}. Pass its class, or trust its code.")
+
+    # As transformers does, the keys that the config has are taken out of the options.
+    own = {key: options.pop(key) for key in ("dtype", "torch_dtype", "quantization_config", *where) if key in options}
+    config, options = kind.from_dict(stored, return_unused_kwargs=True, name_or_path=str(folder), **options)
+    if not issubclass(model_class, transformers.PreTrainedModel):
+        with torch.device("meta"):
+            model_class = type(model_class.from_config(copy.deepcopy(config), trust_remote_code=trusts))
+    parts = [config, *(getattr(config, name, None) for name in config.sub_configs)]
+    config = next((part for part in parts if type(part) is model_class.config_class), config)
+    return model_class, record, options | own | {"config": config}
 
 
-def _comparable(described: dict[str, Any]) -> Any:
-    """A user's ordering may have been renamed, and a design's name stands for its default options."""
-    if described.get("name") in DESIGNS:
-        return {"class": type(DESIGNS[described["name"]]).__name__, "options": {}}
-    return {key: value for key, value in described.items() if key != "own"}
+class Loading:
+    """One load of a folder."""
+
+    def __init__(self, record: dict[str, Any], ordering: OrderingLike | None, folder: Any) -> None:
+        self.folder, self.given, self.record = folder, ordering, record
+        try:
+            self.stacks = format1.stacks_in(record) if record["format"] == 1 else stacks_in(record)
+            self.orderings = {origin: ordering_from(origin.ordering) for origin, _ in self.stacks}
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{RECORD} in the config.json of {folder} is damaged: {error!r}.") from None
+        own = [json.loads(origin.ordering)["own"] for origin, ours in self.orderings.items() if ours is None]
+        if own and ordering is None:
+            raise ValueError(f"{folder} was rewired to your own ordering, {own[0]}. Pass it again as ordering=.")
+        if ordering is not None:  # Beside a stack under one of ours, it is meant for the others.
+            self.orderings = {origin: ours if own and ours else ordering for origin, ours in self.orderings.items()}
+
+    def rewiring_class(self, model_class: Any) -> Any:
+        """The library then loads the weights of the new modules with all the others."""
+
+        @functools.wraps(model_class.__init__)
+        def __init__(model: Any, *args: Any, **kwargs: Any) -> None:
+            model.__class__ = model_class
+            model_class.__init__(model, *args, **kwargs)
+            self._rewire(model)
+
+        members: dict[str, Any] = {"__init__": __init__}
+        if hasattr(model_class, "load_config"):  # diffusers would round the designs to the model's dtype.
+            members["_keep_in_fp32_modules"] = [*(model_class._keep_in_fp32_modules or []), "design"]
+        return namesake(model_class, (model_class,), members, type(model_class))
+
+    def _rewire(self, model: nn.Module) -> None:
+        self.installation, modules = Installation(model), dict(model.named_modules())
+
+        def live(name: str) -> str:
+            names = [base_prefix(model) + name.removeprefix(BASE) if name.startswith(BASE) else name]
+            names += [name.removeprefix(BASE)]
+            return next((own for own in names if own in modules), names[0])
+
+        for path, length in self.record.get("lengths", {}).items():  # The config may still count removed blocks.
+            if live(path) in modules:
+                del modules[live(path)][length:]
+        stacks = [(origin, [replace(own, name=live(own.name)) for own in blocks]) for origin, blocks in self.stacks]
+        if self.record["format"] > 1:  # A part of the model has only some. The locks catch any that it has elsewhere.
+            stacks = [stack for stack in stacks if stack[1][0].name in modules] or stacks
+        try:
+            self._install(stacks, live)
+        except AttributeError as error:
+            raise ValueError(
+                f"{self.folder} records a wiring that {type(model).__name__} does not have: {error}. Load it with the "
+                "class that saved it, and with a config that counts every block."
+            ) from None
+        self.locked = saving.locked_keys(model) if self.record["format"] > 1 else []
+        for key in self.locked:
+            _reshape(model, key, lambda weight: weight[None])
+
+    def _install(self, stacks: list[Stack], live: Any) -> None:
+        installation, modules = self.installation, dict(self.installation.model.named_modules())
+        installation.prepare([[block.name for block in blocks] for _, blocks in stacks])
+        ends_in_a_norm = [installation.install(origin, blocks, self.orderings[origin]) for origin, blocks in stacks]
+        is_old = self.record["format"] == 1
+        bypassed = format1.bypassed(self.record, ends_in_a_norm) if is_old else self.record["bypassed"]
+        for name in map(live, bypassed):
+            if name in modules:
+                installation.bypass(name)
+
+    def finish(self, model: nn.Module, info: dict[str, Any]) -> None:
+        rewirings = [block.rewiring for block in model.modules() if isinstance(block, Rewired)]
+        keys = [*info["missing_keys"], *(entry[0] for entry in info["mismatched_keys"])]
+        if self.record["format"] == 1:
+            keys = [key for key in [*keys, *info["unexpected_keys"]] if not key.endswith(f".{weights.KEY}")]
+            info["missing_keys"] = type(info["missing_keys"])(key for key in info["missing_keys"] if key in keys)
+        if wrong := sorted(key for key in keys if ".rewiring." in key or key in self.locked):
+            raise ValueError(
+                f"The weights in {self.folder} do not fit this ordering. The first that differs is {wrong[0]}."
+            )
+        differences = [weights.difference(own, weights.decoded(own.wiring)) for own in rewirings]
+        if self.record["format"] == 1:
+            differences = [format1.difference(self.record, rewirings, self.given)]
+        if found := next(filter(None, differences), None):
+            raise ValueError(f"ordering= is not the one that {self.folder} was rewired to: {found}.")
+        for key in self.locked:
+            _reshape(model, key, lambda weight: weight[0])
+        for norm in self.installation.unused:  # Loading has replaced their parameters.
+            norm.requires_grad_(False)
 
 
-def _brief(record: Any) -> str:
-    described = record["ordering"]
-    return described.get("name") or described.get("own") or f"{described['class']} with {described['options']}"
+def _reshape(model: nn.Module, key: str, change: Any) -> None:
+    path, _, name = key.rpartition(".")
+    module, parameter = model.get_submodule(path), model.get_parameter(key)
+    hook: Any = getattr(module, "_hf_hook", None)
+    if (offloaded := getattr(hook, "weights_map", None)) is not None:  # accelerate keeps the weight on disk.
+        hook.weights_map = {own: offloaded[own] for own, _ in module.named_parameters(recurse=False)}
+        hook.weights_map[name] = change(offloaded[name])
+    setattr(module, name, nn.Parameter(change(parameter.detach()), parameter.requires_grad))

@@ -16,8 +16,8 @@ from ...design import OrderingLike
 from ...interop import scale_rows
 from ...residual import SublayerWrapper
 from ...scaling import row_factors
-from . import finding, pretrained
-from .installing import Installation
+from . import finding, record
+from .installing import Installation, is_pretrained
 from .plan import Plan
 from .running import Rewiring
 from .tracing import Refusal, Trace
@@ -33,6 +33,7 @@ def rewire(
     example: tuple[Any, ...] | Mapping[str, Any] | None = None,
     layers: Any = None,
     scaled_weights: Sequence[str | tuple[str, slice]] | None = None,
+    final_norm: str | Sequence[str] | None = None,
 ) -> Model:
     """Give the blocks of an existing model another ordering, in place, and return the model.
 
@@ -44,9 +45,13 @@ def rewire(
         model: A model whose blocks take the tokens `[..., dim]` first, and return them alone or first in a tuple.
         ordering: A name such as `"post"`, `"pre"` or `"mhc"`, or anything else that `SublayerWrapper` takes.
         example: The arguments of one call, as a tuple or a dict. The text models of transformers need none.
-        layers: The list of blocks, or its name, where they are not obvious. Several stacks go into a list.
-        scaled_weights: For a new model under `deepnorm`, the value, output and feed-forward weights to make smaller,
-            by their names within a block. A name may hold `*`, or be paired with a slice of rows.
+        layers: The list of blocks, or its name, where they are not obvious. A name may hold `*`, and several stacks
+            go into a list.
+        scaled_weights: Needed under `deepnorm`: the value, output and feed-forward weights of a new model, which it
+            makes smaller, or `[]` to keep trained ones. Give their names within a block. A name may hold `*`, or be
+            paired with a slice of rows.
+        final_norm: The name of a pre-LN model's final norm, which an ordering such as `post` bypasses. It is needed
+            only where that is not obvious. Several go into a list, and `[]` keeps every norm after the blocks.
 
     Examples:
         >>> layer = nn.TransformerEncoderLayer(16, 2, batch_first=True)
@@ -63,31 +68,51 @@ def rewire(
         before = _tensors(run())
         trace = _traced(model, stacks, run)
         left = [] if layers is not None else [own for own in stacks if not any(map(trace.adds_to_its_input, own))]
-        plans = [trace.plan(stack) for stack in stacks if stack not in left]
-        if not plans:
-            raise _nothing_found(trace, left)
+        with finding.hinting(model, stacks):
+            plans = [trace.plan(stack) for stack in stacks if stack not in left]
+            if not plans:
+                raise _nothing_found(trace, left)
+            if inner := [own for own in left if trace.calls[own[0]] and finding.inner_lists(model, own)]:
+                raise Refusal(
+                    inner[0][0], "it adds no branch itself, and rewiring only the other lists would leave it out"
+                )
         _check_own_ordering(model, plans, trace, run, before)
 
         for plan in plans:
-            installation.install(plan, ordering)
+            ends_in_a_norm = installation.install_plan(plan, ordering, record.described(ordering))
+            _end(installation, plan, ends_in_a_norm, trace, final_norm)
             if any(wrapper.design is not None for wrapper in _wrappers(model, plan)):
-                trace.check_untouched_between(list(plan.blocks))
-                _check_no_layerdrop(model, plan)
+                trace.check_unchanged_between(list(plan.blocks))
+                _check_no_layerdrop(installation, plan)
+            for module in filter(is_pretrained, installation.around(_first_block([plan])).values()):
+                installation.set(module, "name_or_path", "")  # PEFT would name that plain model as an adapter's base.
         with _as_a_refusal(_first_block(plans), "with the new ordering"):
             moved = _distance(_tensors(run()), before)
         factors = _initial_scales(model, plans, scaled_weights)
-        pretrained.adapt(installation, plans, ordering)
         installation.undo = undo.pop_all()
     for weight, own in factors.items():
         scale_rows(weight, own)
-    scales = {wrapper.ordering.init_scale for plan in plans for wrapper in _wrappers(model, plan)}
-    if scaled_weights is None and scales != {1}:
-        installation.warnings.append(
-            "This ordering wants smaller initial weights, and none were scaled. For a new model, pass scaled_weights=."
-        )
-    installation.warnings += [f"It left the list from {own[0]} alone, which added no branch." for own in left]
-    _summarise(plans, installation, moved)
+    _summarise(plans, installation, moved, left)
     return model
+
+
+def _end(installation: Installation, plan: Plan, ends_in_a_norm: bool, trace: Trace, chosen: Any) -> None:
+    """The model applies its own final norm after the last block. It is bypassed if the new ordering has none."""
+    if ends_in_a_norm or not plan.needs_final_norm:
+        installation.norms["kept"] += plan.final_norm is not None
+        return
+    last = list(plan.blocks)[-1]
+    if chosen is None and plan.final_norm is None and (later := list(trace.calls[last][0].later_norms)):
+        raise Refusal(
+            last,
+            f"this ordering has no final norm, and {later[0]} may be the model's. To bypass it, pass "
+            f"final_norm={later[0]!r}. To keep every later norm, pass final_norm=[]",
+        )
+    chosen = plan.final_norm or [] if chosen is None else chosen
+    for name in [chosen] if isinstance(chosen, str) else chosen:
+        if name not in trace.norms:
+            raise ValueError(f"final_norm names {name!r}, but the example ran no such norm.")
+        installation.bypass(name)
 
 
 def _check_model(model: Any) -> None:
@@ -105,7 +130,7 @@ def _check_model(model: Any) -> None:
 
 def _runner(model: nn.Module, example: Any) -> Callable[[], Any]:
     """A function that runs the example in the same way every time, in eval mode and without gradients."""
-    example = pretrained.example_for(model) if example is None else example
+    example = _example_for(model) if example is None else example
     if example is None:
         raise TypeError("rewire needs the inputs of one call of this model. Pass example=(x,) or example=dict(...).")
     if not isinstance(example, (tuple, Mapping)):
@@ -118,6 +143,15 @@ def _runner(model: nn.Module, example: Any) -> Callable[[], Any]:
             return model(*args, **kwargs)
 
     return run
+
+
+def _example_for(model: Any) -> dict[str, Tensor] | None:
+    """Seven tokens, so that no axis has the size of a design's four streams."""
+    if not is_pretrained(model) or model.main_input_name != "input_ids":
+        return None
+    weight = model.get_input_embeddings().weight
+    ids = torch.arange(5, 19, device=weight.device).view(2, 7) % len(weight)
+    return {"input_ids": ids} | ({"decoder_input_ids": ids[:, :5]} if model.config.is_encoder_decoder else {})
 
 
 def _cloned(value: Any) -> Any:
@@ -154,13 +188,12 @@ def _nothing_found(trace: Trace, left: list[list[str]]) -> ValueError:
     return Refusal("this model", "the example ran no list of modules that each hold a norm. Pass the blocks as layers=")
 
 
-def _check_no_layerdrop(model: nn.Module, plan: Plan) -> None:
-    """It acts only in training, so the example cannot show it."""
-    for name, module in model.named_modules():
-        if _first_block([plan]).startswith(name) and getattr(module, "layerdrop", False):
-            raise Refusal(
-                _first_block([plan]), "LayerDrop skips blocks, and a design needs them all. Set layerdrop to 0"
-            )
+def _check_no_layerdrop(installation: Installation, plan: Plan) -> None:
+    """Skipping the first block raises an error anyway, but in the midst of training. This says so at once."""
+    if any(getattr(module, "layerdrop", False) for module in installation.around(_first_block([plan])).values()):
+        raise Refusal(
+            _first_block([plan]), "LayerDrop may skip this block, which starts the design. Set layerdrop to 0"
+        )
 
 
 def _check_own_ordering(
@@ -176,7 +209,8 @@ def _check_own_ordering(
     with trial.undo, ExitStack() as hooks:
         blocks = [name for plan in plans for name in plan.blocks]
         for plan in plans:
-            trial.install(plan, plan.own_ordering)
+            with _as_a_refusal(_first_block([plan]), "as a check"):
+                trial.install_plan(plan, plan.own_ordering, "")
         for name in blocks:
             hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(note, name)))
         try:
@@ -224,6 +258,11 @@ def _first_block(plans: list[Plan]) -> str:
 
 def _initial_scales(model: nn.Module, plans: list[Plan], scaled_weights: Any) -> dict[Tensor, list[float]]:
     if scaled_weights is None:
+        if any(wrapper.ordering.init_scale != 1 for plan in plans for wrapper in _wrappers(model, plan)):
+            raise ValueError(
+                "This ordering wants smaller initial weights. For a new model, name its value, output and "
+                "feed-forward weights in scaled_weights=. To keep the weights as they are, pass scaled_weights=[]."
+            )
         return {}
     blocks: list[tuple[str, nn.Module, float]] = []
     for name in (name for plan in plans for name in plan.blocks):
@@ -236,7 +275,7 @@ def _initial_scales(model: nn.Module, plans: list[Plan], scaled_weights: Any) ->
     return row_factors(blocks, {"block": scaled_weights})
 
 
-def _summarise(plans: list[Plan], installation: Installation, moved: float) -> None:
+def _summarise(plans: list[Plan], installation: Installation, moved: float, left: list[list[str]]) -> None:
     kinds = {"norm_in": "pre-LN", "norm_branch": "branch-norm", "norm_out": "post-LN"}
     found = []
     for plan in plans:
@@ -251,4 +290,5 @@ def _summarise(plans: list[Plan], installation: Installation, moved: float) -> N
         f"{norms['frozen']} unused and frozen.",
         f"On the example, the outputs changed by {moved:.2g} times their size.",
     ]
-    log.log(logging.WARNING if installation.warnings else logging.INFO, " ".join([*sentences, *installation.warnings]))
+    sentences += [f"It left the list from {own[0]} alone, which added no branch." for own in left]
+    log.log(logging.WARNING if left else logging.INFO, " ".join(sentences))

@@ -3,22 +3,25 @@
 Only operations on this tensor are intercepted. Their results are plain tensors, so a sublayer runs at its usual speed.
 """
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+
+from .disguise import IN_PLACE, Disguised, disguised, replaced
 
 ADDITIONS = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__}
 # These leave the tokens and their order as they are, so their result is still the stream.
 CASTS = {Tensor.to, Tensor.type_as, Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.contiguous, Tensor.clone}
 RESHAPES = {Tensor.view, Tensor.view_as, Tensor.reshape, Tensor.reshape_as, torch.reshape, Tensor.flatten}
 # T5 and BART guard a float16 stream against overflow with these.
-CLAMPS = {torch.clamp, Tensor.clamp}
+CLAMPS = {torch.clamp, Tensor.clamp, torch.clip, Tensor.clip}
 OVERFLOW_TESTS = {torch.isinf, torch.isnan, torch.isfinite, Tensor.isinf, Tensor.isnan, Tensor.isfinite}
 
 
 class Place(Protocol):
-    """Where in a block's forward pass a stream is. Tracing and running have one class each."""
+    """Where in a block's forward pass a stream is. Tracing and running each have their classes."""
 
     def add(self, stream: "Stream", branch: Tensor) -> Tensor:
         """The result of `stream + branch`."""
@@ -26,11 +29,17 @@ class Place(Protocol):
     def carry(self, plain: Tensor) -> Tensor:
         """The result of a cast or a reshape, whose values are `plain`."""
 
-    def note(self, reads_values: bool) -> None:
+    def clamp(self, stream: "Stream", clamp: Callable[[Tensor], Tensor]) -> Tensor:
+        """The result of `clamp(stream)`."""
+
+    def values(self, stream: "Stream") -> Tensor:
+        """What a test for overflow looks at."""
+
+    def note(self, reads_values: bool, in_place: bool = False) -> None:
         """Called for every other use, such as a matrix product or a look at the shape."""
 
 
-class Stream(Tensor):
+class Stream(Disguised):
     """It holds the values of `plain`, so code that does not go through `__torch_function__` still reads those."""
 
     plain: Tensor
@@ -43,35 +52,38 @@ class Stream(Tensor):
             stream, branch = args if isinstance(args[0], Stream) else reversed(args)
             if isinstance(branch, Tensor) and _broadcasts(without_streams(branch).shape, stream.plain.shape):
                 return stream.place.add(stream, branch)
+        first = args[0] if args and isinstance(args[0], Stream) else None
+        if first is not None and function in OVERFLOW_TESTS:
+            return function(first.place.values(first))
+        if first is not None and function in CLAMPS and all(map(_is_one_number, (*args[1:], *kwargs.values()))):
+            return first.place.clamp(first, lambda values: function(values, *args[1:], **kwargs))
 
         used: list[Stream] = []
         result = function(*without_streams(args, used), **without_streams(kwargs, used))
-        if args and isinstance(args[0], Stream) and _is_still_the_stream(function, args[0].plain, result):
-            return args[0].place.carry(result)
-        first = result[0] if isinstance(result, (tuple, list)) and result else result
-        for stream in used:
-            if not isinstance(result, (torch.dtype, torch.device)):
-                stream.place.note(reads_values=isinstance(first, Tensor) and function not in OVERFLOW_TESTS)
+        if first is not None and _is_still_the_stream(function, first.plain, result):
+            return first.place.carry(result)
+        if not isinstance(result, (torch.dtype, torch.device)):
+            reads_values = isinstance(result[0] if isinstance(result, (tuple, list)) and result else result, Tensor)
+            for stream in used:
+                stream.place.note(reads_values, in_place=stream is first and function in IN_PLACE)
         return result
 
 
 def stream_at(place: Place, plain: Tensor) -> Stream:
-    stream = plain.as_subclass(Stream)
+    stream = disguised(plain, Stream)
     stream.plain, stream.place = plain, place
     return stream
 
 
 def without_streams(value: Any, found: list[Stream] | None = None) -> Any:
     """The value with each stream in it replaced by its plain tensor. The streams are added to `found`."""
-    if isinstance(value, Stream):
+
+    def plain(stream: Stream) -> Tensor:
         if found is not None:
-            found.append(value)
-        return value.plain
-    if type(value) in (tuple, list):
-        return type(value)([without_streams(item, found) for item in value])
-    if type(value) is dict:
-        return {key: without_streams(item, found) for key, item in value.items()}
-    return value
+            found.append(stream)
+        return stream.plain
+
+    return replaced(value, Stream, plain)
 
 
 def _broadcasts(shape: torch.Size, to: torch.Size) -> bool:
@@ -83,7 +95,11 @@ def _broadcasts(shape: torch.Size, to: torch.Size) -> bool:
     )
 
 
+def _is_one_number(bound: Any) -> bool:
+    return not isinstance(bound, Tensor) or bound.dim() == 0
+
+
 def _is_still_the_stream(function: Any, before: Tensor, after: Any) -> bool:
     if function in CASTS or function in RESHAPES:
         return after.is_floating_point() and after.dim() > 0 and after.shape[-1] == before.shape[-1]
-    return function in CLAMPS and before.dtype == torch.float16
+    return False

@@ -1,5 +1,6 @@
 """Follows the residual stream through one call of a model, and finds its steps and their norms."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -11,32 +12,39 @@ from torch import Tensor, nn
 
 from ...calls import first_of, with_first
 from ..swapping import is_a_norm
-from .plan import Plan, Step
+from .plan import DROPS, Plan, Step
 from .running import input_name
+from .sources import Source, Sources
 from .stream import Stream, stream_at, without_streams
 
 
 class Refusal(ValueError):
     def __init__(self, block: str, reason: str) -> None:
         super().__init__(f"Cannot rewire {block}: {reason}.")
+        self.block, self.reason = block, reason
 
 
 @dataclass(eq=False)
 class Version:
     """The place of a traced tensor: a block's input, or the result of a norm or an addition on another version."""
 
+    sources: Sources
     parent: "Version | None" = None
     norm: str | None = None
-    """The norm that made it from its parent. A norm's result without a parent may be a branch."""
-    branch_norm: str | None = None
-    """For a sum, the norm whose result was added."""
+    """The norm that made it from its parent."""
+    branch: Source | None = None
+    """For a sum, where its branch came from."""
     children: list["Version"] = field(default_factory=list)
     is_read: bool = False
     is_looked_at: bool = False
+    is_closed: bool = False
+    """Set on a block's input once the block has returned. Later uses of its tensors, by hooks, do not count."""
     watched: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     """Its tensors, each with a copy, to show a change in place."""
 
-    def stream(self, plain: Tensor) -> Stream:
+    def stream(self, plain: Tensor) -> Tensor:
+        if self.lineage()[0].is_closed:
+            return plain
         self.watched.append((plain, plain.clone()))
         return stream_at(self, plain)
 
@@ -46,34 +54,34 @@ class Version:
     def lineage(self) -> list["Version"]:
         return [self] if self.parent is None else [*self.parent.lineage(), self]
 
-    @property
-    def is_a_branch(self) -> bool:
-        return self.parent is None and self.norm is not None
-
-    def child(self, plain: Tensor, **origin: Any) -> Stream:
-        self.children.append(Version(self, **origin))
+    def child(self, plain: Tensor, **origin: Any) -> Tensor:
+        if self.lineage()[0].is_closed:
+            return plain
+        self.children.append(Version(self.sources, self, **origin))
         return self.children[-1].stream(plain)
 
     def add(self, stream: Stream, branch: Tensor) -> Tensor:
         total = stream.plain + without_streams(branch)
         if not isinstance(branch, Stream):
-            return self.child(total)
-        # Both are followed. The stream is the one that comes from the block's input, through fewer norms.
-        own, other = sorted([self, branch.place], key=Version._distance)
-        is_normalized = other.is_a_branch and not other.is_read
-        other.is_read = True
-        return own.child(total, branch_norm=other.norm if is_normalized else None)
-
-    def _distance(self) -> tuple[bool, int]:
-        lineage = self.lineage()
-        return lineage[0].is_a_branch, sum(version.norm is not None for version in lineage)
+            return self.child(total, branch=self.sources.of(branch))
+        # Both are followed. The stream is the one that comes from the block's input through fewer norms.
+        own, other = sorted([self, branch.place], key=lambda version: sum(bool(own.norm) for own in version.lineage()))
+        other.note(reads_values=True)
+        return own.child(total, branch=Source())
 
     def carry(self, plain: Tensor) -> Tensor:
-        return plain if self.is_a_branch else self.stream(plain)
+        return self.stream(plain)
 
-    def note(self, reads_values: bool) -> None:
-        self.is_read |= reads_values
-        self.is_looked_at = True
+    def clamp(self, stream: Stream, clamp: Callable[[Tensor], Tensor]) -> Tensor:
+        return self.stream(clamp(stream.plain))
+
+    def values(self, stream: Stream) -> Tensor:
+        return stream.plain
+
+    def note(self, reads_values: bool, in_place: bool = False) -> None:
+        if not self.lineage()[0].is_closed:
+            self.is_read |= reads_values
+            self.is_looked_at = True
 
 
 @dataclass
@@ -81,16 +89,16 @@ class Call:
     """One call of a block."""
 
     start: Version
+    result: Version
+    """What the model gets in the place of `end`, so that its uses after the block are noted apart."""
     tokens: Tensor
     follows: Version | None
     """The result of the block before, if that is this block's input."""
     end: Version | None = None
     output: Tensor | None = None
     changes_in_place: bool = False
-    inner_norms: set[str] = field(default_factory=set)
-    """The norms that gave a result like the stream, from something else than the stream."""
-    result: Version = field(default_factory=Version)
-    """What the model gets in the place of `end`, so that its uses after the block are noted apart."""
+    later_norms: dict[str, bool] = field(default_factory=dict)
+    """The norms of its width that ran before any other block did, and whether each read tokens of its result."""
 
 
 class Trace:
@@ -99,52 +107,69 @@ class Trace:
     def __init__(self, model: nn.Module, blocks: list[str], run: Callable[[], Any]) -> None:
         self.calls: dict[str, list[Call]] = {name: [] for name in blocks}
         self.order: list[str] = []
+        self.norms: dict[str, nn.Module] = {}
+        """Those that ran on one tensor, and returned one like it."""
+        self.runs, self._sources = Counter[str](), Sources()
         self._norm_inputs: list[Version | None] = []
+        self._last: tuple[str, Call] | None = None
         with ExitStack() as hooks:
             for name, module in model.named_modules():
                 if is_a_norm(module):
                     hooks.enter_context(module.register_forward_pre_hook(self._before_norm, with_kwargs=True))
                     hooks.enter_context(module.register_forward_hook(partial(self._after_norm, name)))
-                elif not isinstance(module, nn.Identity):
-                    hooks.enter_context(module.register_forward_pre_hook(_before_any_module))
+                elif name not in blocks:
+                    hooks.enter_context(module.register_forward_hook(partial(self._after_module, name)))
             for name in blocks:
                 block = model.get_submodule(name)
                 hooks.enter_context(block.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True))
-                hooks.enter_context(block.register_forward_hook(partial(self._leave, name)))
-            run()
+                hooks.enter_context(block.register_forward_hook(partial(self._leave, name), prepend=True))
+            with self._sources:
+                run()
+
+    def _after_module(self, name: str, module: nn.Module, args: Any, result: Any) -> None:
+        self.runs[name] += 1
+        output = first_of(result)
+        if isinstance(output, Tensor) and not isinstance(output, Stream):
+            source = self._sources.of(output)
+            if source.tail or source.module not in (*self.norms, *self.calls) or (args and output is args[0]):
+                self._sources.note_output(name, module, args[0] if args else None, output)
 
     def _before_norm(self, norm: nn.Module, args: Any, kwargs: Any) -> Any:
         """A norm with further inputs, such as a gate, counts as part of a sublayer."""
         if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
             self._norm_inputs.append(None)
             return None
-        self._norm_inputs.append(args[0].place if isinstance(args[0], Stream) else Version())
+        self._norm_inputs.append(
+            args[0].place if isinstance(args[0], Stream) else Version(self._sources, is_closed=True)
+        )
         return without_streams(args), kwargs
 
     def _after_norm(self, name: str, norm: nn.Module, args: Any, output: Any) -> Any:
-        source = self._norm_inputs.pop()
-        if source is None:
-            return None
-        if not isinstance(output, Tensor) or output.shape != args[0].shape:
-            source.note(reads_values=True)
-            return None
-        if source.lineage()[0] in self._roots():
-            return source.child(without_streams(output), norm=name)
-        for block, calls in self.calls.items():
-            if name.startswith(f"{block}.") and calls and getattr(calls[-1].tokens, "shape", None) == output.shape:
-                calls[-1].inner_norms.add(name.removeprefix(f"{block}."))
-        return stream_at(Version(norm=name), without_streams(output))
-
-    def _roots(self) -> list[Version]:
-        return [root for calls in self.calls.values() for call in calls[-1:] for root in (call.start, call.result)]
+        version = self._norm_inputs.pop()
+        if version is None or not isinstance(output, Tensor) or output.shape != args[0].shape:
+            if version is not None:
+                version.note(reads_values=True)
+            return self._after_module(name, norm, args, output)
+        self.runs[name] += 1
+        self.norms[name] = norm
+        if self._last is not None:
+            block, call = self._last
+            if call.output is not None and output.shape[-1] == call.output.shape[-1]:
+                source = self._sources.of(args[0])
+                reads_it = source.module == block and source.tail in ("", DROPS)
+                call.later_norms[name] = call.later_norms.get(name, False) or reads_it
+        self._sources.set(output, Source(name))
+        return version.child(without_streams(output), norm=name)
 
     def _enter(self, name: str, block: nn.Module, args: Any, kwargs: Any) -> Any:
         self.order.append(name)
+        self._last = None
         given = args[0] if args else kwargs.get(input_name(block))
         if not isinstance(given, Tensor):
-            self.calls[name].append(Call(Version(), given, None))
+            self.calls[name].append(Call(Version(self._sources), Version(self._sources), given, None))
             return None
-        call = Call(Version(), without_streams(given), given.place if isinstance(given, Stream) else None)
+        follows = given.place if isinstance(given, Stream) else None
+        call = Call(Version(self._sources), Version(self._sources), without_streams(given), follows)
         self.calls[name].append(call)
         stream = call.start.stream(call.tokens)
         return ((stream, *args[1:]), kwargs) if args else (args, kwargs | {input_name(block): stream})
@@ -159,7 +184,9 @@ class Trace:
         result = without_streams(with_first(result, output.plain), others)
         for other in others:
             other.place.note(reads_values=True)
-        return with_first(result, stream_at(call.result, output.plain))
+        call.start.is_closed, self._last = True, (name, call)
+        self._sources.set(output.plain, Source(name))
+        return with_first(result, call.result.stream(output.plain))
 
     def adds_to_its_input(self, block: str) -> bool:
         """Whether the block looks like a residual one at all, be it one that we can rewire or not."""
@@ -172,39 +199,66 @@ class Trace:
                 raise Refusal(name, f"it ran {len(self.calls[name])} times on the example, and must run once")
         if (order := [name for name in self.order if name in blocks]) != blocks:
             raise Refusal(order[0], "the blocks run in another order than they are listed. Pass layers= in their order")
-        steps = {name: _steps(name, self.calls[name][0]) for name in blocks}
+        steps = {name: self._steps(name, self.calls[name][0]) for name in blocks}
         dim = self.calls[blocks[0]][0].tokens.shape[-1]
         for name in blocks:
             if (own := self.calls[name][0].tokens.shape[-1]) != dim:
                 raise Refusal(name, f"its tokens have {own} features, and those of the first block have {dim}")
-        last = self.calls[blocks[-1]][0].result
-        final_norms = [version.norm for version in last.children if version.norm is not None]
-        return Plan(dim, steps, final_norms[0] if len(set(final_norms)) == 1 else None)
+        for name in (
+            f"{block}.{own}" for block in blocks for step in steps[block] for own in sum(step.norms.values(), ())
+        ):
+            if not _normalizes_tokens(self.norms[name], dim):
+                raise Refusal(blocks[0], f"its features are not on the last axis, as its norm {name} shows")
+        last, is_post = self.calls[blocks[-1]][0], steps[blocks[-1]][-1].norm_out is not None
+        # A norm of only some tokens is a pre-LN model's final norm, but a post-LN model needs one for them all.
+        found = {version.norm for version in last.result.children if version.norm is not None}
+        found = found if is_post else found | {name for name, reads_it in last.later_norms.items() if reads_it}
+        results = [self.calls[name][0].result for name in blocks[:-1]]
+        is_read = any(result.is_looked_at or result.children for result in results)
+        return Plan(dim, steps, found.pop() if len(found) == 1 else None, is_read)
 
-    def check_untouched_between(self, blocks: list[str]) -> None:
-        """A design's state takes the place of the hidden states, so nothing else may use those between the blocks."""
+    def check_unchanged_between(self, blocks: list[str]) -> None:
+        """A design's state takes the place of the hidden states, so each block must get them as the last left them."""
         calls = [self.calls[name][0] for name in blocks]
         for name, call, following in zip(blocks, calls, calls[1:], strict=False):
-            if following.follows is not call.result or call.result.is_looked_at or call.result.children:
+            given = following.start.watched[0][1]
+            if (
+                following.follows is not call.result
+                or call.output is None
+                or not call.output.equal(given.to(call.output))
+            ):
                 raise Refusal(
                     name,
-                    "the model uses or changes its output before the next block, so a design's state cannot pass "
-                    "between them. An ordering of one stream can",
+                    "the model changes its output before the next block, so a design's state cannot pass between "
+                    "them. An ordering of one stream can",
                 )
 
+    def _steps(self, block: str, call: Call) -> tuple[Step, ...]:
+        return tuple(self._step(block, *piece) for piece in _pieces(block, call))
 
-def _before_any_module(module: nn.Module, args: Any) -> None:
-    """A module between a norm and the addition, such as dropout, may act only in training, unseen by the trace."""
-    if args and isinstance(args[0], Stream) and args[0].place.is_a_branch:
-        args[0].place.note(reads_values=True)
+    def _step(self, block: str, norms_in: list[str], sums: list[Version], norm_out: str | None) -> Step:
+        sources = [version.branch or Source() for version in sums]
+        module, tail = sources[0].module, max(source.tail for source in sources)
+        if len(sums) > 1 or module is None or not module.startswith(f"{block}.") or self.runs[module] != 1:
+            return Step(len(sums), tuple(norms_in), None, norm_out, None, tail)
+        name, is_a_norm = module.removeprefix(f"{block}."), module in self.norms
+        return Step(1, tuple(norms_in), name if is_a_norm else None, norm_out, None if is_a_norm else name, tail)
+
+
+def _normalizes_tokens(norm: nn.Module, dim: int) -> bool:
+    mixes_tokens = isinstance(norm, (nn.GroupNorm, nn.BatchNorm1d, nn.BatchNorm2d))
+    return not mixes_tokens and all(parameter.numel() in (1, dim) for parameter in norm.parameters())
 
 
 def _has_a_sum(version: Version) -> bool:
     return any(child.norm is None or _has_a_sum(child) for child in version.children)
 
 
-def _steps(block: str, call: Call) -> tuple[Step, ...]:
-    """Cuts the way from a block's input to its output into steps. One begins wherever the stream is read."""
+def _pieces(block: str, call: Call) -> list[tuple[list[str], list[Version], str | None]]:
+    """Cuts the way from a block's input to its output into steps, each as its norms and its sums.
+
+    A step begins wherever the stream is read.
+    """
     if not isinstance(call.tokens, Tensor) or not call.tokens.is_floating_point():
         raise Refusal(block, "its first argument is not a tensor of tokens")
     way = [] if call.end is None else call.end.lineage()
@@ -242,11 +296,5 @@ def _steps(block: str, call: Call) -> tuple[Step, ...]:
             raise Refusal(block, "it normalizes the stream itself at another place than right after an addition")
         if norms_in and first.is_read:
             raise Refusal(block, "it reads its stream both through a norm and directly")
-        norm_out = inside(rest[-1].norm) if rest[-1].norm else None
-        # Beside another norm, one on the branch counts as part of the sublayer, as in Gemma 2.
-        on_branch = sums[0].branch_norm if len(sums) == 1 and not norms_in and norm_out is None else None
-        steps.append(Step(len(sums), tuple(norms_in), inside(on_branch) if on_branch else None, norm_out))
-    unplaced = call.inner_norms - {step.norm_branch for step in steps}
-    if unplaced and not all(step.norms for step in steps):
-        raise Refusal(block, "dropout or another operation lies between a branch's only norm and its addition")
-    return tuple(steps)
+        steps.append((norms_in, sums, inside(rest[-1].norm) if rest[-1].norm else None))
+    return steps

@@ -1,0 +1,59 @@
+"""What the tensors share that we give to a model's own code in the place of its hidden states."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ...kernels.private import without_subclasses
+
+_OPERATORS = ["__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow", "mod"))]
+_METHODS = [name for name in dir(Tensor) if name[-1] == "_" and name[0] != "_" and name != "requires_grad_"]
+IN_PLACE = {getattr(Tensor, name) for name in _OPERATORS + _METHODS}
+Kind = TypeVar("Kind", bound="Disguised")
+
+
+class Disguised(Tensor):
+    """A tensor whose operations we intercept."""
+
+    stands_in_for: Tensor | None
+    """The tensor that it stands for, if it is only a shell."""
+
+
+def disguised(tensor: Tensor, kind: type[Kind]) -> Kind:
+    if torch.compiler.is_dynamo_compiling() or type(tensor) in (Tensor, torch.nn.Parameter):
+        result, inner = tensor.as_subclass(kind), None
+    else:  # A tensor that has a class of its own, as the fake ones of torch.export have, cannot take another.
+        result = Tensor._make_wrapper_subclass(_shell(kind), (), dtype=tensor.dtype, device=torch.device("meta"))
+        inner = tensor
+    result.stands_in_for = inner
+    return result
+
+
+def held(tensor: Disguised) -> Tensor:
+    """The plain tensor, with the same history for autograd."""
+    with without_subclasses():
+        return tensor.view_as(tensor) if tensor.stands_in_for is None else tensor.stands_in_for
+
+
+@functools.cache
+def _shell(kind: type) -> Any:
+    def refuse(cls: type, function: Any, *_: Any, **__: Any) -> None:
+        raise RuntimeError(
+            f"{function} was given the stream of a rewired block directly, which cannot be followed here."
+        )
+
+    return type(kind.__name__, (kind,), {"__torch_dispatch__": classmethod(refuse)})
+
+
+def replaced(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    """The value with each instance of `kind` in its tuples, lists and dicts replaced."""
+    if isinstance(value, kind):
+        return replace(value)
+    if type(value) in (tuple, list):
+        return type(value)([replaced(item, kind, replace) for item in value])
+    if type(value) is dict:
+        return {key: replaced(item, kind, replace) for key, item in value.items()}
+    return value

@@ -1,0 +1,89 @@
+"""All that is needed only to read rewired models of format 1: their folders, their state dicts and their pickles.
+
+That format counted a second norm of a step as part of the sublayer, normalized a branch after the model's own scales,
+and left a design's end unscaled. A block keeps that wiring for as long as it has weights from then.
+"""
+
+import json
+import logging
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from ...orderings import Ordering
+from ...residual import NAMED, PLACES
+from .hooks import Borrowed, Rewired
+from .installing import Installation, neutral_copy
+from .plan import SCALES, Origin, Plan, Step
+from .record import BASE, RECORD, Stack, base_prefix, ordering_from
+from .weights import KEY, decoded
+
+
+def _plans(record: dict[str, Any]) -> list[Plan]:
+    return [
+        Plan(own["dim"], {name: tuple(map(Step.from_json, steps)) for name, steps in own["blocks"]}, own["final_norm"])
+        for own in record["stacks"]
+    ]
+
+
+def stacks_in(record: dict[str, Any]) -> list[Stack]:
+    ordering = json.dumps({key: value for key, value in record["ordering"].items() if key != "terms"})
+    return [(Origin.of(plan, ordering), plan.placed(format=1)) for plan in _plans(record)]
+
+
+def bypassed(record: dict[str, Any], ends_in_a_norm: list[bool]) -> list[str]:
+    pairs = zip(_plans(record), ends_in_a_norm, strict=True)
+    return [plan.final_norm for plan, wanted in pairs if plan.final_norm and plan.needs_final_norm and not wanted]
+
+
+def difference(record: dict[str, Any], rewirings: list[Any], given: Any) -> str | None:
+    """How the ordering that the user has passed differs from the recorded one."""
+    stored, found = record["ordering"], [wrapper.ordering for own in rewirings for wrapper in own.wrappers]
+    if "terms" in stored:
+        return None if [Ordering(**terms) for terms in stored["terms"]] == found else f"that is {stored['own']}"
+    ours = ordering_from(json.dumps(stored))
+    same = given is None or NAMED.get(given, given) == NAMED.get(ours, ours)
+    return None if same else f"that is {stored}"
+
+
+def before_loading(block: Any, state: dict[str, Any], prefix: str) -> None:
+    """Give a block the wiring of format 1, if it is about to load all its weights from then."""
+    rewiring, stored = block.rewiring, decoded(state.get(f"{prefix}rewiring.{KEY}"))
+    own_keys = [prefix + name for name, _ in block.named_parameters()]
+    is_whole = f"{prefix}rewiring.{KEY}" not in state and all(key in state for key in own_keys)
+    if rewiring.format == 1 or not (stored["format"] == 1 if stored else is_whole):
+        return
+    older = [_older(step, wrapper) for step, wrapper in zip(rewiring.steps, rewiring.wrappers, strict=True)]
+    if tuple(older) == rewiring.steps and rewiring.end_scale == 1:
+        return
+    for step, old, wrapper in zip(rewiring.steps, older, rewiring.wrappers, strict=True):
+        if old.norm_branch != step.norm_branch:
+            norms = [block.get_submodule(name).requires_grad_() for names in step.norms.values() for name in names]
+            for place in (place for place in PLACES if isinstance(getattr(wrapper, place), Borrowed)):
+                setattr(wrapper, place, neutral_copy(norms[0], rewiring.origin.dim))
+            Installation(block).lend_norms(block, old, wrapper)
+    rewiring.steps, rewiring.end_scale, rewiring.format = tuple(older), 1.0, 1
+    if stored is None and (rewiring.layer == 0 or rewiring.end is not None):
+        logging.getLogger("blocks").warning(
+            f"These weights do not record their wiring, so {rewiring.name} is now wired as before version 0.3.0. "
+            "If they are those of a plain model, load them before you rewire."
+        )
+
+
+def _older(step: Step, wrapper: Any) -> Step:
+    old = step.with_one_norm()
+    changes = old != step or (step.tail == SCALES and step.norm_branch is None and wrapper.norm_branch is not None)
+    return replace(old, source=None, tail="") if changes else step
+
+
+def after_unpickling(model: nn.Module) -> None:
+    """A pickled block did not know how it was rewired. Its model's config did."""
+    for owner in model.modules():
+        record = getattr(vars(owner).get("config"), RECORD, None)
+        for origin, blocks in stacks_in(record) if record else []:
+            for placed in blocks:
+                name = placed.name.replace(BASE, base_prefix(owner), 1)
+                block = dict(owner.named_modules()).get(name)
+                if isinstance(block, Rewired) and block.rewiring.origin is None:
+                    block.rewiring.origin, block.rewiring.layer = origin, placed.layer

@@ -1,0 +1,168 @@
+"""The class of a rewired block, and the hooks that let its wrappers call its norms where the ordering puts them."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ...calls import first_of, with_first
+from . import weights
+from .running import OTHER_PATH, Reading, Rewiring, shaped
+from .state import State, carrying, state_of
+from .stream import Stream
+
+
+class Rewired(nn.Module):
+    """Mixed into a block's class. Hooks would not do, because transformers checkpoints `forward` inside them."""
+
+    rewiring: Rewiring
+    input_name: str
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        forward = super().forward
+        hook_branches(self)
+        if args:
+            return self.rewiring(args[0], lambda stream: forward(stream, *args[1:], **kwargs))
+        return self.rewiring(kwargs[self.input_name], lambda stream: forward(**kwargs | {self.input_name: stream}))
+
+    @property
+    def _gradient_checkpointing_func(self) -> Callable[..., Any]:
+        """transformers' checkpoint gets a plain state, since offloading it to the CPU would copy only a summary."""
+        if (checkpoint := vars(self).get("_gradient_checkpointing_func")) is None:
+            raise AttributeError("_gradient_checkpointing_func")
+
+        def run(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if not (args and isinstance(args[0], State)):
+                return checkpoint(forward, *args, **kwargs)
+            design = args[0].design
+            return checkpoint(
+                lambda x, *rest: forward(carrying(x, design), *rest), state_of(args[0]), *args[1:], **kwargs
+            )
+
+        return run
+
+    @_gradient_checkpointing_func.setter
+    def _gradient_checkpointing_func(self, checkpoint: Callable[..., Any]) -> None:
+        vars(self)["_gradient_checkpointing_func"] = checkpoint
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
+        weights.unlock(self, state, prefix)
+        super()._load_from_state_dict(state, prefix, *others)
+
+
+class OfBlock:
+    """Something inside a block that refers to that block."""
+
+    block: Any
+
+    def __deepcopy__(self, copies: dict[int, Any]) -> Self:
+        """A copy of less than the whole block, as PEFT makes, goes on referring to the same block."""
+        twin = copy.copy(self)
+        for name, value in vars(self).items():
+            vars(twin)[name] = copies.get(id(value), value) if name == "block" else copy.deepcopy(value, copies)
+        return twin
+
+
+class Borrowed(OfBlock, nn.Module):
+    """A wrapper's norm that is really one of the block's own, and so keeps its key.
+
+    It is looked up at each call, since other tools may replace it. Several are all applied, and their results stacked.
+    """
+
+    was_on_a_branch = True
+
+    def __init__(self, block: nn.Module, names: tuple[str, ...], was_on_a_branch: bool) -> None:
+        super().__init__()
+        self.names, self.was_on_a_branch = names, was_on_a_branch
+        vars(self)["block"] = block  # Not a submodule, because this module lies inside it.
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.was_on_a_branch:
+            x = x.view_as(x)
+            x.is_from_a_wrapper = True  # type: ignore[attr-defined]
+        results = [self.block.get_submodule(name)(x) for name in self.names]
+        return results[0] if len(results) == 1 else torch.stack(results)
+
+    def extra_repr(self) -> str:
+        return ", ".join(self.names)
+
+
+class AtBranch(OfBlock):
+    """The hook that applies a wrapper's `norm_branch` ahead of the model's own dropout and scales."""
+
+    def __init__(self, block: nn.Module, number: int) -> None:
+        self.block, self.number = block, number
+
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
+        name, norm = _branch_of(self.block, self.number)
+        if name is None or self.block.get_submodule(name) is not module:  # As when a LoRA layer stands around it.
+            return None
+        if self.block.rewiring.steps[self.number].norm_branch is None:
+            return with_first(output, norm(first_of(output)))
+        if hasattr(args[0], "is_from_a_wrapper"):
+            return None
+        return args[0] if norm is None else norm(args[0])
+
+
+def _branch_of(block: Any, number: int) -> tuple[str | None, Any]:
+    """The module whose output needs `AtBranch`, if any does, and the norm that the branch should get."""
+    rewiring = block.rewiring
+    step, norm = rewiring.steps[number], rewiring.wrapper_of(rewiring.names[number]).norm_branch
+    if step.norm_branch is None:
+        return None if norm is None else step.source, norm
+    return None if isinstance(norm, Borrowed) and norm.names == (step.norm_branch,) else step.norm_branch, norm
+
+
+def hook_branches(block: Any) -> list[Any]:
+    """Hook the modules that lack it, and return the handles. Other tools may replace a module at any time."""
+    handles = []
+    for number in range(len(block.rewiring.steps)):
+        if (name := _branch_of(block, number)[0]) is not None:
+            module = block.get_submodule(name)
+            if not any(isinstance(hook, AtBranch) and hook.block is block for hook in module._forward_hooks.values()):
+                handles.append(module.register_forward_hook(AtBranch(block, number), prepend=True))
+    return handles
+
+
+# The hooks on the model's own norms. A hook cannot skip a call, so the first makes it a call on one token of zeros.
+def stand_aside(norm: nn.Module, args: Any) -> Any:
+    if not (args and isinstance(args[0], Stream)):  # The wrapper is calling.
+        return None
+    plain = args[0].plain
+    token: Any = plain.new_zeros([1] * (plain.dim() - 1) + [plain.shape[-1]])
+    token.stands_for = args[0]
+    return (token, *args[1:])
+
+
+def give_tokens(name: str, norm: nn.Module, args: Any, output: Tensor) -> Tensor | None:
+    """For a norm ahead of a sublayer."""
+    if (stream := getattr(args[0], "stands_for", None)) is None:
+        return None
+    place = stream.place
+    if not isinstance(place, Reading) or name not in place.step.norms_in:
+        raise RuntimeError(OTHER_PATH.format(name=f"that holds {name}", what="it called that norm in another step"))
+    place.check_gradients()
+    return shaped(place.tokens[place.step.norms_in.index(name)], stream.plain).to(output.dtype)
+
+
+def give_stream(norm: nn.Module, args: Any, output: Tensor) -> Tensor | None:
+    """For a norm after an addition."""
+    return getattr(args[0], "stands_for", None)
+
+
+def give_input(norm: nn.Module, args: Any, output: Tensor) -> Tensor:
+    """For a final norm that the ordering has no place for."""
+    return args[0].to(output.dtype)
+
+
+def check_end(path: str, first_block: str, owner: nn.Module, args: Any) -> None:
+    """For the module that runs a stack whose last block holds an end. `path` leads from there to the blocks."""
+    rewirings = [getattr(block, "rewiring", None) for block in owner.get_submodule(path).children()]
+    ends = [own.end is not None for own in rewirings if own is not None and own.origin.first_block == first_block]
+    if ends and ends != [False] * (len(ends) - 1) + [True]:
+        raise RuntimeError(
+            f"The last block of the stack from {first_block} holds the end of its ordering, so it must stay the last. "
+            "Remove blocks before you rewire, or remove others."
+        )

@@ -1,0 +1,86 @@
+"""The record in a saved model's config.json, from which its blocks are rewired again. It names no code."""
+
+import dataclasses
+import json
+import re
+from typing import Any
+
+from torch import nn
+
+from ...orderings import Ordering
+from ...residual import name_of
+from ...streams import DESIGNS
+from . import hooks
+from .plan import Origin, Placed, Step
+from .weights import FORMAT
+
+RECORD = "addnorm_rewiring"
+"""Its key in config.json."""
+BASE = "base_model."
+"""A name starts with this if it lies in the model without its head, so that the folder loads under another head too."""
+OPTIONS = {kind.__name__: kind for kind in (Ordering, *map(type, DESIGNS.values()))}
+Stack = tuple[Origin, list[Placed]]
+
+
+def described(ordering: Any) -> str:
+    """Ours are stored whole. Of a user's own there is only the name, and the weights tell a wrong one at loading."""
+    if isinstance(ordering, str):
+        return json.dumps({"name": ordering})
+    if type(ordering) not in OPTIONS.values():
+        return json.dumps({"own": name_of(ordering)})
+    values = {field.name: (getattr(ordering, field.name), field.default) for field in dataclasses.fields(ordering)}
+    changed = {name: value for name, (value, default) in values.items() if value != default}
+    return json.dumps({"class": type(ordering).__name__, "options": changed}, default=lambda number: number.item())
+
+
+def ordering_from(description: str) -> Any:
+    """None for a user's own."""
+    stored = json.loads(description)
+    if "own" in stored:
+        return None
+    return str(stored["name"]) if "name" in stored else OPTIONS[stored["class"]](**stored["options"])
+
+
+def live_modules(model: nn.Module) -> dict[str, Any]:
+    """By the names that their weights have, without the modules that compiling and checkpointing put around them."""
+    wrappers = r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(\.|$)"
+    return {re.sub(wrappers, "", name).rstrip("."): module for name, module in model.named_modules()}
+
+
+def base_prefix(model: Any) -> str:
+    return f"{model.base_model_prefix}." if getattr(model, "base_model", model) is not model else ""
+
+
+def record_of(model: nn.Module) -> dict[str, Any] | None:
+    """What the model's modules are now, or None if none of them is rewired."""
+    modules, base = live_modules(model), base_prefix(model)
+    stacks: dict[tuple[str, Origin], list[Any]] = {}
+
+    def stored(name: str) -> str:
+        return BASE + name.removeprefix(base) if name.startswith(base) else name
+
+    for name, module in modules.items():
+        if isinstance(module, hooks.Rewired):
+            own = module.rewiring
+            if own.origin is None:
+                raise ValueError(
+                    f"{name} does not know how it was rewired. Rewire a new model, and load the state dict."
+                )
+            placed = Placed(stored(name), own.layer, own.steps, own.format)
+            stacks.setdefault((name.rpartition(".")[0], own.origin), []).append(dataclasses.asdict(placed))
+        for hook in module._forward_pre_hooks.values():
+            if getattr(hook, "func", None) is hooks.check_end:
+                hook(module, ())
+    bypassed = [stored(name) for name, own in modules.items() if hooks.give_input in own._forward_hooks.values()]
+    lengths = {stored(path): len(modules[path]) for path, _ in stacks if isinstance(modules[path], nn.ModuleList)}
+    listed = [dataclasses.asdict(origin) | {"blocks": blocks} for (_, origin), blocks in stacks.items()]
+    return {"format": FORMAT, "stacks": listed, "bypassed": bypassed, "lengths": lengths} if stacks else None
+
+
+def stacks_in(record: dict[str, Any]) -> list[Stack]:
+    stacks = []
+    for stack in record["stacks"]:
+        fields = {name: value for name, value in stack.items() if name != "blocks"}
+        blocks = [Placed(**own | {"steps": tuple(map(Step.from_json, own["steps"]))}) for own in stack["blocks"]]
+        stacks.append((dataclasses.replace(Origin(**fields), sublayers=tuple(fields["sublayers"])), blocks))
+    return stacks

@@ -1,0 +1,81 @@
+"""Keeps the weights of a rewired model from loading into a model that is wired otherwise.
+
+Each block's state dict has a tensor that spells out its wiring, so a strict load fails elsewhere. transformers, its
+`Trainer` and PEFT load with `strict=False`, which only a wrong shape stops. So in what they save, one weight is
+*locked*: it has a further axis of size 1, which only a rewired block takes off.
+"""
+
+import hashlib
+import json
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+FORMAT = 2
+KEY, SIZE = "wiring", 256
+"""A block's wiring is JSON, padded to this many bytes."""
+
+
+def wiring_of(rewiring: Any) -> Tensor:
+    steps = [[own._computes()[part] for part in ("terms", "design")] for own in rewiring.wrappers]
+    computes = json.dumps([steps, bool(rewiring.last_wrapper.ordering.final_norm)])
+    described = rewiring.wrappers[0]._described().encode("ascii", "replace").decode()[:120]
+    digest = hashlib.sha256(computes.encode()).hexdigest()[:16]
+    return _encoded({"format": rewiring.format, "ordering": described, "sha256": digest})
+
+
+def _encoded(values: dict[str, Any]) -> Tensor:
+    return torch.tensor(list(json.dumps(values).ljust(SIZE).encode()), dtype=torch.uint8, device="cpu")
+
+
+def decoded(wiring: Tensor | None) -> dict[str, Any] | None:
+    """None if there is none, or if other code has spoilt it, as by averaging it with zeros."""
+    try:
+        values = json.loads(bytes(wiring.float().round().byte().tolist()))  # type: ignore[union-attr]
+        return values if {"format", "ordering", "sha256"} <= values.keys() else None
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        return None
+
+
+def difference(rewiring: Any, stored: dict[str, Any] | None) -> str | None:
+    own: Any = decoded(wiring_of(rewiring))
+    if stored is None or (stored["sha256"], stored["format"]) == (own["sha256"], own["format"]):
+        return None
+    formats = f", in format {stored['format']} against {own['format']}" if stored["sha256"] == own["sha256"] else ""
+    return f"{rewiring.name} was saved from {stored['ordering']}, but is {own['ordering']}{formats}"
+
+
+def check_wiring(rewiring: Any, wiring: Tensor | None, unexpected: list[str], errors: list[str]) -> None:
+    """Report a difference to `load_state_dict`. One from a folder counts under strict=False too."""
+    if (found := difference(rewiring, stored := decoded(wiring))) and stored:
+        (errors if stored.get("is_locked") else unexpected).append(found)
+
+
+def lock(state: dict[str, Any], keys: list[str]) -> None:
+    """Lock these weights, for a folder."""
+    for key in set(keys) & state.keys():
+        state[key] = state[key][None]
+    for key in [key for key in state if key.endswith(f".rewiring.{KEY}")]:
+        if stored := decoded(state[key]):
+            state[key] = _encoded(stored | {"is_locked": True})
+
+
+def lock_adapter(block: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """The state-dict hook of each block. PEFT saves nothing of a LoRA but its matrices, so one of them is locked."""
+    adapters = [name for name, own in block.named_parameters() if ".lora_A." in name and prefix + name in state]
+    for name in adapters:
+        if name.partition(".lora_A.")[0] == adapters[0].partition(".lora_A.")[0]:
+            state[prefix + name] = state[prefix + name][None]
+
+
+def unlock(block: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    for name, parameter in block.named_parameters():
+        if getattr(state.get(prefix + name), "shape", None) == (1, *parameter.shape):
+            state[prefix + name] = state[prefix + name][0]
+
+
+def key_to_lock(block: Any) -> str | None:
+    """The weight of the block's first norm, because loaders neither split, merge nor quantize that."""
+    norms = [name for step in block.rewiring.steps for names in step.norms.values() for name in names]
+    return next((f"{name}.{key}" for name in norms for key, _ in block.get_submodule(name).named_parameters()), None)
