@@ -25,7 +25,11 @@ EXACT = {"rtol": 0, "atol": 0}
 
 
 def rewired(model, ordering, **options):
-    return blocks.rewire(copy.deepcopy(model), ordering, example=(IDS,), **options)
+    return blocks.rewire(copy.deepcopy(model), ordering, example=(IDS,), **{"scaled_weights": []} | options)
+
+
+def weights_of(model):
+    return {key: value for key, value in model.state_dict().items() if not key.endswith("wiring")}
 
 
 def trained(model):
@@ -59,7 +63,7 @@ def in_place_and_flat(block, x):
 def test_its_own_ordering_changes_no_key_and_no_bit_in_training_either(wiring, own):
     model = GPT(wiring).train()
     same = rewired(model, own)
-    assert list(same.state_dict()) == list(model.state_dict())
+    assert list(weights_of(same)) == list(model.state_dict())
     assert all(module.training for module in same.modules())
     if wiring is in_place_and_flat:  # Autograd refuses its `+=`.
         model = copy.deepcopy(model)
@@ -72,24 +76,26 @@ def test_its_own_ordering_changes_no_key_and_no_bit_in_training_either(wiring, o
 @pytest.mark.parametrize("ordering", SEQUENTIAL)
 def test_any_source_becomes_the_stack_of_its_sublayers(wiring, ordering):
     """`Stack` is the oracle. It is given the rewired model's weights, with each norm where the manual says it goes."""
-    model = disturb(rewired(GPT(wiring), ordering), 0.1)
-    layers = [dict(step0=block.attn, step1=block.mlp) for block in model.transformer.h]
+    model, plain = disturb(rewired(GPT(wiring), ordering), 0.1), GPT(wiring)
+    plain.load_state_dict(model.state_dict(), strict=False)
+    layers = [dict(step0=block.attn, step1=block.mlp) for block in plain.transformer.h]
     stack, state = blocks.Stack(DIM, layers, ordering, lambda dim, eps: LayerNorm(), init_scale=1), {}
     own_place = {pre: "norm_in", post: "norm_out", branch: "norm_branch"}[wiring]
     for number, block in enumerate(model.transformer.h):
-        state |= {f"blocks.{number}.{key}": value for key, value in block.rewiring.state_dict().items()}
-        for step, norm in ("step0", block.ln_1), ("step1", block.ln_2):
+        state |= {f"blocks.{number}.{key}": value for key, value in weights_of(block.rewiring).items()}
+        for step, name in ("step0", "ln_1"), ("step1", "ln_2"):
             wrapper = stack.blocks[number].wrapper_of(step)
             places = [place for place in (own_place, "norm_in", "norm_branch", "norm_out") if getattr(wrapper, place)]
             if places:
-                setattr(wrapper, places[0], norm)
-            assert norm.scale.requires_grad == bool(places)
+                setattr(wrapper, places[0], getattr(plain.transformer.h[number], name))
+            assert getattr(block, name).scale.requires_grad == bool(places)
     state = {key.replace("blocks.3.end", "final_norm"): value for key, value in state.items()}
     assert not stack.load_state_dict(state, strict=False).unexpected_keys
     end = stack.final_norm.design if ordering in DESIGNS else nn.Identity()
     keeps_final_norm = wiring is post or stack.blocks[-1].step1_residual.ordering.final_norm
-    stack.final_norm = nn.Sequential(end, model.transformer.ln_f if keeps_final_norm else nn.Identity())
-    assert_close(model(IDS), model.lm_head(stack(model.transformer.wte(IDS))))
+    stack.final_norm, final_norm = end, model.transformer.ln_f if keeps_final_norm else nn.Identity()
+    stream = stack(model.transformer.wte(IDS)) / {"hc": 4, "mhc": 2, "attnres": 1 / 9}.get(ordering, 1)
+    assert_close(model(IDS), model.lm_head(final_norm(stream)))
     assert all(gradient.isfinite().all() for gradient in results(model))  # So DDP waits for no unused parameter.
 
 
@@ -134,10 +140,76 @@ def test_a_parallel_block_is_one_step_and_stays_parallel(ordering, step):
     assert_close(rewired(plain, ordering)(IDS), plain.lm_head(plain.transformer.ln_f(x)))
 
 
-def test_a_norm_on_the_branch_stays_beside_another_norm():
+@pytest.mark.parametrize(
+    "ordering, step",
+    [
+        ("pre", lambda block, x: x + block.attn(block.ln_1(x))),
+        ("branch", lambda block, x: x + block.ln_2(block.attn(x))),
+        ("sandwich", lambda block, x: x + block.ln_2(block.attn(block.ln_1(x)))),
+        ("hc", lambda block, x: x + block.ln_2(block.attn(block.ln_1(x)))),  # So it starts as the same function.
+    ],
+)
+def test_a_norm_whose_output_is_added_is_the_branchs_norm(ordering, step):
     plain = GPT(lambda block, x: x + block.ln_2(block.attn(block.ln_1(x))), depth=1)
-    block, x = plain.transformer.h[0], plain.transformer.wte(IDS)
-    assert_close(rewired(plain, "post")(IDS), plain.lm_head(block.ln_1(x + block.ln_2(block.attn(x)))))
+    x = step(plain.transformer.h[0], plain.transformer.wte(IDS))
+    assert_close(rewired(plain, ordering)(IDS), plain.lm_head(plain.transformer.ln_f(x)))
+
+
+@pytest.mark.parametrize("ordering", ["sandwich", "branch"])
+def test_a_new_norm_of_the_branch_goes_ahead_of_the_models_scale_and_dropout(ordering):
+    def step(block, x, sublayer):
+        return x + F.dropout(block.ln_2.shift * sublayer(x), 0.5, block.training)
+
+    plain = GPT(lambda block, x: step(block, x, lambda x: block.mlp(block.ln_1(x))), depth=1).train()
+    block = plain.transformer.h[0]
+    sublayers = {
+        "sandwich": lambda x: LayerNorm()(block.mlp(block.ln_1(x))),
+        "branch": lambda x: block.ln_1(block.mlp(x)),
+    }
+    x = seeded(step, block, plain.transformer.wte(IDS), sublayers[ordering])
+    assert_close(seeded(rewired(plain, ordering), IDS), plain.lm_head(plain.transformer.ln_f(x)))
+
+
+@pytest.mark.parametrize("ordering", ["hc", "mhc", blocks.HyperConnections(streams=3), "attnres"], ids=str)
+def test_a_design_starts_as_the_same_function_where_no_norm_follows(ordering):
+    plain = GPT()
+    plain.transformer.ln_f = nn.Identity()
+    assert_close(rewired(plain, ordering)(IDS), plain(IDS), rtol=0.01, atol=0.01)
+
+
+@pytest.mark.parametrize("ordering", ["pre", "hc"])
+def test_casts_and_clamps_reach_the_stream(ordering):
+    def clamped(block, x):
+        x = (x + block.attn(block.ln_1(x))).clamp(-1, 1)
+        return (x + block.mlp(block.ln_2(x))).bfloat16().float().clamp(min=-0.5)
+
+    plain = GPT(clamped)
+    assert_close(rewired(plain, ordering)(IDS), plain(IDS), **EXACT if ordering == "pre" else {})
+
+
+@pytest.mark.parametrize("ordering", ["pre", "mhc"])
+def test_a_checkpoint_inside_a_block_trains_or_is_refused(ordering):
+    def inside(reentrant):
+        return lambda block, x: checkpoint(pre, block, x, use_reentrant=reentrant) if block.training else pre(block, x)
+
+    model = disturb(rewired(GPT(), ordering), 0.1).train()
+    expected = seeded(results, model)
+    for block in model.transformer.h:
+        block.wiring = inside(False)
+    assert_close(seeded(results, model), expected)
+    model.transformer.h[1].wiring = inside(True)
+    with pytest.raises(RuntimeError, match="transformer.h.1 uses its stream inside a reentrant checkpoint"):
+        model(IDS)
+
+
+@pytest.mark.parametrize("design", DESIGNS)
+def test_a_design_stays_float32_in_a_half_model(design):
+    for model in rewired(GPT().bfloat16(), design), rewired(GPT(), design).bfloat16():
+        dtypes = {(".design." in name, own.dtype) for name, own in model.named_parameters()}
+        assert dtypes == {(True, torch.float32), (False, torch.bfloat16)}
+        assert model(IDS).dtype == torch.bfloat16
+        assert all(gradient.isfinite().all() for gradient in results(model))
+    assert {own.dtype for own in model.double().parameters()} == {torch.float64}
 
 
 def test_a_branch_that_broadcasts_is_a_step_at_any_batch_size():
@@ -160,16 +232,13 @@ def test_under_one_stream_a_block_may_keep_its_last_sum():
         design.transformer.h[0].kept.mean()
 
 
-def test_a_final_norm_that_cannot_be_bypassed_gets_a_warning(caplog):
-    rewired(GPT(between=torch.tanh), "post")
-    assert "any later one still applies" in caplog.text
-
-
-def test_a_design_without_its_last_block_raises():
-    model = rewired(GPT(), "mhc")
-    del model.transformer.h[-1]
-    with pytest.raises(RuntimeError, match="Remove blocks before you rewire"):
-        model(IDS)
+def test_a_final_norm_that_is_not_obvious_is_the_users_choice():
+    plain = GPT(between=torch.tanh, depth=1)
+    with pytest.raises(ValueError, match=r"pass final_norm='transformer.ln_f'.* pass final_norm=\[\]"):
+        rewired(plain, "post")
+    x = post(plain.transformer.h[0], plain.transformer.wte(IDS)).tanh()
+    assert_close(rewired(plain, "post", final_norm="transformer.ln_f")(IDS), plain.lm_head(x))
+    assert_close(rewired(plain, "post", final_norm=[])(IDS), plain.lm_head(plain.transformer.ln_f(x)))
 
 
 def test_one_line_says_what_was_done(caplog):
@@ -183,12 +252,11 @@ def test_one_line_says_what_was_done(caplog):
     ]
 
 
-def test_deepnorms_initial_scale_is_applied_to_the_named_weights_or_not_at_all(caplog):
+def test_deepnorms_initial_scale_is_applied_to_the_named_weights_or_not_at_all():
     model = GPT()
-    assert_close(rewired(model, "deepnorm").state_dict(), model.state_dict(), **EXACT)
-    assert [(record.levelname, "pass scaled_weights=" in record.message) for record in caplog.records] == [
-        ("WARNING", True)
-    ]
+    assert_close(weights_of(rewired(model, "deepnorm", scaled_weights=[])), model.state_dict(), **EXACT)
+    with pytest.raises(ValueError, match=r"pass scaled_weights=\[\]"):
+        rewired(model, "deepnorm", scaled_weights=None)
     block = rewired(model, "deepnorm", scaled_weights=[("attn.c_attn.weight", slice(2 * DIM, None))]).transformer.h[1]
     ratios = block.attn.c_attn.weight / model.transformer.h[1].attn.c_attn.weight
     assert ratios[:, 0].tolist() == pytest.approx([1] * 2 * DIM + [32**-0.25] * DIM)
@@ -270,10 +338,28 @@ def test_the_diagnostics_of_a_design_start_as_the_models_own(ordering):
     pd.testing.assert_frame_equal(measured(rewired(plain, ordering)), measured(plain), rtol=1e-2, atol=1e-4)
 
 
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def test_a_block_that_is_a_sequential():
+    steps = [Residual(nn.LayerNorm(DIM), nn.Linear(DIM, DIM)) for _ in range(4)]
+    plain, x = nn.Sequential(nn.Sequential(*steps[:2]), nn.Sequential(*steps[2:])), torch.randn(2, 5, DIM)
+    model = pickle.loads(pickle.dumps(blocks.rewire(copy.deepcopy(plain), "post", example=(x,))))
+    assert_close(model(x), functools.reduce(lambda x, step: step[0](x + step[1](x)), steps, x))
+    assert isinstance(model[0][-1], Residual)
+
+
 def test_layers_names_the_blocks():
     model = GPT()
     expected = rewired(model, "sandwich")(IDS)
-    for layers in "transformer.h", ["transformer.h"], [f"transformer.h.{number}" for number in range(4)]:
+    for layers in (
+        "transformer.h",
+        "transformer.h.*",
+        ["transformer.h"],
+        [f"transformer.h.{number}" for number in range(4)],
+    ):
         assert torch.equal(rewired(model, "sandwich", layers=layers)(IDS), expected)
     blocks.rewire(model, "mhc", example={"ids": IDS}, layers=model.transformer.h[2:])
     assert [hasattr(block, "rewiring") for block in model.transformer.h] == [False, False, True, True]
@@ -301,6 +387,10 @@ def takes_a_share(block, x):
     return torch.add(x, block.attn(block.ln_1(x)), alpha=0.5)
 
 
+def changes_once_rewired(block, x):
+    return x + block.mlp(block.ln_1(x)) * (2 if hasattr(block, "rewiring") else 1)
+
+
 def returns_the_branch(block, x):
     return block.mlp(block.ln_2(x + block.attn(block.ln_1(x))))
 
@@ -314,16 +404,16 @@ def returns_the_branch(block, x):
         (lambda: GPT(reads_twice), "post", "both through a norm and directly"),
         (lambda: GPT(adds_aside), "pre", "does not go on with the result"),
         (lambda: GPT(lambda block, x: block.ln_1(x + block.attn(x + torch.ones(DIM)))), "pre", "does not go on with"),
-        (lambda: GPT(lambda block, x: x + block.attn.dropout(block.ln_1(block.mlp(x)))), "pre", "dropout or another"),
+        (lambda: GPT(lambda block, x: x + 0.1 * block.mlp(block.ln_1(x)).sin()), "sandwich", "would undo that"),
         (lambda: GPT(lambda block, x: pre(block, block.ln_1(x))), "post", "at another place than right after"),
         (lambda: GPT(lambda block, x: x + block.mlp(x)), "post", "no norm module"),
         (lambda: GPT(lambda block, x: x + block.mlp(block.ln_1(x)) * torch.nan), "post", "not finite"),
         (lambda: GPT(lambda block, x: block.ln_1(x + block.mlp(block.ln_1(x)))), "post", "own ordering|as a check"),
         (lambda: GPT(changes_it_in_place), "pre", "changes its stream in place"),
-        (lambda: GPT(lambda block, x: pre(block, x).bfloat16().float()), "post", "differs from the old one by"),
+        (lambda: GPT(changes_once_rewired), "post", "differs from the old one by"),
         (GPT, "parallel", "cannot be made parallel"),
-        (lambda: GPT(between=lambda x: x + 1), "mhc", "uses or changes its output before the next block"),
-        (lambda: GPT(between=lambda x: x if x.shape[1] else None), "attnres", "uses or changes its output"),
+        (lambda: GPT(between=lambda x: x + 1), "mhc", "changes its output before the next block"),
+        (lambda: GPT(between=lambda x: x.mul_(2)), "attnres", "changes its output"),
     ],
 )
 def test_a_refusal_names_the_block_and_leaves_the_model_as_it_was(build, ordering, reason):
@@ -378,6 +468,7 @@ def twice():
         (lambda: rewired(nn.Embedding(20, DIM), "pre"), "Pass the blocks as layers="),
         (lambda: rewired(GPT(), "pre", layers="transformer.layers"), "no such module"),
         (lambda: rewired(GPT(), "pre", layers=GPT().transformer.h), "not a module inside the model"),
+        (lambda: rewired(GPT(), "post", final_norm="lm_head"), "ran no such norm"),
         (lambda: rewired(GPT(), "pre", layers=3), "must be a list of blocks"),
         (lambda: rewired(GPT(), "deepnorm", scaled_weights=["v_proj.weight"]), "'v_proj.weight'"),
         (

@@ -1,15 +1,13 @@
-"""`rewire` on the models of transformers, built at random, and the folders that they save."""
+"""`rewire` on the models of transformers, built at random."""
 
 import copy
-import json
 import pickle
-from collections import Counter
 
 import pytest
 import torch
-from blocks.experiments.benchmark import families, rewiring
 from blocks.experiments.benchmark.families import tiny
-from helpers import ROOT, disturb, run_python, sampled, with_gradients
+from blocks.experiments.huggingface import Logits
+from helpers import disturb, sampled, with_gradients
 from torch.nn import functional as F
 from torch.testing import assert_close
 
@@ -17,8 +15,6 @@ import blocks
 
 pytestmark = pytest.mark.slow
 IDS = torch.randint(3, 128, (2, 6), generator=torch.Generator().manual_seed(0))
-STEP = {"additions": 1, "norms_in": ["ln_1"], "norm_branch": None, "norm_out": None}
-SAMPLE = ["llama", "gpt2", "gptj", "gpt_neox", "falcon", "bloom", "opt", "olmo2", "gemma2", "mixtral", "bart"]
 
 
 @pytest.fixture(scope="module")
@@ -30,17 +26,6 @@ def transformers():
 
 def logits(model):
     return model(input_ids=IDS, use_cache=False).logits
-
-
-def test_a_sample_of_families_rewires_trains_and_generates():
-    assert rewiring.survey(SAMPLE) == dict.fromkeys(SAMPLE, rewiring.WORKS)
-
-
-@pytest.mark.rare
-def test_every_family_rewires_or_is_refused_unchanged():
-    outcomes = rewiring.survey(families.every_family())
-    assert {family: outcome for family, outcome in outcomes.items() if outcome.startswith("WRONG")} == {}
-    assert Counter(outcomes.values())[rewiring.WORKS] >= 120
 
 
 def new_norm(x):
@@ -63,7 +48,7 @@ EQUATIONS = {
 @pytest.mark.parametrize("ordering", EQUATIONS)
 def test_llama_is_the_equation_written_out(ordering):
     plain = tiny("llama")
-    model = blocks.rewire(copy.deepcopy(plain), ordering)
+    model = blocks.rewire(copy.deepcopy(plain), ordering, scaled_weights=[])
     x = plain.model.embed_tokens(IDS)
     turns = plain.model.rotary_emb(x, torch.arange(6)[None])
     for k, layer in enumerate(plain.model.layers, 1):
@@ -174,143 +159,27 @@ def test_layerdrop_is_refused_under_a_design_and_an_examples_cache_stays_empty(t
     assert cache.get_seq_length() == 0
 
 
-def test_a_family_that_builds_some_parameters_off_the_meta_device_loads(transformers, tmp_path):
-    (model := blocks.rewire(tiny("diffllama"), "mhc")).save_pretrained(tmp_path)
-    assert torch.equal(logits(blocks.from_pretrained(transformers.AutoModelForCausalLM, tmp_path)), logits(model))
+def test_a_float16_t5_keeps_its_clamp(transformers):
+    config = transformers.T5Config(d_model=32, d_ff=64, d_kv=8, num_layers=3, num_heads=4, vocab_size=128)
+    plain = transformers.T5EncoderModel(config).eval()
+    plain.encoder.block[1].layer[1].DenseReluDense.wo.weight.data[0] *= 5e4
+    expected = copy.deepcopy(plain).half()(IDS)[0]
+    assert_close(blocks.rewire(plain, "pre").half()(IDS)[0], expected, rtol=0.01, atol=0.01)
 
 
-def test_the_trainer_trains_saves_and_resumes(transformers, tmp_path):
-    def train(model, folder, **options):
-        arguments = transformers.TrainingArguments(
-            str(folder), use_cpu=True, max_steps=4, save_steps=2, learning_rate=1e-2, disable_tqdm=True
-        )
-        data = [{"input_ids": ids, "labels": ids} for ids in IDS]
-        transformers.Trainer(model, arguments, train_dataset=data).train(**options)
-        return model.eval()
-
-    start = blocks.rewire(tiny("llama"), "mhc")
-    whole = train(copy.deepcopy(start), tmp_path / "whole")
-    assert whole(IDS, labels=IDS).loss < start(IDS, labels=IDS).loss - 0.1
-    halfway = blocks.from_pretrained(transformers.AutoModelForCausalLM, tmp_path / "whole/checkpoint-2")
-    resumed = train(halfway, tmp_path / "again", resume_from_checkpoint=str(tmp_path / "whole/checkpoint-2"))
-    assert_close(logits(resumed), logits(whole))
+def test_gemma_2_loses_the_norms_of_its_branches_under_pre():
+    plain = tiny("gemma2")
+    model = blocks.rewire(copy.deepcopy(plain), "pre")
+    for layer in plain.model.layers:
+        layer.post_attention_layernorm = layer.post_feedforward_layernorm = torch.nn.Identity()
+    assert torch.equal(logits(model), logits(plain))
 
 
-def own_ordering(at):
-    return blocks.Ordering(norm_in=True, norm_out=at.sublayer == 1, residual_scale=1.5, layer_scale=0.5)
+@pytest.mark.parametrize("ordering", sampled(["post", "mhc", "attnres"], "mhc"))
+def test_a_llama_runs_in_onnxruntime(ordering, tmp_path):
+    import onnxruntime
 
-
-@pytest.mark.parametrize(
-    "ordering", ["scaled_pre", "rezero", "gated", blocks.HyperConnections(streams=2), blocks.Ordering(gate=2)], ids=str
-)
-def test_a_folder_restores_the_model_and_refuses_a_plain_load(transformers, ordering, tmp_path):
-    model = disturb(blocks.rewire(tiny("llama"), ordering), 0.1)
-    for folder in tmp_path / "first", tmp_path / "second":
-        model.save_pretrained(folder, max_shard_size="50KB")
-        for kind in transformers.AutoModelForCausalLM, transformers.LlamaForCausalLM, transformers.AutoModel:
-            with pytest.raises(ValueError, match="load it with blocks.from_pretrained"):
-                kind.from_pretrained(folder)
-        loaded = blocks.from_pretrained(transformers.AutoModelForCausalLM, folder)
-        assert type(loaded) is transformers.LlamaForCausalLM
-        assert torch.equal(logits(loaded), logits(model))
-        assert [own.requires_grad for own in loaded.parameters()] == [own.requires_grad for own in model.parameters()]
-        model = pickle.loads(pickle.dumps(loaded))
-    base = blocks.from_pretrained(transformers.AutoModel, folder, dtype=torch.bfloat16)
-    assert_close(base(IDS)[0].float(), model.model(IDS)[0], rtol=0.1, atol=0.1)
-
-
-def test_a_users_ordering_is_passed_again(transformers, tmp_path):
-    model = disturb(blocks.rewire(tiny("llama"), own_ordering), 0.1)
-    model.save_pretrained(tmp_path)
-
-    def load(**options):
-        return blocks.from_pretrained(transformers.AutoModelForCausalLM, tmp_path, **options)
-
-    assert torch.equal(logits(load(ordering=lambda at: own_ordering(at))), logits(model))
-    with pytest.raises(ValueError, match="your own ordering, own_ordering. Pass it again as ordering="):
-        load()
-    with pytest.raises(ValueError, match="do not fit this ordering"):
-        load(ordering="pre")
-    with pytest.raises(ValueError, match="not the one that .* was rewired to"):
-        load(ordering=lambda at: blocks.Ordering(norm_in=True, norm_out=at.sublayer == 1, layer_scale=0.5))
-
-
-def test_a_twin_of_the_same_config_stays_plain_and_an_owner_does_not(transformers, tmp_path):
-    model = tiny("llama")
-    twin = transformers.LlamaForCausalLM(model.config)
-    blocks.rewire(model, "scaled_pre")
-    twin.save_pretrained(tmp_path / "twin")
-    assert torch.equal(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "twin")), logits(twin))
-    with pytest.raises(ValueError, match="records no rewiring"):
-        blocks.from_pretrained(transformers.AutoModelForCausalLM, tmp_path / "twin")
-    blocks.rewire(twin.model, "scaled_pre")
-    twin.save_pretrained(tmp_path / "owner")
-    loaded = blocks.from_pretrained(transformers.AutoModelForCausalLM, tmp_path / "owner")
-    assert torch.equal(logits(loaded), logits(twin))
-
-
-@pytest.mark.parametrize(
-    "change, message",
-    [
-        ({"format": 2}, "from a newer addnorm"),
-        ({"ordering": {"class": "system", "options": {}}}, "is damaged"),
-        ({"stacks": [{"dim": 32, "blocks": [["base_model.h.0", [STEP]]], "final_norm": None}]}, "does not have"),
-    ],
-)
-def test_a_record_that_cannot_be_used_is_named(transformers, change, message, tmp_path):
-    blocks.rewire(tiny("llama"), "post").save_pretrained(tmp_path)
-    config = json.loads((tmp_path / "config.json").read_text())
-    config["addnorm_rewiring"] |= change
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match=message):
-        blocks.from_pretrained(transformers.AutoModelForCausalLM, tmp_path)
-
-
-@pytest.mark.parametrize("ordering", sampled(["mhc", "rezero", "sandwich"], "mhc"))
-def test_the_manuals_recipe_for_lora(ordering, tmp_path, monkeypatch):
-    page = (ROOT / "docs/rewiring.md").read_text().partition("## LoRA")[2]
-    monkeypatch.chdir(tmp_path)
-    names = {"model": blocks.rewire(tiny("llama"), ordering), "ids": IDS, "torch": torch, "blocks": blocks}
-    start = copy.deepcopy(names["model"])
-    exec("from transformers import AutoModelForCausalLM\n" + page.partition("```python")[2].partition("```")[0], names)
-    assert torch.equal(logits(names["reloaded"]), logits(names["adapted"].eval()))
-    merged = names["reloaded"].merge_and_unload()
-    changed = {key for key, value in merged.state_dict().items() if not torch.equal(value, start.state_dict()[key])}
-    assert {".rewiring." in key for key in changed} == {True, False}
-    assert all(".rewiring." in key or "_proj" in key for key in changed)
-    merged.save_pretrained("merged")
-    loaded = blocks.from_pretrained(names["AutoModelForCausalLM"], "merged")
-    assert_close(logits(loaded), logits(names["adapted"]), rtol=1e-4, atol=1e-4)
-    from peft import AutoPeftModelForCausalLM
-
-    with pytest.raises(ValueError, match="load it with blocks.from_pretrained"):
-        AutoPeftModelForCausalLM.from_pretrained("adapter")
-
-
-LOAD = """
-import sys, torch, blocks
-from transformers import AutoModelForCausalLM
-ids, expected = torch.load(sys.argv[1] + "/expected.pt")
-torch.set_num_threads(int(sys.argv[2]))
-assert torch.equal(blocks.from_pretrained(AutoModelForCausalLM, sys.argv[1])(ids).logits, expected)
-"""
-
-
-@pytest.mark.rare
-@pytest.mark.pretrained
-@pytest.mark.parametrize("design", rewiring.DESIGNS)
-def test_smollm2_keeps_its_loss_trains_and_loads_in_a_new_process(transformers, design, tmp_path):
-    model = transformers.AutoModelForCausalLM.from_pretrained(rewiring.PRETRAINED, dtype=torch.float32)
-    ids = rewiring.pretrained_batch()[:1, :64]
-    before = model(ids, labels=ids).loss.item()
-    optimizer, losses = torch.optim.AdamW(blocks.rewire(model, design).parameters(), 1e-5), []
-    for _ in range(3):
-        optimizer.zero_grad()
-        (loss := model(ids, labels=ids).loss).backward()
-        optimizer.step()
-        losses.append(loss.item())
-    assert losses[0] == pytest.approx(before, abs=0.01)
-    assert losses[2] < losses[1] < losses[0]
-    model.save_pretrained(tmp_path)
-    torch.save((ids, model(ids).logits.detach()), tmp_path / "expected.pt")
-    run_python(LOAD, tmp_path, torch.get_num_threads())
+    model = Logits(disturb(blocks.rewire(tiny("llama"), ordering), 0.1)).eval()
+    torch.onnx.export(model, (IDS,), tmp_path / "model.onnx", verbose=False)
+    (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"ids": IDS.flip(1).numpy()})
+    assert_close(torch.from_numpy(found), model(IDS.flip(1)), rtol=1e-4, atol=1e-4)

@@ -126,6 +126,15 @@ def check_rewired(ordering, mesh):
         found = [p.grad.full_tensor() if hasattr(p.grad, "placements") else p.grad for p in shared.parameters()]
         assert_close(found, [p.grad for p in alone.parameters()], rtol=1e-4, atol=1e-4)
 
+    half = copy.deepcopy(alone).bfloat16()
+    expected = half(ids)
+    for name, module in list(half.named_modules()):
+        if name.endswith(".design") and any(True for _ in module.parameters()):
+            fully_shard(module, mesh=mesh)
+    assert torch.equal(found := shard(half)(ids), expected)
+    found.backward(upstream.bfloat16())
+    assert all(p.grad.dtype == p.dtype for p in half.parameters() if p.requires_grad)
+
 
 def check_split_features(mesh):
     """Each rank gets the whole result, as from PyTorch's norms."""

@@ -1,7 +1,8 @@
 """All that is needed only to read rewired models of format 1: their folders, their state dicts and their pickles.
 
 That format counted a second norm of a step as part of the sublayer, normalized a branch after the model's own scales,
-and left a design's end unscaled. A block keeps that wiring for as long as it has weights from then.
+left a design's end unscaled, and went on applying a final norm that reads only some tokens. A block keeps that wiring
+once it has weights from then.
 """
 
 import json
@@ -13,11 +14,14 @@ from torch import nn
 
 from ...orderings import Ordering
 from ...residual import NAMED, PLACES
-from .hooks import Borrowed, Rewired
+from .hooks import Borrowed, Rewired, give_input
 from .installing import Installation, neutral_copy
 from .plan import SCALES, Origin, Plan, Step
 from .record import BASE, RECORD, Stack, base_prefix, ordering_from
 from .weights import KEY, decoded
+
+UNSEEN_FINAL_NORMS = "_final_norms_of_format_1"
+"""The attribute of a stack's last block that lists the bypassed norms which format 1 did not find."""
 
 
 def _plans(record: dict[str, Any]) -> list[Plan]:
@@ -55,8 +59,13 @@ def before_loading(block: Any, state: dict[str, Any], prefix: str) -> None:
     if rewiring.format == 1 or not (stored["format"] == 1 if stored else is_whole):
         return
     older = [_older(step, wrapper) for step, wrapper in zip(rewiring.steps, rewiring.wrappers, strict=True)]
-    if tuple(older) == rewiring.steps and rewiring.end_scale == 1:
+    final_norms = vars(block).pop(UNSEEN_FINAL_NORMS, [])
+    if stored is None and tuple(older) == rewiring.steps and rewiring.end_scale == 1 and not final_norms:
         return
+    for norm in final_norms:
+        for key in [key for key, hook in norm._forward_hooks.items() if hook is give_input]:
+            del norm._forward_hooks[key]
+        norm.requires_grad_()
     for step, old, wrapper in zip(rewiring.steps, older, rewiring.wrappers, strict=True):
         if old.norm_branch != step.norm_branch:
             norms = [block.get_submodule(name).requires_grad_() for names in step.norms.values() for name in names]
@@ -64,7 +73,7 @@ def before_loading(block: Any, state: dict[str, Any], prefix: str) -> None:
                 setattr(wrapper, place, neutral_copy(norms[0], rewiring.origin.dim))
             Installation(block).lend_norms(block, old, wrapper)
     rewiring.steps, rewiring.end_scale, rewiring.format = tuple(older), 1.0, 1
-    if stored is None and (rewiring.layer == 0 or rewiring.end is not None):
+    if stored is None and (rewiring.layer == 0 or rewiring.end is not None or final_norms):
         logging.getLogger("blocks").warning(
             f"These weights do not record their wiring, so {rewiring.name} is now wired as before version 0.3.0. "
             "If they are those of a plain model, load them before you rewire."

@@ -1,7 +1,7 @@
 """The class of a rewired block, and the hooks that let its wrappers call its norms where the ordering puts them."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -50,6 +50,16 @@ class Rewired(nn.Module):
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
         weights.unlock(self, state, prefix)
         super()._load_from_state_dict(state, prefix, *others)
+
+
+class RewiredSequential(Rewired):
+    """An `nn.Sequential` would call `rewiring` as one of its modules."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return (module for name, module in self._modules.items() if name != "rewiring")
+
+    def __len__(self) -> int:
+        return len(self._modules) - 1
 
 
 class OfBlock:

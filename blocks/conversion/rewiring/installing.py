@@ -105,7 +105,8 @@ class Installation:
         original: Any = type(block)
         self.set(block, "input_name", running.input_name(block))
         self.set(block, "rewiring", rewiring.to(_first_weight(block).device).train(block.training))
-        if not change_class(block, subclass(original, Rewired)):
+        mixin = hooks.RewiredSequential if isinstance(block, nn.Sequential) else Rewired
+        if not change_class(block, subclass(original, mixin)):
             raise Refusal(rewiring.name, "its forward method has been replaced")
         self.undo.callback(change_class, block, original)
         self.undo.enter_context(block.register_state_dict_post_hook(weights.lock_adapter))

@@ -132,9 +132,13 @@ class Loading:
             model_class.__init__(model, *args, **kwargs)
             self._rewire(model)
 
+        def extract_init_dict(config: dict[str, Any], **options: Any) -> Any:
+            return model_class.extract_init_dict({key: config[key] for key in config if key != RECORD}, **options)
+
         members: dict[str, Any] = {"__init__": __init__}
-        if hasattr(model_class, "load_config"):  # diffusers would round the designs to the model's dtype.
+        if hasattr(model_class, "load_config"):  # diffusers would round the designs, and keep the record as a setting.
             members["_keep_in_fp32_modules"] = [*(model_class._keep_in_fp32_modules or []), "design"]
+            members["extract_init_dict"] = staticmethod(extract_init_dict)
         return namesake(model_class, (model_class,), members, type(model_class))
 
     def _rewire(self, model: nn.Module) -> None:
@@ -156,7 +160,7 @@ class Loading:
         except AttributeError as error:
             raise ValueError(
                 f"{self.folder} records a wiring that {type(model).__name__} does not have: {error}. Load it with the "
-                "class that saved it, and with a config that counts every block."
+                "class that saved it, and take any part from that. The config must count every block."
             ) from None
         self.locked = saving.locked_keys(model) if self.record["format"] > 1 else []
         for key in self.locked:

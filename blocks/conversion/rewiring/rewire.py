@@ -16,7 +16,7 @@ from ...design import OrderingLike
 from ...interop import scale_rows
 from ...residual import SublayerWrapper
 from ...scaling import row_factors
-from . import finding, record
+from . import finding, format1, record
 from .installing import Installation, is_pretrained
 from .plan import Plan
 from .running import Rewiring
@@ -109,10 +109,14 @@ def _end(installation: Installation, plan: Plan, ends_in_a_norm: bool, trace: Tr
             f"final_norm={later[0]!r}. To keep every later norm, pass final_norm=[]",
         )
     chosen = plan.final_norm or [] if chosen is None else chosen
-    for name in [chosen] if isinstance(chosen, str) else chosen:
+    names = [chosen] if isinstance(chosen, str) else chosen
+    for name in names:
         if name not in trace.norms:
             raise ValueError(f"final_norm names {name!r}, but the example ran no such norm.")
         installation.bypass(name)
+    direct = [version.norm for version in trace.calls[last][0].result.children]
+    if unseen := [trace.norms[name] for name in names if name not in direct]:
+        installation.set(installation.model.get_submodule(last), format1.UNSEEN_FINAL_NORMS, unseen)
 
 
 def _check_model(model: Any) -> None:
@@ -184,7 +188,8 @@ def _traced(model: nn.Module, stacks: list[list[str]], run: Callable[[], Any]) -
 
 def _nothing_found(trace: Trace, left: list[list[str]]) -> ValueError:
     if called := [block for stack in left for block in stack if trace.calls[block]]:
-        return Refusal(called[0], "it adds no branch to its first argument. If it is no block, pass layers=")
+        reason = "it adds no branch to its first argument, or it first scales or mixes that argument"
+        return Refusal(called[0], f"{reason}. If it is no block, pass layers=")
     return Refusal("this model", "the example ran no list of modules that each hold a norm. Pass the blocks as layers=")
 
 

@@ -76,6 +76,8 @@ def unlock(block: nn.Module, state: dict[str, Any], prefix: str) -> None:
 
 
 def key_to_lock(block: Any) -> str | None:
-    """The weight of the block's first norm, because loaders neither split, merge nor quantize that."""
+    """A norm's weight, or else a vector if the block has one, because loaders neither merge nor quantize those."""
     norms = [name for step in block.rewiring.steps for names in step.norms.values() for name in names]
-    return next((f"{name}.{key}" for name in norms for key, _ in block.get_submodule(name).named_parameters()), None)
+    keys = [f"{name}.{key}" for name in norms for key, _ in block.get_submodule(name).named_parameters()]
+    others = [key for key, _ in block.named_parameters() if not key.startswith("rewiring.")]
+    return next(iter(keys or sorted(others, key=lambda key: block.get_parameter(key).dim())), None)

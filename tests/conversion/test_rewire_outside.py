@@ -1,0 +1,121 @@
+"""What the world outside a rewired block sees of it: the model's own code, state dicts and exporters."""
+
+import pytest
+import safetensors.torch
+import torch
+from conversion.own_models import GPT
+from conversion.test_rewire import IDS, SEQUENTIAL, results, rewired
+from helpers import DESIGNS, disturb, sampled
+from torch.testing import assert_close
+
+import blocks
+
+SAME_AT_FIRST = ["hc", "mhc", "attnres"]
+
+
+class Reading(GPT):
+    """Its head reads every block's output, and only the blocks in `running` run."""
+
+    running = range(4)
+
+    def forward(self, ids):
+        states = [self.transformer.wte(ids)]
+        for number in self.running:
+            states.append(self.transformer.h[number](states[-1]))
+        assert {state.shape for state in states} == {states[0].shape}
+        return self.lm_head(self.transformer.ln_f(torch.stack(states).mean(0)) + states[1][:, :1] * 2)
+
+
+@pytest.mark.parametrize("ordering", ["pre", *SAME_AT_FIRST])
+def test_the_models_code_reads_tokens(ordering):
+    plain = Reading()
+    model = rewired(plain, ordering)
+    assert_close(model(IDS), plain(IDS), rtol=0.02, atol=0.02)
+    assert_close(results(model)[1], results(plain)[1], rtol=0.05, atol=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("design", ["mhc", "attnres"])
+def test_it_reads_them_when_compiled_whole_or_by_block(design):
+    model = disturb(rewired(Reading(), design), 0.1)
+    expected = results(model)
+    torch.compiler.reset()
+    assert_close(
+        results(model, torch.compile(model, backend="aot_eager", fullgraph=True)), expected, rtol=1e-4, atol=1e-4
+    )
+    for block in model.transformer.h:
+        block.compile(backend="aot_eager")
+    assert_close(results(model), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("design", SAME_AT_FIRST)
+def test_any_way_of_skipping_a_block_gives_tokens_or_an_error(design):
+    plain = Reading()
+    model = rewired(plain, design)
+    model.running = plain.running = range(2)
+    assert_close(model(IDS), plain(IDS), rtol=0.02, atol=0.02)
+    model.running = range(1, 4)
+    with pytest.raises(RuntimeError, match="has skipped the stack's first block"):
+        model(IDS)
+    model.running = [0, 0]
+    with pytest.raises(RuntimeError, match="another block ran before it"):
+        model(IDS)
+
+
+def test_a_change_to_a_state_that_the_example_did_not_show_raises():
+    model = rewired(GPT(), "mhc")
+    for model.between, message in (lambda x: x + 1, "has changed that output"), (lambda x: x.add_(1), "in place"):
+        with pytest.raises(RuntimeError, match=message):
+            model(IDS)
+
+
+def test_a_design_without_its_last_block_raises():
+    model = rewired(GPT(), "mhc")
+    del model.transformer.h[-1]
+    with pytest.raises(RuntimeError, match="Remove blocks before you rewire"):
+        model(IDS)
+
+
+@pytest.mark.parametrize("ordering", ["pre", "post"])
+def test_blocks_can_be_removed_after_rewiring_as_before(ordering):
+    plain = GPT()
+    model = rewired(plain, ordering)
+    for own in plain, model:
+        del own.transformer.h[::3]
+    assert torch.equal(model(IDS), rewired(plain, ordering)(IDS))
+
+
+def test_weights_load_only_into_their_own_wiring():
+    model = disturb(rewired(GPT(), "post"), 0.1)
+    state = safetensors.torch.load(safetensors.torch.save(model.state_dict()))
+    with pytest.raises(RuntimeError, match="rewiring.wiring"):
+        GPT().load_state_dict(state)
+    for other in "pre", "scaled_pre", "deepnorm":
+        with pytest.raises(RuntimeError, match=f"was saved from .*post.*, but is .*{other}"):
+            rewired(GPT(), other).load_state_dict(state)
+    twin = rewired(GPT(), blocks.Ordering(norm_out=True, final_norm=False))
+    twin.load_state_dict(state)
+    assert torch.equal(twin(IDS), model(IDS))
+
+
+def test_an_average_of_weights_keeps_the_wiring():
+    model = rewired(GPT(), "post")
+    averaged = torch.optim.swa_utils.AveragedModel(model, use_buffers=True)
+    for _ in range(2):
+        averaged.update_parameters(disturb(model, 0.1))
+    with pytest.raises(RuntimeError, match="was saved from"):
+        rewired(GPT(), "pre").load_state_dict(averaged.module.state_dict())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ordering", sampled(SEQUENTIAL, "post", "sandwich", *DESIGNS))
+def test_export_and_onnx(ordering, tmp_path):
+    import onnxruntime
+
+    model = disturb(rewired(GPT(depth=2), ordering), 0.1)
+    shapes = ({0: torch.export.Dim("batch"), 1: torch.export.Dim("tokens")},)
+    program, other = torch.export.export(model, (IDS,), dynamic_shapes=shapes), IDS.repeat(2, 1)[:3, :4]
+    assert_close(program.module()(other), model(other))
+    torch.onnx.export(model, (IDS,), tmp_path / "model.onnx", dynamic_shapes=shapes, verbose=False)
+    (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"ids": other.numpy()})
+    assert_close(torch.from_numpy(found), model(other), rtol=1e-4, atol=1e-4)
