@@ -129,9 +129,10 @@ def check_rewired(ordering, mesh):
     half = copy.deepcopy(alone).bfloat16()
     expected = half(ids)
     for name, module in list(half.named_modules()):
-        if name.endswith(".design") and any(True for _ in module.parameters()):
+        if name.endswith(".design"):
             fully_shard(module, mesh=mesh)
-    assert torch.equal(found := shard(half)(ids), expected)
+    found = shard(half)(ids)
+    assert torch.equal(found, expected)
     found.backward(upstream.bfloat16())
     assert all(p.grad.dtype == p.dtype for p in half.parameters() if p.requires_grad)
 
