@@ -45,7 +45,7 @@ def converted_class(original: Any, is_rms_norm: bool, eps_alias: str | None) -> 
         """The formula was found with the attributes as they were. After a change, the class's own code runs again."""
         formula = vars(self).get("_formula")
         if formula and name[0] != "_" and name not in (*FOLLOWED, self._backend_name, formula.eps_name):
-            before = vars(self).get(name, self._parameters.get(name, value))
+            before = vars(self).get(name, self._parameters.get(name, getattr(original, name, value)))
             self._formula = formula if _are_alike(before, value) else None
         super(kind, self).__setattr__(name, value)
 

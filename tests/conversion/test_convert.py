@@ -428,3 +428,20 @@ def test_after_a_change_of_an_attribute_the_classs_own_code_runs():
     norm.factor = 2
     assert_close(norm(x), 2 * expected)
     assert_close(blocks.revert(norm)(x), 2 * expected)
+
+
+def test_a_converted_norm_follows_an_attribute_whose_default_is_on_the_class():
+    class OffsetRMSNorm(nn.Module):
+        offset = 0.0
+
+        def __init__(self):
+            super().__init__()
+            self.weight, self.eps = nn.Parameter(torch.ones(8)), 1e-6
+
+        def forward(self, x):
+            return (self.offset + self.weight) * x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps)
+
+    plain, (converted,), x = OffsetRMSNorm(), blocks.convert(nn.Sequential(OffsetRMSNorm())), torch.randn(2, 8)
+    assert isinstance(converted, blocks.RMSNorm)
+    plain.offset = converted.offset = 1.0
+    assert_close(converted(x), plain(x))
