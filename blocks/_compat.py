@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import functools
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -82,9 +83,10 @@ def _noting_older_scale(build: Callable[..., None]) -> Callable[..., None]:
     """Up to format 3, a deepnorm wrapper that was built by hand always counted two sublayers to a block."""
 
     @functools.wraps(build)
-    def __init__(self: Any, dim: Any, *args: Any, **options: Any) -> None:
-        build(self, dim, *args, **options)
-        if self.ordering_name == "deepnorm" and not isinstance(dim, Site) and options.get("residual_scale") is None:
+    def __init__(self: Any, dim: Any, ordering: Any = "post", *args: Any, **options: Any) -> None:
+        build(self, dim, ordering, *args, **options)
+        is_deepnorm = isinstance(ordering, str) and ordering == "deepnorm"
+        if is_deepnorm and not isinstance(dim, Site) and options.get("residual_scale") is None:
             older = (2 * (options.get("depth") or len(options["sublayers"]))) ** 0.25
             if older != self.ordering.residual_scale:
                 self.register_load_state_dict_pre_hook(functools.partial(_take_older_scale, older))
@@ -92,11 +94,25 @@ def _noting_older_scale(build: Callable[..., None]) -> Callable[..., None]:
     return __init__
 
 
-def _take_older_scale(scale: float, wrapper: Any, state: Any, prefix: str, metadata: Any, *_: Any) -> None:
+def _take_older_scale(older: float, wrapper: Any, state: Any, prefix: str, metadata: Any, *reports: Any) -> None:
     """For the weights of those releases, and for those that were trained on from them."""
-    terms = metadata[RECORD]["computes"].get("terms") if RECORD in metadata else None
-    if terms == f"norm_out, residual_scale={scale:.6g}" or (terms is None and "version" in metadata):
-        wrapper.ordering = dataclasses.replace(wrapper.ordering, residual_scale=scale)
+    name, record, unexpected = "older deepnorm", metadata.get(RECORD), reports[2]
+    if record:
+        is_older = record["described"].startswith(f"{name}(norm_out, residual_scale={older:.6g}")
+    elif is_older := "version" in metadata:
+        warnings.warn(
+            f"These deepnorm weights are from before addnorm 0.3.0, so they get its residual_scale of {older:.6g}. "
+            "If they were trained with another, pass it to the wrapper as residual_scale=.",
+            stacklevel=2,
+        )
+    elif any(key.startswith(prefix) for key in state) and not any("deepnorm weights" in key for key in unexpected):
+        unexpected.append(
+            "These deepnorm weights have lost the record of their residual scale, as in dict(state) or safetensors. "
+            f"Pass it to the wrapper. The default was residual_scale={older} before addnorm 0.3.0, "
+            "and is residual_scale=steps ** 0.25 since then, where steps counts the sublayers of all blocks"
+        )
+    if is_older:
+        wrapper.ordering, wrapper.ordering_name = dataclasses.replace(wrapper.ordering, residual_scale=older), name
 
 
 class RefusesPlainLoading:

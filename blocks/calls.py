@@ -4,6 +4,7 @@ What depends on the type of a value is marked with `torch.fx.wrap`, so that `sym
 """
 
 import copy
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -38,9 +39,20 @@ class Sum:
         return total
 
 
-def given(**arguments: Any) -> dict[str, Any]:
+def given(module: nn.Module, **arguments: Any) -> dict[str, Any]:
     """The arguments that are in use. A module that a user has put in the place of ours need not know the others."""
+    if any(isinstance(value, Proxy) for value in arguments.values()):  # A tracer cannot tell yet which will be.
+        known = inspect.signature(module.forward).parameters
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
+            for name in [name for name in arguments if name not in known]:
+                check_unused(arguments.pop(name), name, type(module).__name__)
     return {name: value for name, value in arguments.items() if value is not None}
+
+
+@torch.fx.wrap
+def check_unused(value: Any, name: str, kind: str) -> None:
+    if value is not None:
+        raise TypeError(f"{kind}.forward() has no argument {name!r}, so leave it out.")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The interface of a residual design, and the `Site` that tells a wrapper or a design where and how to build."""
 
+import hashlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .checks import BACKENDS, check_choice, check_count, check_eps, check_flag
-from .materializing import Materializing
+from .materializing import Materializing, watched
 from .norms import DynamicTanh, DyT, LayerNorm, PostNormResidual, PostRMSResidual, RMSNorm, ZeroCenteredNorm
 from .orderings import Ordering, Position
 
@@ -80,7 +81,7 @@ class Site(Position):
         dim, kind, eps, device, dtype = dim or self.dim, self.kind, self.eps, self.device, self.dtype
         options: dict[str, Any] = {"backend": self.backend, "memory_efficient": self.memory_efficient}
         if callable(kind):
-            return kind(dim, eps=eps).to(device=device, dtype=dtype)
+            return watched(kind(dim, eps=eps).to(device=device, dtype=dtype), stands_alone=True)
         if kind == "layer":
             return (PostNormResidual if adds else LayerNorm)(dim, eps, True, self.bias, device, dtype, **options)
         if kind == "rms":
@@ -97,11 +98,22 @@ class Site(Position):
 SITE_OPTIONS = inspect.signature(Site).parameters.keys()
 
 
+class _Default(str):
+    """Tells an argument that was left out from one that was given with the same value."""
+
+
+DEFAULT_NORM = _Default("layer")
+
+
 def site_for(dim: int | Site, norm: NormLike, options: dict[str, Any], **more: Any) -> Site:
     """The site that was given, or a new one, whose keywords are taken out of `options`."""
-    if isinstance(dim, Site):
-        return dim
-    return Site(dim, norm, **{name: options.pop(name) for name in SITE_OPTIONS & options.keys()}, **more)
+    keywords = {name: options.pop(name) for name in SITE_OPTIONS & options.keys()}
+    keywords |= {name: value for name, value in more.items() if value is not None}
+    if not isinstance(dim, Site):
+        return Site(dim, "layer" if norm is DEFAULT_NORM else norm, **keywords)
+    if keywords or norm is not DEFAULT_NORM:
+        raise TypeError(f"A Site has its own {min(keywords, default='norm')}=, so pass that to the Site instead.")
+    return dim
 
 
 class Design(Materializing):
@@ -144,6 +156,17 @@ class Design(Materializing):
         owner = next(kind for kind in type(self).__mro__ if vars(kind).keys() & {"read", "write"})
         return "" if owner is Design else owner.__name__
 
+    def _fingerprint(self) -> str:
+        """The same for a user's design under any name: a digest of what its classes define."""
+        kinds = [
+            kind for kind in type(self).__mro__ if not kind.__module__.startswith(("blocks.", "torch.", "builtins"))
+        ]
+        members = {name: _code_of(own) for kind in reversed(kinds) for name, own in vars(kind).items()}
+        own = sorted((name, code) for name, code in members.items() if name == "__init__" or name[:2] != "__")
+        if members.keys() & {"read", "write"}:
+            return hashlib.sha256(repr(own).encode()).hexdigest()[:16]
+        return self._identity()
+
     def read(self, state: Tensor) -> tuple[Tensor, Any]:
         """Return the sublayer's input `[..., dim]`, and whatever `write` needs. By default both are the state."""
         return state, state
@@ -162,6 +185,12 @@ class Design(Materializing):
         It may use no parameters, because they could be sharded by the time it is called.
         """
         return state
+
+
+def _code_of(member: Any) -> Any:
+    """A function without its name and its place in a file. Any other member stands for itself."""
+    code = getattr(member, "__code__", member)
+    return (code.co_code, code.co_names, [*map(_code_of, code.co_consts)]) if inspect.iscode(code) else member
 
 
 OrderingLike = str | Ordering | Callable[[Site], Ordering | Design]

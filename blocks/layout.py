@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from .design import Design, NormLike, OrderingLike, Site
-from .materializing import Materializing
+from .materializing import Materializing, watched
 from .orderings import ORDERINGS, Ordering, UnknownPlace, is_a_list
 from .residual import SublayerWrapper, name_of, resolve
 
@@ -87,7 +87,7 @@ def _end(last_block: Site, ordering: OrderingLike) -> nn.Module:
         with torch.random.fork_rng(devices=[]):
             first = resolve(ordering, at.moved_to(layer=0, sublayer=0))
         _check_one_state({(0, 0): first, place: step})
-    end = step.end(at).to(device=at.device, dtype=at.dtype)
+    end = watched(step.end(at).to(device=at.device, dtype=at.dtype))
     return End(OrderedDict(design=end, norm=at.norm() if step.terms.final_norm else nn.Identity()))
 
 

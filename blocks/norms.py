@@ -20,7 +20,8 @@ class OurNorm(Materializing, Recorded):
     """The name under which `norm=` takes it."""
 
     def _computes(self) -> dict[str, str]:
-        return {"norm": self.formula}
+        eps = getattr(self, "eps", None)
+        return {"norm": self.formula, "eps": "" if eps is None else f"eps={float(eps):.6g}"}
 
 
 def formula_of(norm: Any) -> str | None:

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from . import calls
 from .checks import DTYPES, check_choice, check_probability
-from .design import Design, NormLike, OrderingLike, Site, site_for
+from .design import DEFAULT_NORM, Design, NormLike, OrderingLike, Site, site_for
 from .interop import check_not_gathered
-from .materializing import Materializing
+from .materializing import AwaitsScaling, watched
 from .norms import add_and_normalize, formula_of
 from .orderings import ORDERINGS, Ordering
 from .state_dicts import Recorded
@@ -60,7 +60,7 @@ class Kept(NamedTuple):
     """A rewired block applies `norm_branch` itself, ahead of its own dropout."""
 
 
-class SublayerWrapper(Materializing, Recorded):
+class SublayerWrapper(AwaitsScaling, Recorded):
     """A residual connection and its norms around one sublayer F, such as an attention or a feed-forward.
 
     `wrapper(x, sublayer)` maps tokens of shape `[..., dim]` to the same shape. The ordering says which of these terms
@@ -77,12 +77,13 @@ class SublayerWrapper(Materializing, Recorded):
     state-dict keys.
 
     Args:
-        dim: The number of features of a token, or a `Site`, which then also stands for `norm` and `options`.
+        dim: The number of features of a token, or a `Site`, which then also stands for `norm`, `device` and `options`.
         ordering: Where the norms go. Give one of the names `"post"`, `"pre"`, `"sandwich"`, `"branch"`, `"deepnorm"`,
             `"mix"`, `"scaled_pre"`, `"rezero"`, `"parallel"`, `"hc"`, `"mhc"`, `"attnres"` and `"gated"`. Or give an
             `Ordering`, a design's options such as `HyperConnections(streams=2)`, a subclass of `Design`, or a function
             from a `Position` to an `Ordering` or a `Design`.
         norm: `"layer"`, `"rms"`, `"rms1p"`, `"dyt"`, a `DyT`, or a callable that builds a module from `(dim, eps=eps)`.
+            The default is `"layer"`.
         dropout: The probability of dropping each number of the branch, after its norm.
         drop_path: The probability of dropping the whole branch of a sample. Samples lie along the first axis.
         residual_scale: Replaces the ordering's own factor on x.
@@ -102,7 +103,7 @@ class SublayerWrapper(Materializing, Recorded):
         self,
         dim: int | Site,
         ordering: OrderingLike = "post",
-        norm: NormLike = "layer",
+        norm: NormLike = DEFAULT_NORM,
         *,
         dropout: float = 0.0,
         drop_path: float = 0.0,
@@ -119,7 +120,7 @@ class SublayerWrapper(Materializing, Recorded):
         given = {"residual_scale": residual_scale, "init_scale": init_scale}
         scales: dict[str, Any] = {name: scale for name, scale in given.items() if scale is not None}
         step = ordering if isinstance(ordering, Design) else resolve(ordering, at)  # A layout has resolved it.
-        self.design = step.to(device=at.device, dtype=at.dtype) if isinstance(step, Design) else None
+        self.design = watched(step.to(device=at.device, dtype=at.dtype)) if isinstance(step, Design) else None
         self.ordering = terms = replace(step.terms if isinstance(step, Design) else step, **scales)
         if self.design is not None and (terms.norm_out or terms.parallel or terms.residual_scale != 1):
             raise ValueError("A design writes to its own state, so it takes no residual_scale, norm_out or parallel.")
@@ -198,7 +199,7 @@ class SublayerWrapper(Materializing, Recorded):
         if self.norm_branch is not None and not kept.is_branch_normalized:
             branch = self.norm_branch(branch)
         branch = self._weighted(branch, x, gate)
-        if self.awaits_scaling and self.training and not self._is_hf_initialized:
+        if self.awaits_scaling and self.training:
             branch = _refusing_to_train(branch)
         if design is not None:
             return (
@@ -246,7 +247,13 @@ class SublayerWrapper(Materializing, Recorded):
         scales = {name: getattr(self.ordering, name) for name in ("residual_scale", "input_scale", "branch_scale")}
         terms += [f"{name}={float(scale):.6g}" for name, scale in scales.items() if scale != 1]
         formulas = {place: formula for place in PLACES if (formula := formula_of(getattr(self, place)))}
-        return {"terms": ", ".join(terms), "design": "" if self.design is None else self.design._identity(), **formulas}
+        design, code = ("", "") if self.design is None else (self.design._identity(), self.design._fingerprint())
+        return {"terms": ", ".join(terms), "design": design, "code": code, **formulas}
+
+    def _differences(self, saved: dict[str, str]) -> set[str]:
+        """A design that was only renamed, or only edited, counts as the same."""
+        found, both = super()._differences({"code": "unknown"} | saved), {"design", "code"}
+        return found if both <= found else found - both
 
     def _described(self) -> str:
         computes = self._computes()
@@ -256,9 +263,10 @@ class SublayerWrapper(Materializing, Recorded):
     def extra_repr(self) -> str:
         return f"ordering={self._described()}"
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        self.awaits_scaling = False  # Loaded weights need none.
-        super()._load_from_state_dict(*arguments)
+    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
+        if any(key.startswith(prefix) for key in state) or not list(self.parameters()):
+            self.awaits_scaling = False  # Loaded weights need none.
+        super()._load_from_state_dict(state, prefix, *others)
 
     def reset_parameters(self) -> None:
         for parameter, start in (self.gate, self.ordering.gate), (self.layer_scale, self.ordering.layer_scale):
@@ -278,7 +286,8 @@ class SublayerWrapper(Materializing, Recorded):
             check_not_gathered(weights)
         for weight in weights:
             weight.mul_(self.ordering.init_scale)
-        self.awaits_scaling = self.ordering.init_scale != 1 and any(weight.is_meta for weight in weights)
+        self._was_scaled = self.ordering.init_scale != 1
+        self.awaits_scaling = self._was_scaled and any(weight.is_meta for weight in weights)
 
 
 def _runs_as_a_module(design: Design) -> bool:
@@ -302,7 +311,8 @@ def _refusing_to_train(branch: Tensor) -> Tensor:
     def refuse(_: Tensor) -> None:
         raise RuntimeError(
             "This ordering needs smaller initial weights, and none were scaled. Once the sublayer's weights are drawn, "
-            "pass its value, output or feed-forward weights to wrapper.scale_init_(). To keep them, pass init_scale=1."
+            "pass its value, output or feed-forward weights to wrapper.scale_init_(). To keep them, pass init_scale=1. "
+            "In a model of transformers, post_init() draws them."
         )
 
     if not branch.requires_grad or branch.is_meta:

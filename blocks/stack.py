@@ -11,7 +11,7 @@ from .calls import Call, Sum
 from .design import NormLike, OrderingLike, Site, site_for
 from .interop import check_not_cast, scale_rows
 from .layout import End, lay_out, wrap_block
-from .materializing import Materializing
+from .materializing import AwaitsScaling, Materializing
 from .orderings import is_a_list
 from .residual import SublayerWrapper
 from .scaling import ScaledWeights, row_factors
@@ -68,7 +68,7 @@ class Residuals(Materializing):
         return getattr(self, self.gate_names[name]) if name in self.gate_names else None
 
 
-class Block(Residuals):
+class Block(Residuals, AwaitsScaling):
     """Named sublayers, each inside its wrapper. It maps a state to the next.
 
     `keywords` are the names that `forward` accepts. They are those of the whole stack, so that every block can be
@@ -94,9 +94,9 @@ class Block(Residuals):
                 raise TypeError(f"{name}= takes a dict of that sublayer's keyword arguments, got {type(own).__name__}.")
         if self.awaits_scaling and not x.is_meta:
             raise RuntimeError(
-                "This stack was built on the meta device, where its ordering could not scale the initial weights. "
-                "Call stack.scale_init_() once you have drawn them. For trained weights, use load_state_dict, "
-                "or build the stack with init_scale=1."
+                "This stack's initial weights are not scaled, because it was built on the meta device or transformers "
+                "has drawn them anew. Call stack.scale_init_() once they are drawn. For trained weights, "
+                "use load_state_dict, or build the stack with init_scale=1."
             )
         return self._run(x, [Call(getattr(self, name), **arguments.get(name, {})) for name in self.names])
 
@@ -226,9 +226,9 @@ class Stack(Materializing):
             scale_rows(weight, own)
         awaits_scaling = any(weight.is_meta for weight in factors)
         for block in blocks:
-            block.awaits_scaling = awaits_scaling
-            if awaits_scaling:
+            if factors and not block._was_scaled:
                 block.register_load_state_dict_pre_hook(_note_loading)
+            block.awaits_scaling, block._was_scaled = awaits_scaling, bool(factors)
 
 
 @torch.fx.wrap

@@ -118,7 +118,7 @@ class SourceHead(SourceStep):
         return 1 / (1 + math.ceil((self.rows - 1) / self.group))
 
     def forward(self, state: Tensor) -> Tensor:
-        return self.read(state)[0]
+        return self.read(shared.check_state(state, 0, self.rows))[0]  # Compiled blocks leave this check to the end.
 
 
 @torch.fx.wrap

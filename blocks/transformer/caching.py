@@ -24,21 +24,31 @@ class Memory(NamedTuple):
     key: Tensor
     value: Tensor
     padding: Tensor | None
-    version: int | None = None
+    stamp: int | Tensor | None = None
     """Of the tokens, when the keys and values were made."""
 
     def is_of(self, tokens: Tensor) -> bool:
-        """Whether the keys and values belong to this very tensor, as it is now."""
-        return tokens is self.tokens and self.version == version_of(tokens)
+        """Whether the keys and values are known to belong to this very tensor, as it is now."""
+        if tokens is not self.tokens or self.stamp is None or torch.compiler.is_compiling():
+            return False
+        if isinstance(self.stamp, Tensor):
+            return torch.equal(tokens, self.stamp)
+        return not tokens.is_inference() and self.stamp == tokens._version
 
-    def has_values_of(self, tokens: Tensor) -> bool:
-        """A copied or unpickled cache holds a copy of the memory."""
-        return tokens is self.tokens or (tokens.device == self.tokens.device and torch.equal(tokens, self.tokens))
+    def padding_for(self, tokens: Tensor) -> Tensor | None:
+        """The padding holds for equal values too, because a copied or unpickled cache has a copy of the memory."""
+        if self.padding is None or tokens is self.tokens:
+            return self.padding
+        if tokens.shape != self.tokens.shape or tokens.device != self.tokens.device:
+            return None
+        return self.padding & (tokens == self.tokens).all()  # A compiler could not follow a branch on the values.
 
 
-def version_of(tokens: Tensor) -> int | None:
-    """Counts the changes in place, where PyTorch does."""
-    return None if torch.compiler.is_compiling() or tokens.is_inference() else tokens._version
+def stamp_of(tokens: Tensor) -> int | Tensor | None:
+    """What shows a later change in place: PyTorch's count of those, or a copy where it does not count them."""
+    if torch.compiler.is_compiling():
+        return None
+    return tokens.clone() if tokens.is_inference() else tokens._version
 
 
 class BlockCache:

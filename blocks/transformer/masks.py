@@ -47,6 +47,7 @@ def attend(
 
 def _in_pieces(query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None, start: int, grouped: bool) -> Tensor:
     """Causal attention for a few queries at a time, since a mask for them all would take quadratic memory."""
+    padding = None if padding is None else padding.clone()  # The backward pass reads it, and the caller may reuse it.
 
     def piece(first: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         end = start + first + PIECE

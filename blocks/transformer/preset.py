@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..calls import Call, given
 from ..checks import check_choice, check_count, check_flag, not_a_tensor
-from ..design import NormLike, OrderingLike, Site, site_for
+from ..design import DEFAULT_NORM, NormLike, OrderingLike, Site, site_for
 from ..layout import wrap_block
 from ..stack import Block, Blueprint, Stack
 from . import caching
@@ -29,7 +29,7 @@ class TransformerBlock(Block):
         dim: The number of features of a token, or a `Site`.
         heads: The number of attention heads. It must divide `dim`.
         ordering: A name such as `"post"`, `"pre"` or `"mhc"`, or anything else that `SublayerWrapper` takes.
-        norm: A name such as `"layer"` or `"rms"`, or anything else that `SublayerWrapper` takes.
+        norm: A name such as `"layer"` (the default) or `"rms"`, or anything else that `SublayerWrapper` takes.
         causal: Whether a token sees only itself and earlier tokens.
         kv_heads: The number of heads of keys and values, each of which a group of query heads shares. It must divide
             `heads`, which is also the default.
@@ -62,7 +62,7 @@ class TransformerBlock(Block):
         dim: int | Site,
         heads: int,
         ordering: OrderingLike = "post",
-        norm: NormLike = "layer",
+        norm: NormLike = DEFAULT_NORM,
         *,
         causal: bool = False,
         kv_heads: int | None = None,
@@ -114,7 +114,7 @@ class TransformerBlock(Block):
     ) -> Tensor:
         """The arguments are those of `TransformerStack.forward`. Block i takes `cache[i]` of the stack's cache."""
         _check_input(x, self.dim)
-        calls = [Call(self.attention, padding_mask, **given(attn_mask=attn_mask, cache=cache))]
+        calls = [Call(self.attention, padding_mask, **given(self.attention, attn_mask=attn_mask, cache=cache))]
         if "cross_attention" in self.names:
             calls.append(Call(self.cross_attention, memory, memory_padding_mask, cache))
         else:
@@ -190,13 +190,17 @@ class TransformerStack(Stack):
             memory_padding_mask: Booleans of shape `[batch, memory tokens]`, True at padding.
             cache: The result of `new_cache()`. The tokens of `x` follow those in the cache, and are added to it.
         """
-        optional = given(attn_mask=attn_mask, memory=memory, memory_padding_mask=memory_padding_mask)
+        optional: dict[str, Any] = {
+            "attn_mask": attn_mask,
+            "memory": memory,
+            "memory_padding_mask": memory_padding_mask,
+        }
         state, blocks = self._start(x), list(self.blocks)
         with nullcontext() if cache is None else caching.unchanged_on_error(cache):
             for layer, block in enumerate(blocks):
                 if cache is not None:
                     optional["cache"] = caching.part_for(cache, layer, len(blocks))
-                state = block(state, padding_mask=padding_mask, **optional)
+                state = block(state, padding_mask=padding_mask, **given(block, **optional))
             return self._end(state, x)
 
 

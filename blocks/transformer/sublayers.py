@@ -11,6 +11,8 @@ from torch.nn import functional as F
 from ..interop import scale_rows
 from ..kernels import steps
 from ..kernels.step_operators import SWIGLU
+from ..materializing import Materializing, watched
+from ..state_dicts import Recorded
 from . import caching, masks
 from .caching import BlockCache, Memory
 from .rotary import rotate, split_and_rotate
@@ -87,14 +89,14 @@ def projection(
         setattr(linear, name, nn.Parameter(torch.empty(parameter.shape, **placement)))
     initialise_with(linear, scales, init, sizes if len(set(sizes)) > 1 else None)
     linear.reset_parameters()
-    return linear
+    return watched(linear)
 
 
 def initialise_with(linear: nn.Linear, *rule: Any) -> None:
     vars(linear)["reset_parameters"] = Initialiser(linear._parameters, *rule)
 
 
-class SelfAttention(nn.Module):
+class SelfAttention(Materializing, Recorded):
     """Multi-head self-attention over [batch, tokens, dim].
 
     `head_norm` builds the norms of QK-norm. With `kv_heads`, groups of query heads share their keys and values.
@@ -121,6 +123,9 @@ class SelfAttention(nn.Module):
         self.output = projection(dim, [(dim, init_scale)], **options)
         self.query_norm: Any = head_norm() if head_norm else None
         self.key_norm: Any = head_norm() if head_norm else None
+
+    def _computes(self) -> dict[str, str]:
+        return {name: f"{name}={getattr(self, name)}" for name in ("heads", "causal", "rotary_base")}
 
     def forward(
         self,
@@ -149,7 +154,7 @@ class SelfAttention(nn.Module):
         return self.output(mixed.transpose(-3, -2).flatten(-2))
 
 
-class CrossAttention(nn.Module):
+class CrossAttention(Materializing, Recorded):
     """Attention from the tokens [batch, tokens, dim] to a memory [batch, memory tokens, dim], without positions."""
 
     def __init__(
@@ -170,21 +175,26 @@ class CrossAttention(nn.Module):
         self.query_norm = head_norm() if head_norm else None
         self.key_norm = head_norm() if head_norm else None
 
+    def _computes(self) -> dict[str, str]:
+        return {"heads": f"heads={self.heads}"}
+
     def forward(
         self, x: Tensor, memory: Tensor | None, padding_mask: Tensor | None = None, cache: BlockCache | None = None
     ) -> Tensor:
         cached = cache.memory if isinstance(cache, BlockCache) else None
-        if cached is not None and memory is None:
+        is_left_out = memory is None
+        if cached is not None and is_left_out:
             memory = cached.tokens
         memory = masks.checked_memory(memory, padding_mask, x)
-        if cached is not None and cached.padding is not None and padding_mask is None and cached.has_values_of(memory):
-            padding_mask = cached.padding
-        if cached is not None and cached.is_of(memory):
-            key, value = cached.key, cached.value
+        if cached is not None and padding_mask is None:
+            padding_mask = cached.padding_for(memory)
+        if cached is not None and (is_left_out or cached.is_of(memory)):
+            key, value, stamp = cached.key, cached.value, cached.stamp
         else:
             key, value = self._keys_and_values(memory.to(x.dtype))
+            stamp = caching.stamp_of(memory) if isinstance(cache, BlockCache) else None
         if isinstance(cache, BlockCache):
-            cache.memory = Memory(memory, key, value, padding_mask, caching.version_of(memory))
+            cache.memory = Memory(memory, key, value, padding_mask, stamp)
 
         query = self.query(x).unflatten(-1, (self.heads, -1))
         if self.query_norm is not None:
@@ -200,7 +210,7 @@ class CrossAttention(nn.Module):
         return key.transpose(-3, -2), value.transpose(-3, -2)
 
 
-class FeedForward(nn.Module):
+class FeedForward(Materializing, Recorded):
     """output(activation(hidden(x))) for each token."""
 
     def __init__(
@@ -211,6 +221,10 @@ class FeedForward(nn.Module):
         self.hidden = projection(dim, [(hidden_dim, init_scale)] * matrices, **options)
         self.activation = SwiGLU(backend) if activation == "swiglu" else ACTIVATIONS[activation]()
         self.output = projection(hidden_dim, [(dim, init_scale)], **options)
+
+    def _computes(self) -> dict[str, str]:
+        name = {kind: name for name, kind in ACTIVATIONS.items()}.get(type(self.activation))
+        return {"activation": f"activation={name}"} if name else {}
 
     def forward(self, x: Tensor) -> Tensor:
         return self.output(self.activation(self.hidden(x)))

@@ -78,7 +78,7 @@ def test_the_preset_equals_pytorchs_transformer(ordering, decodes, padded, mask)
 def test_masks_broadcast_and_apply_on_top_of_causal():
     causal, x = TransformerStack(DIM, HEADS, 1, causal=True), torch.randn(2, TOKENS, DIM)
     plain, bias = TransformerStack(DIM, HEADS, 1), torch.randn(2, 1, TOKENS, TOKENS)
-    plain.load_state_dict(causal.state_dict())
+    plain.load_state_dict(causal.state_dict(), strict=False)
     flat = bias.masked_fill(FUTURE, -torch.inf).expand(-1, HEADS, -1, -1).flatten(0, 1)
     assert_close(causal(x, attn_mask=bias), plain(x, attn_mask=flat))
     assert_close(causal(x[0], attn_mask=bias[0]), plain(x, attn_mask=flat)[0])
@@ -132,8 +132,12 @@ def test_left_padding_and_a_mask_in_the_place_of_causal():
     assert_close(torch.cat([first, rest], 1), stack(x, padding, FUTURE, **memory))
 
 
-def test_the_memory_is_projected_once_and_again_when_it_is_another():
+@pytest.mark.parametrize("is_inference", [False, True])
+def test_the_memory_is_projected_once_and_again_when_it_is_another(is_inference):
     (stack, x, memory), projected = decoder(), []
+    with torch.inference_mode(is_inference):
+        memory["memory"] = memory["memory"].clone()
+    stack.requires_grad_(not is_inference)
     expected, cache = stack(x, **memory), stack.new_cache()
     stack.blocks[0].cross_attention.key_value.register_forward_hook(lambda *_: projected.append(1))
     pieces = [stack(x[:, :2], cache=cache, **memory), stack(x[:, 2:3], cache=cache, memory=memory["memory"])]
@@ -191,6 +195,10 @@ def test_a_users_own_attention_in_a_block_gets_only_the_padding():
     stack, x = TransformerStack(DIM, HEADS, 1, "rezero"), torch.randn(2, TOKENS, DIM)
     stack.blocks[0].attention = Own()
     assert torch.equal(stack(x, PADDING), x)
+    traced = torch.fx.symbolic_trace(stack)
+    assert torch.equal(traced(x, PADDING), x)
+    with pytest.raises(TypeError, match="no argument 'attn_mask'"):
+        traced(x, PADDING, FUTURE)
 
 
 def call(options=None, **keywords):
@@ -242,11 +250,36 @@ def test_the_memorys_padding_survives_a_copy(copied):
     assert_close(decoder(x[:, 4:], memory=memory.clone() if copied == "memory" else memory, cache=cache), expected)
 
 
-def test_a_memory_that_is_changed_in_place_is_read_again():
+@pytest.mark.parametrize("mode", ["grad", "inference", pytest.param("compiled", marks=pytest.mark.slow)])
+def test_a_memory_that_is_changed_in_place_is_read_again(mode):
     block = TransformerStack(DIM, HEADS, 1, "pre", causal=True, cross_attention=True)
-    x, memory, cache = torch.randn(2, TOKENS, DIM), torch.randn(2, 3, DIM), block.new_cache()
-    block(x[:, :4], memory=memory, cache=cache)
-    assert_close(block(x[:, 4:], memory=memory.mul_(2), cache=cache), block(x, memory=memory)[:, 4:])
+    call = compiled(block) if mode == "compiled" else block
+    with torch.inference_mode(mode == "inference"):
+        x, memory, cache = torch.randn(2, TOKENS, DIM), torch.randn(2, 3, DIM), block.new_cache()
+        call(x[:, :4], memory=memory, cache=cache)
+        assert_close(call(x[:, 4:], memory=memory.mul_(2), cache=cache), block(x, memory=memory)[:, 4:])
+
+
+def compiled(module):
+    torch.compiler.reset()
+    return torch.compile(module, fullgraph=True, backend="eager")
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_copied_cache_compiles_as_one_graph():
+    stack, x, memory = decoder()
+    stack(x[:, :3], cache=(cache := stack.new_cache()), **memory)
+    found = compiled(stack)(x[:, 3:], cache=copy.deepcopy(cache), memory=memory["memory"])
+    assert_close(found, stack(x, **memory)[:, 3:])
+
+
+def test_a_padding_mask_may_be_reused_before_the_backward_pass(monkeypatch):
+    monkeypatch.setattr(masks, "PIECE", 2)
+    stack, x = TransformerStack(DIM, HEADS, 1, "pre", causal=True), torch.randn(2, TOKENS, DIM, requires_grad=True)
+    expected, y = torch.autograd.grad(stack(x, PADDING).sin().sum(), x), stack(x, padding := PADDING.clone())
+    padding.fill_(False)
+    assert_close(torch.autograd.grad(y.sin().sum(), x), expected)
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])

@@ -1,5 +1,7 @@
 """What we build on the meta device gets its initial values as it leaves."""
 
+import copy
+
 import pytest
 import torch
 from helpers import EVERY_ORDERING, seeded
@@ -56,7 +58,8 @@ def test_assigned_weights_are_kept():
     trained = blocks.SublayerWrapper(8, "sandwich")
     nn.init.normal_(trained.norm_in.weight)
     empty = blocks.SublayerWrapper(8, "sandwich", device="meta")
-    empty.load_state_dict(trained.state_dict(), assign=True)
+    empty.load_state_dict(copy.deepcopy(trained.state_dict()), assign=True)
+    empty.apply(lambda module: setattr(module, "_is_hf_initialized", True))  # As transformers' post_init() does.
     assert torch.equal(empty.to("cpu").norm_in.weight, trained.norm_in.weight)
 
 
@@ -76,3 +79,123 @@ def test_a_design_that_cannot_reset_itself_raises_until_it_is_filled():
     nn.init.ones_(wrapper.design.factor)
     assert_close(wrapper(x, torch.sin), blocks.SublayerWrapper(8, "pre")(x, torch.sin))
     assert not wrapper.design._forward_pre_hooks
+
+
+class Indirect(blocks.Design):
+    """It has no parameter of its own."""
+
+    def __init__(self, at):
+        super().__init__(at)
+        self.linear, self.factor = nn.Linear(at.dim, at.dim), nn.Buffer(torch.empty(at.dim), persistent=False)
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        nn.init.zeros_(self.linear.weight)
+        nn.init.ones_(self.linear.bias)
+        self.factor.fill_(0.5)
+
+    def write(self, kept, branch):
+        return kept + self.factor * self.linear(kept) * branch
+
+
+class Gain(nn.Module):
+    def __init__(self, dim, eps):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(dim))
+
+    def reset_parameters(self):
+        nn.init.ones_(self.gain)
+
+    def forward(self, x):
+        return self.gain * x
+
+
+class Tempered(nn.LayerNorm):
+    """The `reset_parameters` that it inherits does not know all its parameters."""
+
+    def __init__(self, dim, eps):
+        super().__init__(dim, eps)
+        self.temperature = nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        return super().forward(x) * self.temperature
+
+
+def test_a_design_with_only_a_submodule_and_a_buffer():
+    wrapper, x = late(lambda: blocks.SublayerWrapper(8, Indirect, Gain)), torch.randn(3, 8)
+    assert_close(wrapper(x, torch.sin), x + x.sin() / 2)
+
+
+@pytest.mark.parametrize("norm", [nn.RMSNorm, Gain])
+def test_a_foreign_final_norm_alone(norm):
+    def build():
+        return blocks.final_norm(8, "pre", norm)
+
+    assert_close(late(build).state_dict(), build().state_dict())
+    assert vars(late(build)).keys() == vars(build()).keys()
+    assert_close(late(lambda: copy.deepcopy(build())).state_dict(), build().state_dict())
+
+
+def test_a_transformer_draws_what_the_same_seed_draws_elsewhere():
+    def build():
+        return blocks.TransformerStack(8, 2, 2, "deepnorm", nn.RMSNorm, qk_norm=True, cross_attention=True)
+
+    assert_close(late(build).state_dict(), seeded(build).state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_what_an_inherited_reset_leaves_out_raises(is_compiled):
+    wrapper, x = late(lambda: blocks.SublayerWrapper(8, "pre", Tempered)), torch.randn(3, 8)
+    call = torch.compile(wrapper, fullgraph=True, backend="aot_eager") if is_compiled else wrapper
+    with pytest.raises(RuntimeError, match="Tempered.temperature has had no values"):
+        call(x, torch.sin)
+    nn.init.ones_(wrapper.norm_in.temperature)
+    assert_close(call(x, torch.sin), blocks.SublayerWrapper(8, "pre")(x, torch.sin))
+
+
+def model_of_transformers(build):
+    import transformers
+
+    class Model(transformers.PreTrainedModel):
+        config_class = transformers.PretrainedConfig
+
+        def __init__(self, config=None):
+            super().__init__(config or transformers.PretrainedConfig())
+            self.linear, self.ours = nn.Linear(8, 8), build()
+            self.post_init()
+
+    return Model
+
+
+@pytest.mark.slow
+def test_from_pretrained_initialises_a_users_norm_and_design_and_keeps_what_it_loaded(tmp_path):
+    kind, x = model_of_transformers(lambda: blocks.SublayerWrapper(8, Indirect, Gain)), torch.randn(3, 8)
+    model = kind()
+    nn.init.normal_(model.ours.design.linear.weight)
+    model.save_pretrained(
+        tmp_path, state_dict={key: own for key, own in model.state_dict().items() if "gain" not in key}
+    )
+    assert_close(kind.from_pretrained(tmp_path).ours(x, torch.sin), model.ours(x, torch.sin))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["wrapper", "scaled wrapper", "stack"])
+def test_post_init_leaves_deepnorm_unscaled_and_from_pretrained_does_not(case, tmp_path):
+    def build():
+        if case == "stack":
+            return blocks.Stack(8, [dict(mlp=nn.Linear(8, 8))], "deepnorm", scaled_weights={"mlp": ["weight"]})
+        wrapper = blocks.SublayerWrapper(8, "deepnorm", depth=6)
+        if case == "scaled wrapper":
+            wrapper.scale_init_(torch.ones(1))
+        return wrapper
+
+    def train(model):
+        model.train().ours(torch.randn(3, 8), *[model.linear] * (case != "stack")).sum().backward()
+
+    kind = model_of_transformers(build)
+    with pytest.raises(RuntimeError, match="scale_init_"):
+        train(model := kind())
+    model.ours.scale_init_(*[model.linear.weight] * (case != "stack"))
+    train(model)
+    model.save_pretrained(tmp_path)
+    train(kind.from_pretrained(tmp_path))

@@ -101,3 +101,71 @@ def test_a_printed_wrapper_shows_its_ordering():
     assert "ordering=post(norm_out, norm=layer)" in repr(SublayerWrapper(8))
     assert "ordering=deepnorm(norm_out, residual_scale=1.86121," in repr(SublayerWrapper(8, "deepnorm", depth=6))
     assert repr(stack("mhc").blocks[0]).count("ordering=mhc(") == 2
+
+
+def test_a_design_whose_class_was_renamed_loads_and_another_does_not():
+    class Mean(blocks.Design):
+        def write(self, kept, branch):
+            return (kept + branch) / 2
+
+    class Third(blocks.Design):
+        def write(self, kept, branch):
+            return (kept + branch) / 3
+
+    stack(Mean).load_state_dict(weights := saved(stack(Halving)))
+    with pytest.raises(RuntimeError, match="saved from Halving.*but is Third"):
+        stack(Third).load_state_dict(weights)
+
+
+@pytest.mark.parametrize(
+    "option", [{"heads": 4}, {"activation": "gelu"}, {"positions": "rotary"}, {"causal": True}, {"eps": 0.1}], ids=str
+)
+def test_the_options_that_no_shape_shows_are_checked(option):
+    weights = saved(TransformerStack(**{"dim": 8, "heads": 2, "depth": 1} | option))
+    with pytest.raises(RuntimeError, match="was saved from"):
+        TransformerStack(8, 2, 1).load_state_dict(weights)
+
+
+@pytest.mark.parametrize("kind", [blocks.TransformerBlock, SublayerWrapper])
+@pytest.mark.parametrize("wrapped", [[0], [1, 2], [0, 1, 2]], ids=["source", "target", "both"])
+def test_the_check_survives_activation_checkpointing(wrapped, kind):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
+
+    source, same, other = stacks = stack("post"), stack("post"), stack("deepnorm")
+    for place in wrapped:
+        apply_activation_checkpointing(stacks[place], check_fn=lambda module: isinstance(module, kind))
+    same.load_state_dict(saved(source))
+    with pytest.raises(RuntimeError, match="saved from post"):
+        other.load_state_dict(saved(source))
+
+
+def test_a_load_without_its_keys_leaves_a_deepnorm_wrapper_unscaled():
+    model = nn.ModuleDict({"wrapper": SublayerWrapper(8, "deepnorm", depth=6), "linear": nn.Linear(8, 8)})
+    model.load_state_dict({"linear.bias": torch.ones(8)}, strict=False)
+    with pytest.raises(RuntimeError, match="scale_init_"):
+        model.wrapper(X, model.linear).sum().backward()
+    model.load_state_dict(model.state_dict())
+    model.wrapper(X, model.linear).sum().backward()
+
+
+def test_a_deepnorm_wrapper_of_three_sublayers_does_not_guess_its_scale():
+    def build(**options):
+        return SublayerWrapper(8, "deepnorm", depth=6, **{"sublayers": 3} | options)
+
+    wrapper = build()
+    with pytest.raises(RuntimeError, match="was saved from deepnorm"):
+        wrapper.load_state_dict(saved(build(sublayers=2)))
+    with pytest.raises(RuntimeError, match="residual_scale=1.861"):
+        wrapper.load_state_dict(dict(saved(build())))
+    assert wrapper.ordering.residual_scale == 18**0.25
+    build(residual_scale=18**0.25).load_state_dict(dict(saved(build())))
+
+
+@pytest.mark.parametrize("place", [{}, {"depth": 6}])
+def test_a_users_function_called_deepnorm_keeps_its_scale(place):
+    def deepnorm(at):
+        return Ordering(norm_out=True, residual_scale=1.5)
+
+    wrapper = SublayerWrapper(8, deepnorm, **place)
+    wrapper.load_state_dict(nn.ModuleDict({"norm_out": nn.LayerNorm(8)}).state_dict())  # It has no record.
+    assert wrapper.ordering.residual_scale == 1.5

@@ -1,4 +1,5 @@
 import cmath
+from functools import partial
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from helpers import randomize, with_gradients
 from torch import nn
 from torch.testing import assert_close
 
+import blocks
 from blocks import TransformerBlock, TransformerStack
 
 PADDING = torch.tensor([[False] * 5, [False, False, False, True, True]])
@@ -103,3 +105,19 @@ def test_swiglu():
 def test_mistakes_are_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("option", [{"norm": "layer"}, {"device": "meta"}, {"eps": 0.1}], ids=str)
+def test_a_site_refuses_what_it_would_ignore(option):
+    for build in partial(blocks.SublayerWrapper, ordering="pre"), partial(blocks.TransformerBlock, heads=2):
+        with pytest.raises(TypeError, match=f"A Site has its own {min(option)}="):
+            build(blocks.Site(8, "rms"), **option)
+
+
+@pytest.mark.slow
+def test_compiled_attention_residuals_miss_no_block():
+    stack = blocks.TransformerStack(8, 2, 3, "attnres")
+    del stack.blocks[1]
+    with pytest.raises(ValueError, match="count every step"):
+        torch.compile(stack, backend="eager")(torch.randn(2, 5, 8))
+    torch.compiler.reset()  # It would skip from now on the frames that raised.

@@ -43,6 +43,7 @@ def lab(tmp_path, number):
     return tmp_path
 
 
+@pytest.mark.filterwarnings("ignore:These deepnorm weights are from before")
 @pytest.mark.parametrize("number, file, kind", KINDS)
 def test_pickles_graphs_and_state_dicts_give_the_same_outputs(number, file, kind):
     stored, x = load(number, file)["kinds"][kind], load(number, file)["x"]
@@ -136,7 +137,8 @@ def test_weights_from_a_wrapper_that_counted_two_sublayers_keep_their_scale():
     first, second, stored = build(), build(), load(3, "modules.pt")["kinds"]["wrapper of three sublayers"]
     first.load_state_dict(second.state_dict())
     assert first.ordering.residual_scale == 18**0.25
-    first.load_state_dict(stored["state"])
+    with pytest.warns(UserWarning, match="residual_scale of 1.86121"):
+        first.load_state_dict(stored["state"])
     second.load_state_dict(first.state_dict())  # As when that model trains on, and is saved again.
     assert first.ordering.residual_scale == second.ordering.residual_scale == 12**0.25
 
