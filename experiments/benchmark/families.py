@@ -13,7 +13,7 @@ SIZES = {
     64: "max_position_embeddings",
     48: "intermediate_size ffn_dim decoder_ffn_dim",
     16: "moe_intermediate_size shared_expert_intermediate_size",
-    8: "head_dim kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim",
+    8: "head_dim kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim mamba_d_state mamba_chunk_size",
     4: "num_hidden_layers decoder_layers num_attention_heads decoder_attention_heads rotary_dim "
     "num_experts num_local_experts n_routed_experts",
     2: "num_key_value_heads num_experts_per_tok eos_token_id",
@@ -23,7 +23,6 @@ SIZES = {
 
 
 def tiny(family: str) -> Any:
-    """The model in eval mode. Every parameter is disturbed, because gains of 1 would hide a wrong wiring."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     usual = AutoConfig.for_model(family)
@@ -38,10 +37,14 @@ def tiny(family: str) -> Any:
     if size >= MOST_PARAMETERS or config.hidden_size != WIDTH:
         raise ValueError(f"{family} does not shrink by the common keys.")
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    return disturbed(AutoModelForCausalLM.from_config(config, dtype=torch.float32))
+
+
+def disturbed(model: Any) -> Any:
+    """The model in eval mode. Every parameter is disturbed, because gains of 1 would hide a wrong wiring."""
     for parameter in model.parameters():
         parameter.detach().add_(torch.randn_like(parameter), alpha=0.05)
-    return model
+    return model.eval()
 
 
 def every_family() -> list[str]:

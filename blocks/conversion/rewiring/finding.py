@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -11,24 +11,23 @@ from torch import nn
 from ..swapping import is_a_norm
 from .tracing import Refusal
 
+LISTS = nn.ModuleList, nn.Sequential, nn.ModuleDict
+
 
 def candidates(model: nn.Module, prefix: str = "") -> list[list[str]]:
     """The outermost lists of modules that could be blocks: each holds a matrix and a norm."""
     children = [(prefix + name, child) for name, child in model.named_children()]
-    if isinstance(model, (nn.ModuleList, nn.Sequential, nn.ModuleDict)):
+    if isinstance(model, LISTS):
         blocks = [name for name, child in children if _could_be_a_block(child)]
         if blocks and all(name.rpartition(".")[2].isdigit() or isinstance(model, nn.Sequential) for name in blocks):
             return [blocks]
     return [stack for name, child in children for stack in candidates(child, f"{name}.")]
 
 
-def inner_lists(model: nn.Module, stack: list[str]) -> list[str]:
-    """Patterns for the innermost lists of blocks inside these modules, as in a model that has stages."""
-    patterns = []
-    for name in stack:
-        for inner in candidates(model.get_submodule(name), f"{name}."):
-            patterns += inner_lists(model, inner) or [re.sub(r"\b\d+\b", "*", inner[0].rpartition(".")[0])]
-    return list(dict.fromkeys(patterns))
+def inner_lists(model: nn.Module, stack: list[str]) -> list[list[str]]:
+    """The innermost lists of blocks inside these modules, as in a model that has stages."""
+    inner = [own for name in stack for own in candidates(model.get_submodule(name), f"{name}.")]
+    return [innermost for own in inner for innermost in inner_lists(model, own) or [own]]
 
 
 @contextmanager
@@ -39,9 +38,21 @@ def hinting(model: nn.Module, stacks: list[list[str]]) -> Iterator[None]:
     except Refusal as refusal:
         if not any(inner_lists(model, stack) for stack in stacks if refusal.block in stack):
             raise
-        lists = [own for stack in stacks for own in inner_lists(model, stack) or [stack[0].rpartition(".")[0]]]
-        hint = f"If the blocks are those inside it, pass layers={list(dict.fromkeys(lists))}"
-        raise Refusal(refusal.block, f"{refusal.reason}. {hint}") from None
+        lists = [own for stack in stacks for own in inner_lists(model, stack) or [stack]]
+        reason = refusal.reason.removesuffix(". If it is no block, pass layers=")
+        hint = f"If the blocks are those inside it, pass layers={_spelled(model, lists)}"
+        raise Refusal(refusal.block, f"{reason}. {hint}") from None
+
+
+def _spelled(model: nn.Module, stacks: list[list[str]]) -> list[Any]:
+    """A short value of `layers` that stands for exactly these stacks."""
+    paths = [stack[0].rpartition(".")[0] for stack in stacks]
+    patterns = list(dict.fromkeys(re.sub(r"\b\d+\b", "*", path) for path in paths))
+    for layers in patterns, paths, [[f"{path}.*"] for path in paths]:
+        with suppress(TypeError, ValueError):
+            if sorted(named(model, layers)) == sorted(stacks):
+                return layers
+    return stacks
 
 
 def _could_be_a_block(module: nn.Module) -> bool:
@@ -55,6 +66,9 @@ def named(model: nn.Module, layers: Any) -> list[list[str]]:
     names = {module: name for name, module in model.named_modules()}
 
     def is_a_stack(value: Any) -> bool:
+        if type(value) is nn.Sequential and value in names:  # As an item of a list, it may be one block.
+            owner = model.get_submodule(names[value].rpartition(".")[0])
+            return not isinstance(owner, LISTS) and all(map(_could_be_a_block, value))
         return isinstance(value, (list, tuple, nn.ModuleList))
 
     def looked_up(value: Any) -> Any:

@@ -97,6 +97,8 @@ class Call:
     end: Version | None = None
     output: Tensor | None = None
     changes_in_place: bool = False
+    returns_it_later: bool = False
+    """Whether the stream is among its results, but not the first."""
     later_norms: dict[str, bool] = field(default_factory=dict)
     """The norms of its width that ran before any other block did, and whether each read tokens of its result."""
 
@@ -177,6 +179,7 @@ class Trace:
     def _leave(self, name: str, block: nn.Module, args: Any, result: Any) -> Any:
         call, output = self.calls[name][-1], first_of(result)
         if not isinstance(output, Stream):
+            call.returns_it_later = isinstance(result, (tuple, list)) and any(isinstance(own, Stream) for own in result)
             return None
         call.end, call.output = output.place, output.plain.clone()
         call.changes_in_place = any(version.was_changed() for version in output.place.lineage())
@@ -261,6 +264,8 @@ def _pieces(block: str, call: Call) -> list[tuple[list[str], list[Version], str 
     """
     if not isinstance(call.tokens, Tensor) or not call.tokens.is_floating_point():
         raise Refusal(block, "its first argument is not a tensor of tokens")
+    if call.returns_it_later:
+        raise Refusal(block, "it returns its stream after another result, such as a second stream, and not first")
     way = [] if call.end is None else call.end.lineage()
     if len(way) < 2 or way[0] is not call.start or call.output is None or call.output.shape != call.tokens.shape:
         raise Refusal(block, "its first result is not its first argument with branches added, and perhaps normalized")
