@@ -139,9 +139,9 @@ def _restore_rewiring(rewiring: Any, values: dict[str, Any]) -> None:
 
 
 def _loading_format_1(load: Callable[..., None]) -> Callable[..., None]:
-    def _load_from_state_dict(block: Any, values: dict[str, Any], prefix: str, *others: Any) -> None:
-        format1.before_loading(block, values, prefix)
-        load(block, values, prefix, *others)
+    def _load_from_state_dict(block: Any, values: dict[str, Any], prefix: str, metadata: Any, *others: Any) -> None:
+        format1.before_loading(block, values, prefix, knows_its_modules="version" in metadata)
+        load(block, values, prefix, metadata, *others)
 
     return _load_from_state_dict
 

@@ -98,6 +98,13 @@ def test_weights_load_only_into_their_own_wiring():
     assert torch.equal(twin(IDS), model(IDS))
 
 
+def test_a_plain_models_weights_leave_the_wiring_as_it_is():
+    plain = GPT(lambda block, x: x + block.ln_2(block.attn(block.ln_1(x))))
+    model = disturb(rewired(plain, "pre"))
+    model.load_state_dict(plain.state_dict())
+    assert torch.equal(model(IDS), rewired(plain, "pre")(IDS))
+
+
 def test_an_average_of_weights_keeps_the_wiring():
     model = rewired(GPT(), "post")
     averaged = torch.optim.swa_utils.AveragedModel(model, use_buffers=True)

@@ -51,13 +51,30 @@ def difference(record: dict[str, Any], rewirings: list[Any], given: Any) -> str 
     return None if same else f"that is {stored}"
 
 
-def before_loading(block: Any, state: dict[str, Any], prefix: str) -> None:
-    """Give a block the wiring of format 1, if it is about to load all its weights from then."""
+def before_loading(block: Any, state: dict[str, Any], prefix: str, knows_its_modules: bool) -> None:
+    """Give a block the wiring of format 1, if it is about to load all its weights from then.
+
+    A plain model's weights may have the same keys. A state dict that still lists its modules tells the two apart.
+    """
     rewiring, stored = block.rewiring, decoded(state.get(f"{prefix}rewiring.{KEY}"))
     own_keys = [prefix + name for name, _ in block.named_parameters()]
     is_whole = f"{prefix}rewiring.{KEY}" not in state and all(key in state for key in own_keys)
     if rewiring.format == 1 or not (stored["format"] == 1 if stored else is_whole):
         return
+
+    def if_it_was_rewired(rewiring: Any, _: Any, __: str, metadata: dict[str, Any], *___: Any) -> None:
+        handle.remove()
+        if "version" in metadata:
+            _wire_as_before(block, stored)
+
+    if stored or not knows_its_modules:
+        _wire_as_before(block, stored)
+    else:
+        handle = rewiring.register_load_state_dict_pre_hook(if_it_was_rewired)
+
+
+def _wire_as_before(block: Any, stored: dict[str, Any] | None) -> None:
+    rewiring = block.rewiring
     older = [_older(step, wrapper) for step, wrapper in zip(rewiring.steps, rewiring.wrappers, strict=True)]
     final_norms = vars(block).pop(UNSEEN_FINAL_NORMS, [])
     if stored is None and tuple(older) == rewiring.steps and rewiring.end_scale == 1 and not final_norms:
