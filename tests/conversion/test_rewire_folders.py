@@ -121,7 +121,46 @@ def test_it_loads_with_some_blocks_on_disk(tmp_path):
     places = dict.fromkeys(["lm_head", "model.embed_tokens", "model.norm", "model.rotary_emb"], "cpu")
     places |= {f"model.layers.{number}": "cpu" if number % 2 else "disk" for number in range(4)}
     options = {"device_map": places, "offload_folder": tmp_path / "offloaded"}
-    assert_close(logits(blocks.from_pretrained(transformers.AutoModelForCausalLM, tmp_path, **options)), logits(model))
+    offloaded = blocks.from_pretrained(transformers.AutoModelForCausalLM, tmp_path, **options)
+    offloaded.save_pretrained(tmp_path / "again")
+    for own in offloaded, blocks.from_pretrained(transformers.AutoModelForCausalLM, tmp_path / "again"):
+        assert_close(logits(own), logits(model))
+
+
+def test_a_config_that_is_saved_apart_from_the_weights(tmp_path):
+    (model := disturb(blocks.rewire(tiny("llama"), "post"), 0.1)).config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    with pytest.raises(ValueError, match=ADVICE):
+        transformers.LlamaForCausalLM.from_pretrained(tmp_path)
+    assert torch.equal(logits(blocks.from_pretrained(transformers.AutoModelForCausalLM, tmp_path)), logits(model))
+    twin = transformers.LlamaForCausalLM(model.config)
+    with pytest.raises(ValueError, match="wired differently share this config"):
+        twin.config.save_pretrained(tmp_path / "twin")
+
+
+@pytest.mark.parametrize("saved", [None, ["rewiring"]])
+def test_an_adapter_loads_onto_its_own_wiring_only(saved, tmp_path):
+    import peft
+
+    def base():
+        return blocks.from_pretrained(transformers.AutoModelForCausalLM, tmp_path / "base")
+
+    blocks.rewire(tiny("gemma2"), "pre").save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(target_modules=["v_proj"], modules_to_save=saved, init_lora_weights=False)
+    adapted, folder = peft.get_peft_model(base(), config), str(tmp_path / "adapter")
+    expected = logits(adapted)
+    adapted.load_state_dict(adapted.state_dict())
+    adapted.save_pretrained(folder)
+    (by_transformers := base()).load_adapter(folder)
+    by_name = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    for model in adapted, by_transformers, by_name:
+        assert torch.equal(logits(model), expected)
+    with pytest.raises(RuntimeError, match="was saved from pre"):
+        peft.PeftModel.from_pretrained(blocks.rewire(tiny("gemma2"), "post"), folder)
+    with pytest.raises(ValueError, match="for another ordering"):
+        blocks.rewire(tiny("gemma2"), "post").load_adapter(folder)
+    with pytest.raises(ValueError, match="Rewire before you add an adapter"):
+        blocks.rewire(peft.get_peft_model(tiny("llama"), config), "mhc", example=(IDS,))
 
 
 def test_one_tower_of_clip(tmp_path):

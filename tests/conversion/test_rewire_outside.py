@@ -64,9 +64,40 @@ def test_any_way_of_skipping_a_block_gives_tokens_or_an_error(design):
 
 def test_a_change_to_a_state_that_the_example_did_not_show_raises():
     model = rewired(GPT(), "mhc")
-    for model.between, message in (lambda x: x + 1, "has changed that output"), (lambda x: x.add_(1), "in place"):
-        with pytest.raises(RuntimeError, match=message):
+    for change in lambda x: x + 1, lambda x: x.add_(1):
+        model.between = change
+        with pytest.raises(RuntimeError, match="has changed that output"):
             model(IDS)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "change", [lambda y: y[0][:, :8].zero_(), lambda y: y.data.add_(1), lambda y: torch.add(y, 1, out=y)]
+)
+def test_a_change_through_a_view_raises_and_one_to_a_copy_does_not(change, mode):
+    model, copies = rewired(GPT(), "mhc"), []
+    expected, block = model(IDS), model.transformer.h[0]
+
+    def on_a_copy(_, __, y):
+        copies.extend([y + 0, y.clone(), y + 0])
+        change(copies[0]), change(copies[1])
+
+    with mode(), block.register_forward_hook(on_a_copy):
+        assert_close(model(IDS), expected)
+        assert torch.equal(copies[1].clone(), copies[0])
+        assert not torch.equal(copies[1], copies[2])
+    block.register_forward_hook(lambda _, __, y: (change(y), y)[1])
+    with mode(), pytest.raises(RuntimeError, match="cannot be changed in place"):
+        model(IDS)
+
+
+def test_hooks_that_change_a_norms_call_act_once():
+    plain = GPT()
+    model = rewired(plain, "pre")
+    for own in plain, model:
+        own.transformer.h[1].ln_1.register_forward_hook(lambda _, __, y: y + 1)
+        own.transformer.h[1].ln_2.register_forward_pre_hook(lambda _, args: args[0].sin())
+    assert torch.equal(model(IDS), plain(IDS))
 
 
 def test_a_design_without_its_last_block_raises():

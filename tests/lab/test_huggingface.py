@@ -37,7 +37,7 @@ def test_beside_our_own_model_each_has_its_baseline_and_only_ours_an_init(addnor
 def test_a_new_model_gets_deepnorms_initial_scale_and_no_dropout():
     sizes = {"vocabulary_size": 20, "context": 8, "dim": 16, "depth": 2, "norm": "", "heads": 2, "ff_dim": None}
     deep, post = (seeded(build, ordering=own, family="llama", **sizes).state_dict() for own in ("deepnorm", "post"))
-    scaled = {key.split(".")[-2] for key in post if not torch.equal(deep[key], post[key])}
+    scaled = {key.split(".")[-2] for key in post if "wiring" not in key and not torch.equal(deep[key], post[key])}
     assert scaled == {"v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
     assert all(torch.equal(deep[key], post[key] / 2) for key in post if key.split(".")[-2] in scaled)
     gpt2, ids = build(ordering="post", family="gpt2", **sizes).train(), torch.arange(8)[None]

@@ -36,3 +36,13 @@ def test_a_wiring_that_has_since_changed_computes_what_it_did_and_is_saved_again
         anew.load_state_dict(model.state_dict())
         for own in model, anew, blocks.from_pretrained(AutoModel, tmp_path):
             assert_close(outputs(own, x), stored["outputs"], rtol=0, atol=OUTPUT_TOLERANCE)
+
+
+@pytest.mark.slow
+def test_an_adapter():
+    from peft import PeftModel
+    from transformers import AutoModel
+
+    model = PeftModel.from_pretrained(blocks.from_pretrained(AutoModel, FOLDER / "gemma2-mhc"), FOLDER / "adapter")
+    expected = torch.load(FOLDER / "adapter/outputs.pt")
+    assert_close(outputs(model, torch.arange(1, 7)[None]), expected, rtol=0, atol=OUTPUT_TOLERANCE)

@@ -35,6 +35,16 @@ def outputs(model, x):
     return [value.detach() for value in model(x).values() if isinstance(value, torch.Tensor)]
 
 
+def write_adapter(folder):
+    import peft
+
+    config = peft.LoraConfig(r=1, target_modules=["v_proj"], modules_to_save=["rewiring"], init_lora_weights=False)
+    adapted = peft.get_peft_model(blocks.from_pretrained(transformers.AutoModel, folder / "gemma2-mhc"), config)
+    adapted.save_pretrained(folder / "adapter")
+    (folder / "adapter/README.md").unlink()
+    torch.save(outputs(adapted, torch.arange(1, 7)[None]), folder / "adapter/outputs.pt")
+
+
 if __name__ == "__main__":
     folder, stored = Path(sys.argv[1]), {}
     torch.manual_seed(0)
@@ -45,3 +55,4 @@ if __name__ == "__main__":
         model.save_pretrained(folder / case)
         stored[case] = {"model": model, "state": model.state_dict(), "outputs": outputs(model, x)}
     torch.save(stored, folder / "cases.pt")
+    write_adapter(folder)

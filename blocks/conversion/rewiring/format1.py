@@ -58,7 +58,8 @@ def before_loading(block: Any, state: dict[str, Any], prefix: str, knows_its_mod
     """
     rewiring, stored = block.rewiring, decoded(state.get(f"{prefix}rewiring.{KEY}"))
     own_keys = [prefix + name for name, _ in block.named_parameters()]
-    is_whole = f"{prefix}rewiring.{KEY}" not in state and all(key in state for key in own_keys)
+    has_wiring = any(key.startswith(f"{prefix}rewiring.") and key.endswith(KEY) for key in state)  # PEFT moves it.
+    is_whole = not has_wiring and all(key in state for key in own_keys)
     if rewiring.format == 1 or not (stored["format"] == 1 if stored else is_whole):
         return
 

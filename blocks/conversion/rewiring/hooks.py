@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -23,6 +24,8 @@ class Rewired(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         forward = super().forward
         hook_branches(self)
+        for name in self.rewiring.norms_on_the_stream:
+            _get_past_other_hooks(self.get_submodule(name))
         if args:
             return self.rewiring(args[0], lambda stream: forward(stream, *args[1:], **kwargs))
         return self.rewiring(kwargs[self.input_name], lambda stream: forward(**kwargs | {self.input_name: stream}))
@@ -49,6 +52,10 @@ class Rewired(nn.Module):
 
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
         weights.unlock(self, state, prefix)
+        if not isinstance(self.rewiring, Rewiring):  # PEFT stands around it, and loads with strict=False.
+            weights.check_wiring(
+                self.rewiring, state.pop(f"{prefix}rewiring.{weights.KEY}", None), others[-1], others[-1]
+            )
         super()._load_from_state_dict(state, prefix, *others)
 
 
@@ -160,6 +167,25 @@ def give_tokens(name: str, norm: nn.Module, args: Any, output: Tensor) -> Tensor
 def give_stream(norm: nn.Module, args: Any, output: Tensor) -> Tensor | None:
     """For a norm after an addition."""
     return getattr(args[0], "stands_for", None)
+
+
+def _get_past_other_hooks(norm: Any) -> None:
+    """A hook that someone adds later must change the wrapper's call of the norm, and not the block's as well."""
+    after, before = norm._forward_hooks, norm._forward_pre_hooks
+    if len(after) > 1:
+        ours = [key for key, hook in after.items() if getattr(hook, "func", hook) in (give_tokens, give_stream)]
+        for key in ours if ours != list(after)[-len(ours) :] else ():
+            after.move_to_end(key)
+    for key, hook in list(before.items())[1:]:
+        if hook is not stand_aside and getattr(hook, "func", None) is not _keeping_the_stream:
+            before[key] = partial(_keeping_the_stream, hook)
+
+
+def _keeping_the_stream(hook: Callable[..., Any], norm: nn.Module, args: Any, *kwargs: Any) -> Any:
+    result = hook(norm, args, *kwargs)
+    if result is not None and args and hasattr(args[0], "stands_for"):
+        first_of(result[0] if kwargs else result).stands_for = args[0].stands_for
+    return result
 
 
 def give_input(norm: nn.Module, args: Any, output: Tensor) -> Tensor:

@@ -109,7 +109,6 @@ class Installation:
         if not change_class(block, subclass(original, mixin)):
             raise Refusal(rewiring.name, "its forward method has been replaced")
         self.undo.callback(change_class, block, original)
-        self.undo.enter_context(block.register_state_dict_post_hook(weights.lock_adapter))
         for handle in hooks.hook_branches(block):
             self.undo.enter_context(handle)
         if rewiring.end is None and _has_a_state(rewiring):

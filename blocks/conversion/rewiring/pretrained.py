@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 import json
 import os
 from dataclasses import replace
@@ -45,7 +46,10 @@ def from_pretrained(
     where = {name: options[name] for name in FILE_OPTIONS if name in options}
     wants_info = options.pop("output_loading_info", False)
     if hasattr(model_class, "load_config"):  # diffusers
-        record = _checked(model_class.load_config(folder, **where).get(RECORD), folder)
+        stored = model_class.load_config(folder, **where)
+        record = _checked(stored.get(RECORD), folder)
+        if not issubclass(model_class, nn.Module):  # Its AutoModel.
+            model_class = getattr(importlib.import_module("diffusers"), stored["_class_name"])
     else:
         model_class, record, options = _for_transformers(model_class, folder, where, options)
     loading = Loading(record, ordering, folder)
@@ -56,7 +60,7 @@ def from_pretrained(
             raise
         raise ValueError(
             f"The weights in {folder} do not fit this ordering, or {model_class.__name__}. If that is a part of the "
-            "saved model, load the whole and take the part from it."
+            "saved model, load the whole and take the part from it. If you wrote them yourself, use load_state_dict."
         ) from error
     loading.finish(model, info)
     return (model, info) if wants_info else model
@@ -64,7 +68,7 @@ def from_pretrained(
 
 def _checked(record: Any, folder: Any) -> Any:
     if not isinstance(record, dict):
-        raise ValueError(f"{folder} records no rewiring. Load a plain model with its own library.")
+        raise ValueError(f"{folder} records no rewiring. Load a plain model or an adapter with its own library.")
     if isinstance(record.get("format"), int) and record["format"] > weights.FORMAT:
         raise ValueError(f"{folder} has format {record['format']}, from a newer addnorm. Upgrade to load it.")
     return record
@@ -162,7 +166,7 @@ class Loading:
                 f"{self.folder} records a wiring that {type(model).__name__} does not have: {error}. Load it with the "
                 "class that saved it, and take any part from that. The config must count every block."
             ) from None
-        self.locked = saving.locked_keys(model) if self.record["format"] > 1 else []
+        self.locked = saving.locked_keys(model) if self.record.get("is_locked", self.record["format"] > 1) else []
         for key in self.locked:
             _reshape(model, key, lambda weight: weight[None])
 
@@ -179,6 +183,7 @@ class Loading:
     def finish(self, model: nn.Module, info: dict[str, Any]) -> None:
         rewirings = [block.rewiring for block in model.modules() if isinstance(block, Rewired)]
         keys = [*info["missing_keys"], *(entry[0] for entry in info["mismatched_keys"])]
+        keys = [key for key in keys if not (".modules_to_save." in key and key.endswith(weights.KEY))]  # An adapter's.
         if self.record["format"] == 1:
             keys = [key for key in [*keys, *info["unexpected_keys"]] if not key.endswith(f".{weights.KEY}")]
             info["missing_keys"] = type(info["missing_keys"])(key for key in info["missing_keys"] if key in keys)

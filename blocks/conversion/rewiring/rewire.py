@@ -126,6 +126,8 @@ def _check_model(model: Any) -> None:
         raise ValueError("This model is rewired already. Keep a copy of the original for each ordering.")
     if any(hasattr(module, "_orig_mod") for module in model.modules()):
         raise ValueError("rewire follows the model's own code, so call it before torch.compile.")
+    if any(hasattr(module, "active_adapters") and hasattr(module, "base_layer") for module in model.modules()):
+        raise ValueError("PEFT would not save the parameters that rewire adds. Rewire before you add an adapter.")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("rewire runs the model, so it needs real weights. Rewire it before you offload it.")
     if any(hasattr(parameter, "placements") for parameter in model.parameters()):

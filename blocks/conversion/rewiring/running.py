@@ -56,6 +56,10 @@ class Rewiring(Residuals):
     def last_wrapper(self) -> SublayerWrapper:
         return self.wrapper_of(self.names[-1])
 
+    @property
+    def norms_on_the_stream(self) -> list[str]:
+        return [name for step in self.steps for name in (*step.norms_in, step.norm_out) if name is not None]
+
     def forward(self, given: Tensor, run_block: Callable[[Tensor], Any]) -> Any:
         result = run_block(Reading(self, 0, self._state_from(given)).stream())
         last = first_of(result)

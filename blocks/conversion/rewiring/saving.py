@@ -6,16 +6,21 @@ without a rewired block is saved exactly as before.
 """
 
 import functools
+import gc
+import importlib
 import inspect
 import json
 import shutil
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from . import weights
+from torch import nn
+
+from . import adapters, weights
 from .hooks import Rewired
 from .record import RECORD, live_modules, record_of
 
@@ -33,15 +38,21 @@ _record: ContextVar[Any] = ContextVar("record")
 
 
 def watch() -> None:
-    """Wrap the methods of those libraries that are loaded."""
+    """Wrap the methods of those libraries that are loaded. PEFT is often loaded only after a model is."""
+    if "transformers.modeling_utils" in sys.modules:
+        with suppress(ImportError):
+            importlib.import_module("peft")
     for module, kind, method, wrap in (
         ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", _saving_a_model),
         ("transformers.configuration_utils", "PreTrainedConfig", "save_pretrained", _saving_a_config),
+        ("transformers.modeling_utils", "PreTrainedModel", "load_adapter", adapters.loading_in_transformers),
+        ("peft.peft_model", "PeftModel", "save_pretrained", adapters.saving),
+        ("peft.utils.other", "ModulesToSaveWrapper", "adapter_state_dict_load_map", adapters.without_wiring),
         ("diffusers.models.modeling_utils", "ModelMixin", "save_pretrained", _saving_a_model),
         ("diffusers.configuration_utils", "ConfigMixin", "save_config", _saving_a_config),
     ):
         owner = getattr(sys.modules.get(module), kind, None)
-        if owner is not None and not hasattr(getattr(owner, method), RECORD):
+        if hasattr(owner, method) and not hasattr(getattr(owner, method), RECORD):
             wrapped = wrap(getattr(owner, method))
             setattr(wrapped, RECORD, True)
             setattr(owner, method, wrapped)
@@ -56,13 +67,16 @@ def _saving_a_model(save: Callable[..., Any]) -> Callable[..., Any]:
         call = inspect.signature(save).bind(model, *args, **kwargs)
         if record and call.arguments.get("state_dict") is not None:
             call.arguments["state_dict"] = dict(call.arguments["state_dict"])
-            weights.lock(call.arguments["state_dict"], keys)
+            weights.lock(model, call.arguments["state_dict"], keys)
         token = _record.set(record)
         try:
-            with model.register_state_dict_post_hook(lambda _, state, *__: weights.lock(state, keys)):
-                return save(*call.args, **call.kwargs)
+            with model.register_state_dict_post_hook(lambda _, state, *__: weights.lock(model, state, keys)):
+                result = save(*call.args, **call.kwargs)
         finally:
             _record.reset(token)
+        if getattr(model, "_hf_peft_config_loaded", False) and call.arguments.get("is_main_process", True):
+            adapters.lock_files(model, call.arguments["save_directory"], ["default"])
+        return result
 
     return save_pretrained
 
@@ -82,13 +96,30 @@ def _saving_a_config(save: Callable[..., Any]) -> Callable[..., Any]:
         path = Path(save_directory, getattr(config, "config_name", "config.json"))
         record = _record.get(...)
         if record is ...:  # A config that is saved alone goes on describing the weights beside it.
-            record = _stored_record(path)
+            record = _stored_record(path) or _record_of_its_model(config)
         result = save(config, save_directory, *args, **kwargs)
         if record is not None:
             _add_record(path, config, record)
         return result
 
     return save_config
+
+
+def _record_of_its_model(config: Any) -> dict[str, Any] | None:
+    """For weights that are saved apart from their config. A config does not know its model, so this looks for it."""
+    models = [config] if isinstance(config, nn.Module) else _models_with(config)
+    if not any(map(locked_keys, models)):
+        return None
+    if len({json.dumps(record_of(model)) for model in models}) > 1:
+        raise ValueError("Models that are wired differently share this config. Call the model's own save_pretrained.")
+    return (record_of(models[0]) or {}) | {"is_locked": False}
+
+
+def _models_with(config: Any) -> list[Any]:
+    gc.collect()
+    found = [own for own in gc.get_objects() if issubclass(type(own), nn.Module) and vars(own).get("config") is config]
+    inner = {id(module) for model in found for module in list(model.modules())[1:]}
+    return [model for model in found if id(model) not in inner and hasattr(model, "save_pretrained")]
 
 
 def _stored_record(path: Path) -> dict[str, Any] | None:

@@ -23,6 +23,8 @@ RECORDS = {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()} | {
     *(Tensor.retain_grad, Tensor.register_hook, Tensor.is_floating_point, torch.is_floating_point),
     *(torch.autograd.backward, torch.autograd.grad),
 }
+GET_DATA, SET_DATA = (getattr(Tensor.data, name) for name in ("__get__", "__set__"))
+CHANGED = "Under a design, a block's output cannot be changed in place before the next block."
 
 
 class State(Disguised):
@@ -30,11 +32,15 @@ class State(Disguised):
     parts: tuple[Tensor, Tensor] | None
     """The state and its summary, if the tensor holds only the summary."""
     was_passed_on: bool
+    shown: tuple[Tensor, int]
+    """Once the summary has been used in eager mode, that tensor and its version then."""
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         first = args[0] if args and isinstance(args[0], State) else None
+        if first is not None and _was_changed(first):  # From then on it is just those tokens.
+            return function(*replaced(args, State, tokens_of), **replaced(kwargs, State, tokens_of))
         if first is not None and function in MOVES and first.parts is not None:
             return _beside(function(state_of(first), *args[1:], **kwargs), first.design)
         # An autograd function that returns its input does this.
@@ -48,10 +54,10 @@ class State(Disguised):
         if function in RECORDS:
             with without_subclasses():
                 return function(*replaced(args, State, _itself), **replaced(kwargs, State, _itself))
-        if first is not None and function in IN_PLACE:
-            raise RuntimeError(
-                "Under a design, the model cannot change a block's output in place before the next block."
-            )
+        if function == SET_DATA or (first is not None and function in IN_PLACE and torch.compiler.is_compiling()):
+            raise RuntimeError(CHANGED)
+        if function == GET_DATA:  # A change through `.data` would leave no trace.
+            function = Tensor.detach
         return function(*replaced(args, State, tokens_of), **replaced(kwargs, State, tokens_of))
 
 
@@ -73,6 +79,8 @@ def _marked(tensor: Tensor, design: Design, parts: Any, was_passed_on: bool = Fa
 
 
 def state_of(carried: State) -> Tensor:
+    if _was_changed(carried):
+        raise RuntimeError(CHANGED)
     if carried.parts is None:
         return held(carried)
     if carried.was_passed_on:  # Adding nothing gives it a gradient, on which FSDP waits to free a compiled block.
@@ -85,7 +93,18 @@ def state_of(carried: State) -> Tensor:
 
 
 def tokens_of(carried: State) -> Tensor:
-    return carried.design.summary(held(carried)) if carried.parts is None else carried.parts[1]
+    if torch.compiler.is_compiling():
+        return carried.design.summary(held(carried)) if carried.parts is None else carried.parts[1]
+    if "shown" not in vars(carried):
+        with torch.inference_mode(False):  # So the tensor counts its changes, and has a gradient for any later use.
+            tokens = (carried.design.summary(held(carried)) if carried.parts is None else carried.parts[1]).clone()
+        carried.shown = tokens, tokens._version
+    return carried.shown[0]
+
+
+def _was_changed(carried: State) -> bool:
+    shown = None if torch.compiler.is_compiling() else vars(carried).get("shown")
+    return shown is not None and shown[0]._version != shown[1]
 
 
 def _itself(carried: State) -> Tensor:

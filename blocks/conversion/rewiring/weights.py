@@ -52,21 +52,20 @@ def check_wiring(rewiring: Any, wiring: Tensor | None, unexpected: list[str], er
         (errors if stored.get("is_locked") else unexpected).append(found)
 
 
-def lock(state: dict[str, Any], keys: list[str]) -> None:
+def lock(model: nn.Module, state: dict[str, Any], keys: list[str]) -> None:
     """Lock these weights, for a folder."""
     for key in set(keys) & state.keys():
-        state[key] = state[key][None]
+        state[key] = (_offloaded(model, key) if state[key].is_meta else state[key])[None]
     for key in [key for key in state if key.endswith(f".rewiring.{KEY}")]:
         if stored := decoded(state[key]):
             state[key] = _encoded(stored | {"is_locked": True})
 
 
-def lock_adapter(block: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """The state-dict hook of each block. PEFT saves nothing of a LoRA but its matrices, so one of them is locked."""
-    adapters = [name for name, own in block.named_parameters() if ".lora_A." in name and prefix + name in state]
-    for name in adapters:
-        if name.partition(".lora_A.")[0] == adapters[0].partition(".lora_A.")[0]:
-            state[prefix + name] = state[prefix + name][None]
+def _offloaded(model: nn.Module, key: str) -> Tensor:
+    from accelerate.utils import align_module_device
+
+    with align_module_device(model.get_submodule(key.rpartition(".")[0]), "cpu"):
+        return model.get_parameter(key).detach().clone()
 
 
 def unlock(block: nn.Module, state: dict[str, Any], prefix: str) -> None:
