@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from ..checks import check_memory, check_tensors, has_memory
 from . import devices, operators, portable
 from .operators import registered_on_cpu, registered_on_cuda
-from .private import has_saved_tensor_hooks, is_intercepted, version_of
+from .private import direct_apply, has_saved_tensor_hooks, is_intercepted, version_of
 from .reference_only import PLAIN, why_reference_only
 
 
@@ -79,6 +79,9 @@ class AddNormFromOutput(torch.autograd.Function):
             arguments = y, grad_y, grad_sum, weight, bias, rstd, center, wants_weight, wants_bias
             grad_z, grad_weight, grad_bias = _gradients("backward_from_output", backend, arguments, bias, rstd)
         return grad_z if wants_x else None, grad_z if wants_s else None, grad_weight, grad_bias, None
+
+
+record, record_output = direct_apply(AddNorm), direct_apply(AddNormFromOutput)
 
 
 def _gradients(name: str, backend: str, arguments: Any, bias: Tensor | None = None, rstd: Tensor | None = None) -> Any:

@@ -11,7 +11,7 @@ from .. import reference
 from ..checks import BACKENDS, check_choice, check_eps, check_flag, check_memory, check_tensors, untraced
 from ..interop import map_nested, onnx_norm, whole_features
 from . import devices, operators
-from .autograd import AddNorm, AddNormFromOutput
+from .autograd import record, record_output
 from .operators import registered_on_cpu, registered_on_cuda
 from .private import is_intercepted
 from .reference_only import PLAIN, TRACED, why_reference_only
@@ -65,7 +65,7 @@ def normalize(
         else:
             y, z = operators.norm(x, s, weight, bias, eps, center), None
         if y is not None and needs_gradient:
-            return AddNorm.apply(x.contiguous() if s is None else x, s, weight, bias, (y, z, eps, center, backend))
+            return record(x.contiguous() if s is None else x, s, weight, bias, (y, z, eps, center, backend))
         if y is not None:
             return y, z
     return _choose(x, s, weight, bias, eps, center, backend, keep_sum, memory_efficient)
@@ -78,7 +78,7 @@ def _keeping_output(tensors: tuple[Any, ...], eps: float, center: bool, backend:
         return None
     # The backward pass undoes these values, and autograd misses a change through `.data` or by a fused optimizer.
     copies = [None if parameter is None else parameter.clone() for parameter in tensors[2:]]
-    return AddNormFromOutput.apply(*tensors[:2], *copies, (y, z, rstd, center, backend))[:2]
+    return record_output(*tensors[:2], *copies, (y, z, rstd, center, backend))[:2]
 
 
 def _choose(
@@ -114,7 +114,7 @@ def _choose(
             results = devices.run("add_norm", backend, *tensors, eps, center)
         else:
             results = devices.run("norm", backend, *tensors, eps, center), None
-        return AddNorm.apply(*tensors, (*results, eps, center, backend)) if needs_gradient else results
+        return record(*tensors, (*results, eps, center, backend)) if needs_gradient else results
     if backend == "fused" and is_dynamo_compiling():  # The kernel runs between two compiled graphs.
         return torch.compiler.disable(normalize)(x, s, weight, bias, eps, center, backend, keep_sum, memory_efficient)
     if backend == "fused":

@@ -69,6 +69,19 @@ def unwatched() -> AbstractContextManager[Any]:
         return nullcontext()
 
 
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """An autograd Function's `apply`, for callers that have ruled out torch.func.
+
+    It skips PyTorch's Python frames in both passes, which take about 2% of a training step at width 32.
+    """
+    try:
+        function._backward_cls.apply = function.backward
+        return super(torch.autograd.Function, function).apply
+    except AttributeError as error:
+        _assume_so(error)
+        return function.apply
+
+
 def without_subclasses() -> AbstractContextManager[Any]:
     """Inside, a tensor of a subclass acts as the plain tensor that it is."""
     return torch._C.DisableTorchFunctionSubclass()

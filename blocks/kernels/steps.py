@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..checks import check_memory, has_memory
 from . import devices
-from .private import is_faking
+from .private import direct_apply, is_faking
 from .reference_only import why_reference_only
 from .step_operators import Operator, Step
 
@@ -37,14 +37,14 @@ def fused(
         tensors: How many tensors the definition takes before its options, if not as many as the operator.
         suits: Says whether the node can serve those tensors, if it cannot serve all.
     """
-    count = tensors or len(step.forward.inputs)
+    count, record = tensors or len(step.forward.inputs), direct_apply(node)
 
     def decorate(definition: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(definition)
         def choose(*arguments: Any, backend: str) -> Any:
             inputs = arguments[:count]
             if backend != "reference" and _has_kernel(step.forward, inputs, suits):
-                return node.apply(Call(step, definition, arguments[count:]), *inputs)
+                return record(Call(step, definition, arguments[count:]), *inputs)
             _check_memory(inputs)
             return definition(*arguments)
 
