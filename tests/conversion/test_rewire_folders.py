@@ -203,6 +203,10 @@ def test_a_model_of_diffusers_whose_norms_have_no_weights(tmp_path):
         kind.from_pretrained(tmp_path)
     loaded = blocks.from_pretrained(kind, tmp_path)
     assert torch.equal(loaded(*example)[0], model(*example)[0])
+    from diffusers.training_utils import EMAModel
+
+    with pytest.raises(ValueError, match="would save a plain model"):
+        EMAModel(model.parameters(), model_cls=kind, model_config=model.config).save_pretrained(tmp_path)
     kind.from_config(loaded.config).save_pretrained(tmp_path)
     assert not hasattr(kind.from_pretrained(tmp_path).transformer_blocks[0], "rewiring")
     assert "addnorm" not in (tmp_path / "config.json").read_text()

@@ -38,10 +38,11 @@ _record: ContextVar[Any] = ContextVar("record")
 
 
 def watch() -> None:
-    """Wrap the methods of those libraries that are loaded. PEFT is often loaded only after a model is."""
-    if "transformers.modeling_utils" in sys.modules:
-        with suppress(ImportError):
-            importlib.import_module("peft")
+    """Wrap the methods of those libraries that are loaded. Some parts are often loaded only after a model is."""
+    for loaded, later in ("transformers.modeling_utils", "peft"), ("diffusers", "diffusers.training_utils"):
+        if loaded in sys.modules:
+            with suppress(ImportError):
+                importlib.import_module(later)
     for module, kind, method, wrap in (
         ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", _saving_a_model),
         ("transformers.configuration_utils", "PreTrainedConfig", "save_pretrained", _saving_a_config),
@@ -50,6 +51,7 @@ def watch() -> None:
         ("peft.utils.other", "ModulesToSaveWrapper", "adapter_state_dict_load_map", adapters.without_wiring),
         ("diffusers.models.modeling_utils", "ModelMixin", "save_pretrained", _saving_a_model),
         ("diffusers.configuration_utils", "ConfigMixin", "save_config", _saving_a_config),
+        ("diffusers.training_utils", "EMAModel", "save_pretrained", _saving_an_average),
     ):
         owner = getattr(sys.modules.get(module), kind, None)
         if hasattr(owner, method) and not hasattr(getattr(owner, method), RECORD):
@@ -105,6 +107,16 @@ def _saving_a_config(save: Callable[..., Any]) -> Callable[..., Any]:
     return save_config
 
 
+def _saving_an_average(save: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(save)
+    def save_pretrained(average: Any, *args: Any, **kwargs: Any) -> Any:
+        if average.model_config is not None and any(map(locked_keys, _models_with(average.model_config))):
+            raise ValueError("EMAModel would save a plain model. Call its copy_to, and save the rewired model itself.")
+        return save(average, *args, **kwargs)
+
+    return save_pretrained
+
+
 def _record_of_its_model(config: Any) -> dict[str, Any] | None:
     """For weights that are saved apart from their config. A config does not know its model, so this looks for it."""
     models = [config] if isinstance(config, nn.Module) else _models_with(config)
@@ -117,7 +129,8 @@ def _record_of_its_model(config: Any) -> dict[str, Any] | None:
 
 def _models_with(config: Any) -> list[Any]:
     gc.collect()
-    found = [own for own in gc.get_objects() if issubclass(type(own), nn.Module) and vars(own).get("config") is config]
+    modules = [own for own in gc.get_objects() if issubclass(type(own), nn.Module)]
+    found = [own for own in modules if any(vars(own).get(name) is config for name in ("config", "_internal_dict"))]
     inner = {id(module) for model in found for module in list(model.modules())[1:]}
     return [model for model in found if id(model) not in inner and hasattr(model, "save_pretrained")]
 
