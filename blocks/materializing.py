@@ -7,6 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from .kernels.private import require_in_graph
+
 LOADED = "_is_hf_initialized"
 """transformers sets this on each tensor that it has loaded, and on each module once it has initialised the rest."""
 WAS_META = "_was_on_meta"
@@ -140,7 +142,7 @@ def _check_filled(module: nn.Module, args: Any) -> None:
                 "Load it, or give the class a reset_parameters() that fills it."
             )
             if torch.compiler.is_compiling():  # A graph cannot branch on values.
-                torch._assert_async(~own.isnan().any(), message)
+                require_in_graph(~own.isnan().any(), message)
             elif _has_nan(own):
                 raise RuntimeError(message)
     if not torch.compiler.is_compiling():

@@ -82,6 +82,11 @@ def direct_apply(function: Any) -> Callable[..., Any]:
         return function.apply
 
 
+def require_in_graph(condition: torch.Tensor, message: str) -> None:
+    """A check of values that a compiled graph can hold."""
+    torch._assert_async(condition, message)
+
+
 def without_subclasses() -> AbstractContextManager[Any]:
     """Inside, a tensor of a subclass acts as the plain tensor that it is."""
     return torch._C.DisableTorchFunctionSubclass()
