@@ -227,6 +227,8 @@ def test_a_wheel_runs_beside_a_users_own_folders(tmp_path):
         (work / folder / "__init__.py").write_text("raise RuntimeError")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", f"{site}:{work}")
-        assert str(site) in run_addnorm("--info", "searchpath", cwd=work).succeeded()
+        assert "pkg://blocks.configs" in run_addnorm("--info", "searchpath", cwd=work).succeeded()
+        where = [sys.executable, "-c", "import blocks.configs; print(blocks.configs.__path__)"]
+        assert str(site) in subprocess.check_output(where, cwd=work, text=True)
         run_addnorm("experiment=ablation", *TINY, "seed=0", "optim.lr=1e-3", "out=sweep", cwd=work).succeeded()
     assert (work / "sweep/report.html").exists()
