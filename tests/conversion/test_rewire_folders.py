@@ -6,7 +6,6 @@ import pickle
 
 import pytest
 import torch
-import transformers
 from blocks.experiments.benchmark import rewiring
 from blocks.experiments.benchmark.families import tiny
 from conversion.test_rewire_transformers import IDS, logits
@@ -16,6 +15,7 @@ from torch.testing import assert_close
 import blocks
 
 pytestmark = pytest.mark.slow
+transformers = pytest.importorskip("transformers")
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 PICTURE, PIXELS = SIZES | {"image_size": 8, "patch_size": 4}, torch.arange(384.0).sin().view(2, 3, 8, 8)
 ADVICE = "load it with blocks.from_pretrained"

@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 import torch
-import transformers
 
 import blocks
 
@@ -25,6 +24,8 @@ CASES = {
 
 
 def rewired(case):
+    import transformers
+
     family, sizes, ordering = CASES[case]
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **sizes)).eval()
     x = torch.arange(1, 7)[None] if "vocab_size" in sizes else torch.arange(48.0).sin().view(1, 3, 4, 4)
@@ -37,6 +38,7 @@ def outputs(model, x):
 
 def write_adapter(folder):
     import peft
+    import transformers
 
     config = peft.LoraConfig(r=1, target_modules=["v_proj"], modules_to_save=["rewiring"], init_lora_weights=False)
     adapted = peft.get_peft_model(blocks.from_pretrained(transformers.AutoModel, folder / "gemma2-mhc"), config)
