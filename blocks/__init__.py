@@ -9,7 +9,13 @@ from .norms import DyT, LayerNorm, PostNormResidual, RMSNorm
 from .orderings import Ordering, Position
 from .residual import SublayerWrapper
 from .stack import Stack
-from .streams import AttentionResiduals, GatedStreams, HyperConnections, ManifoldHyperConnections
+from .streams import (
+    AttentionResiduals,
+    GatedStreams,
+    HyperConnections,
+    IdentityHyperConnections,
+    ManifoldHyperConnections,
+)
 from .transformer import TransformerBlock, TransformerStack
 
 __version__ = "0.3.0"
@@ -19,6 +25,7 @@ __all__ = [
     "DyT",
     "GatedStreams",
     "HyperConnections",
+    "IdentityHyperConnections",
     "LayerNorm",
     "ManifoldHyperConnections",
     "Ordering",

@@ -143,6 +143,8 @@ class Design(Materializing):
     """The norms and scales around the sublayer. It may not have `norm_out`, `residual_scale` or `parallel`."""
     carries: str | None = None
     """A name for the state, such as "4 streams". A stack refuses to mix steps whose states have different names."""
+    is_first = False
+    """Set it in the step that is given the stack's input, if you define `each_stream`."""
 
     def __init__(self, at: Site) -> None:
         super().__init__()
@@ -185,6 +187,23 @@ class Design(Materializing):
         It may use no parameters, because they could be sharded by the time it is called.
         """
         return state
+
+    def each_stream(self, state: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """Return the state after `function`, which maps tokens `[..., dim]`, has been applied to each of its streams.
+
+        This is how a model's arithmetic between its blocks reaches the state. By default, a design that overrides
+        `read` raises an error.
+        """
+        if has_a_state(self):
+            raise ValueError(
+                f"This design carries {self.carries or 'a state of its own'}, and has no parallel streams that "
+                "arithmetic between the blocks could scale or add to. Choose a design that has, such as mhc or ihc."
+            )
+        return function(state)
+
+
+def has_a_state(step: object) -> bool:
+    return isinstance(step, Design) and type(step).read is not Design.read
 
 
 def _code_of(member: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .design import Design, NormLike, OrderingLike, Site
+from .design import Design, NormLike, OrderingLike, Site, has_a_state
 from .materializing import Materializing, watched
 from .orderings import ORDERINGS, Ordering, UnknownPlace, is_a_list
 from .residual import SublayerWrapper, name_of, resolve
@@ -95,8 +95,7 @@ def _check_one_state(steps: dict[tuple[int, int], Any]) -> None:
     """A shape cannot tell four tokens from four streams, so steps with different states must not meet."""
     places: dict[str, tuple[int, int]] = {}
     for place, step in steps.items():
-        has_own_state = isinstance(step, Design) and type(step).read is not Design.read
-        carries = step.carries if has_own_state else "plain tokens"
+        carries = step.carries if has_a_state(step) else "plain tokens"
         if carries is not None:
             places.setdefault(carries, place)
     if len(places) > 1:

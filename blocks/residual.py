@@ -79,9 +79,9 @@ class SublayerWrapper(AwaitsScaling, Recorded):
     Args:
         dim: The number of features of a token, or a `Site`, which then also stands for `norm`, `device` and `options`.
         ordering: Where the norms go. Give one of the names `"post"`, `"pre"`, `"sandwich"`, `"branch"`, `"deepnorm"`,
-            `"mix"`, `"scaled_pre"`, `"rezero"`, `"parallel"`, `"hc"`, `"mhc"`, `"attnres"` and `"gated"`. Or give an
-            `Ordering`, a design's options such as `HyperConnections(streams=2)`, a subclass of `Design`, or a function
-            from a `Position` to an `Ordering` or a `Design`.
+            `"mix"`, `"scaled_pre"`, `"rezero"`, `"parallel"`, `"hc"`, `"mhc"`, `"ihc"`, `"attnres"` and `"gated"`. Or
+            give an `Ordering`, a design's options such as `HyperConnections(streams=2)`, a subclass of `Design`, or a
+            function from a `Position` to an `Ordering` or a `Design`.
         norm: `"layer"`, `"rms"`, `"rms1p"`, `"dyt"`, a `DyT`, or a callable that builds a module from `(dim, eps=eps)`.
             The default is `"layer"`.
         dropout: The probability of dropping each number of the branch, after its norm.
@@ -210,6 +210,29 @@ class SublayerWrapper(AwaitsScaling, Recorded):
         if norm_out is None:
             return x + branch
         return add_and_normalize(norm_out, x, branch)
+
+    def each_stream(self, state: Tensor, function: Callable[..., Tensor], *earlier: Tensor) -> Tensor:
+        """Do arithmetic between two steps, such as `a * x + b * x0`, in a way that works under a design too.
+
+        Under an ordering with one stream this returns `function(state, *earlier)`. A design of parallel streams applies
+        the function to each. `attnres` has none, and raises an error.
+
+        Args:
+            state: What this wrapper is about to read. A stack's last wrapper also takes the state that it returned.
+            function: Maps tokens `[..., dim]` to tokens of the same shape.
+            *earlier: States that earlier wrappers returned. The function gets the design's `summary` of each, as
+                further arguments.
+
+        Examples:
+            >>> first, second = (blocks.SublayerWrapper(64, "mhc", layer=0, depth=1, sublayer=n) for n in (0, 1))
+            >>> x0 = torch.randn(2, 10, 64)
+            >>> second.each_stream(first(x0, nn.Linear(64, 64)), lambda x: 0.9 * x + 0.1 * x0).shape
+            torch.Size([2, 10, 4, 64])
+        """
+        if (design := self.design) is None or design.is_first:
+            return function(state, *earlier)
+        summaries = [design.summary(own) for own in earlier]
+        return design.each_stream(state, lambda tokens: function(tokens, *summaries))
 
     def _weighted(self, branch: Tensor, x: Tensor, gate: Tensor | None) -> Tensor:
         """What the normalized branch adds to the stream."""

@@ -17,7 +17,7 @@ import blocks
 ROOT = Path(__file__).parents[1]
 ADDNORM = str(Path(sys.executable).parent / "addnorm")
 ORDERINGS = ["post", "pre", "sandwich", "branch", "deepnorm", "mix", "scaled_pre", "rezero"]
-DESIGNS = ["hc", "mhc", "attnres", "gated"]
+DESIGNS = ["hc", "mhc", "ihc", "attnres", "gated"]
 EVERY_ORDERING = [*ORDERINGS, "parallel", *DESIGNS]
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)

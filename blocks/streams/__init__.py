@@ -6,12 +6,14 @@ from ..design import Design, Site
 from .attnres import AttentionResiduals, SourceStep
 from .gated import GatedStreams
 from .hc import HyperConnections
+from .ihc import IdentityHyperConnections
 from .mhc import ManifoldHead, ManifoldHyperConnections
 from .shared import Streams
 
 DESIGNS: dict[str, Callable[[Site], Design]] = {
     "hc": HyperConnections(),
     "mhc": ManifoldHyperConnections(),
+    "ihc": IdentityHyperConnections(),
     "attnres": AttentionResiduals(),
     "gated": GatedStreams(),
 }

@@ -81,7 +81,7 @@ class SourceStep(Design):
             nn.init.zeros_(self.query)
 
     @property
-    def is_first(self) -> bool:
+    def is_first(self) -> bool:  # type: ignore[override]
         return self.rows == 1
 
     def _identity(self) -> str:

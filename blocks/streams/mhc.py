@@ -59,16 +59,24 @@ def sinkhorn(logits: Tensor, e: float, rounds: int) -> Tensor:
     return mix
 
 
+def weights(
+    streams: Tensor, z: Tensor, bias: Tensor, scale: Tensor, eps: float, e: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """pre, post and the mix's logits, of which `ihc` has none. z is W flatten(H), which is divided by the rms here."""
+    n = streams.shape[-2]
+    z, sizes = z * shared.inverse_rms(streams.flatten(-2), eps)[..., None], [n, n, z.shape[-1] - 2 * n]
+    (z_pre, z_post, z_mix), (b_pre, b_post, b_mix) = z.split(sizes, -1), bias.split(sizes)
+    pre = (scale[0] * z_pre + b_pre).sigmoid() + e
+    post = 2 * (scale[1] * z_post + b_post).sigmoid()
+    return pre, post, scale[-1] * z_mix + b_mix
+
+
 def coefficients(
     streams: Tensor, z: Tensor, bias: Tensor, scale: Tensor, eps: float, e: float, rounds: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """pre, post and mix. z is W flatten(H), which is divided by the rms here."""
-    n = streams.shape[-2]
-    z = z * shared.inverse_rms(streams.flatten(-2), eps)[..., None]
-    (z_pre, z_post, z_mix), (b_pre, b_post, b_mix) = z.split([n, n, n * n], -1), bias.split([n, n, n * n])
-    pre = (scale[0] * z_pre + b_pre).sigmoid() + e
-    post = 2 * (scale[1] * z_post + b_post).sigmoid()
-    return pre, post, sinkhorn((scale[2] * z_mix + b_mix).unflatten(-1, (n, n)), e, rounds)
+    """pre, post and mix."""
+    pre, post, logits = weights(streams, z, bias, scale, eps, e)
+    return pre, post, sinkhorn(logits.unflatten(-1, (streams.shape[-2], -1)), e, rounds)
 
 
 @steps.fused(MHC_READ, steps.Read)
@@ -76,36 +84,44 @@ def manifold_read(streams: Tensor, *inputs: Any) -> tuple[Tensor, Tensor, Tensor
     return shared.read_and_mix(streams, *coefficients(streams, *inputs))
 
 
-class ManifoldStep(shared.Streams):
-    def __init__(self, at: Site, n: int) -> None:
+class SigmoidStep(shared.Streams):
+    """The parameters, start and head of `mhc`. Without those of the mix, they are `ihc`'s."""
+
+    def __init__(self, at: Site, n: int, mixes: bool) -> None:
         super().__init__(at, n)
-        self.weight = at.parameter(n * (n + 2), n * at.dim)
-        self.bias = at.parameter(n * (n + 2))
-        self.scale = at.parameter(3)
+        rows = n * (n + 2) if mixes else 2 * n
+        self.weight = at.parameter(rows, n * at.dim)
+        self.bias = at.parameter(rows)
+        self.scale = at.parameter(3 if mixes else 2)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)
         nn.init.constant_(self.scale, 0.01)
         diagonal = 6 * torch.eye(self.count, device="cpu") - 3  # With equal biases the streams would never separate.
-        shared.fill(
-            self.bias, torch.cat([diagonal[self.own_stream], diagonal.new_zeros(self.count), diagonal.flatten()])
-        )
+        bias = torch.cat([diagonal[self.own_stream], diagonal.new_zeros(self.count), diagonal.flatten()])
+        shared.fill(self.bias, bias[: len(self.bias)])
 
     def inputs(self, state: Tensor) -> tuple[Any, ...]:
         streams = self.streams_of(state)
         z = shared.project(streams.flatten(-2), self.weight)
-        return streams, z, shared.wide(self.bias), shared.wide(self.scale), self.eps, E, ROUNDS
-
-    def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        x, mixed, post = manifold_read(*self.inputs(state), backend=self.backend)
-        return x, (mixed, post)
-
-    def mix(self, state: Tensor) -> Tensor:
-        return coefficients(*self.inputs(state))[2]
+        return streams, z, shared.wide(self.bias), shared.wide(self.scale), self.eps, E
 
     def end(self, at: Site) -> nn.Module:
         return ManifoldHead(at, self.count)
+
+
+class ManifoldStep(SigmoidStep):
+    def __init__(self, at: Site, n: int) -> None:
+        super().__init__(at, n, mixes=True)
+
+    def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        x, mixed, post = manifold_read(*self.inputs(state), ROUNDS, backend=self.backend)
+        return x, (mixed, post)
+
+    def mix(self, state: Tensor) -> Tensor:
+        inputs: Any = (*self.inputs(state), ROUNDS)
+        return coefficients(*inputs)[2]
 
 
 class ManifoldHead(Materializing):

@@ -1,5 +1,6 @@
 """What the designs share. Streams are [..., n, dim]. Coefficients are float32 or wider, under autocast too."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
@@ -40,6 +41,9 @@ class Streams(Design):
 
     def summary(self, state: Tensor) -> Tensor:
         return state.mean(-2)
+
+    def each_stream(self, state: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        return torch.stack([function(stream) for stream in check_state(state, -2, self.count).unbind(-2)], -2)
 
 
 def read_and_mix(streams: Tensor, pre: Tensor, post: Tensor, mix: Tensor) -> tuple[Tensor, Tensor, Tensor]:

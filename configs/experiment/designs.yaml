@@ -6,6 +6,6 @@ defaults:
 hydra:
   sweeper:
     params:
-      ordering: post,pre,sandwich,branch,deepnorm,mix,scaled_pre,rezero,parallel,hc,mhc,attnres,gated
+      ordering: post,pre,sandwich,branch,deepnorm,mix,scaled_pre,rezero,parallel,hc,mhc,ihc,attnres,gated
       norm: layer
       model.depth: 2,6

@@ -29,6 +29,7 @@ SECTIONS = {
         "Position index steps",
         "HyperConnections",
         "ManifoldHyperConnections",
+        "IdentityHyperConnections",
         "AttentionResiduals",
         "GatedStreams",
         "Design terms carries read write end summary",

@@ -30,6 +30,7 @@ OPTIONS_AS_BEFORE: dict[tuple[str, str], dict[str, Any]] = {
     ("norm", "dyt"): {"alpha": 0.5},
     ("ordering", "hc"): {"streams": 4},
     ("ordering", "mhc"): {"streams": 4},
+    ("ordering", "ihc"): {"streams": 4},
     ("ordering", "attnres"): {"group": 1},
     ("ordering", "gated"): {"streams": 4, "rank": None},
 }

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from blocks import GatedStreams, HyperConnections, ManifoldHyperConnections
+from blocks import GatedStreams, HyperConnections, IdentityHyperConnections, ManifoldHyperConnections
 from blocks.streams.gated import rank_for
 
 from ..settings import WITH_OPTIONS, TrainSettings
@@ -34,6 +34,8 @@ def _design_sizes(design: Any, dim: int) -> tuple[int, int]:
             return (n + 2) * (dim + n), n * (dim + n)
         case ManifoldHyperConnections(streams=n):
             return n * (n + 2) * n * dim, n * (dim + n)
+        case IdentityHyperConnections(streams=n):
+            return 2 * n * n * dim, n * dim
         case GatedStreams(streams=n, rank=rank):
             return (2 * (rank or rank_for(dim)) + n) * n * dim, n * dim
     return 0, 0

@@ -1,4 +1,4 @@
-"""hc, mhc, attnres and gated against their equations, and a user's own design. test_placements.py has the models'."""
+"""The designs against their equations, and a user's own design. test_placements.py has the models'."""
 
 import itertools
 import runpy
@@ -60,6 +60,22 @@ def hyper_connections(stack, x, n):
     return norm(stack.final_norm.norm, sum(h))
 
 
+def identity_hyper_connections(stack, x, n):
+    def weights(design, part):
+        rows = slice(part * n, (part + 1) * n)
+        z = F.rms_norm(torch.cat(h, -1), (n * DIM,), eps=1e-5) @ design.weight[rows].T
+        return torch.sigmoid(design.scale[part] * z + design.bias[rows]).split(1, -1)
+
+    def read(design):
+        return sum((weight + 1e-6) * stream for weight, stream in zip(weights(design, 0), h, strict=True))
+
+    h = [x] * n
+    for wrapper, sublayer in steps(stack):
+        f = sublayer(norm(wrapper.norm_in, read(wrapper.design)))
+        h = [stream + 2 * weight * f for weight, stream in zip(weights(wrapper.design, 1), h, strict=True)]
+    return norm(stack.final_norm.norm, read(stack.final_norm.design))
+
+
 def attention_residuals(stack, x, group):
     """With a list of sources, as in arXiv 2603.15031."""
 
@@ -102,8 +118,27 @@ def test_outputs_and_gradients_match_the_equations(ordering, equations, option, 
         assert_close(ours, theirs, rtol=0, atol=1e-4 * max(theirs.abs().max().item(), 1))
 
 
+@both_backends
+@pytest.mark.parametrize("n", [1, 3, 4])
+@pytest.mark.parametrize("dtype, within", [(torch.float64, 1e-11), (torch.float32, 1e-4)], ids=str)
+def test_ihc_equals_its_equation(dtype, within, n, backend):
+    ordering = blocks.IdentityHyperConnections(streams=n)
+    stack = disturb(TransformerStack(DIM, 2, 3, ordering, backend=backend, activation="gelu", dtype=dtype))
+    x = torch.randn(3, 7, DIM, dtype=dtype, requires_grad=True)
+    tensors = [x, *stack.parameters()]
+    expected = with_gradients(identity_hyper_connections(stack, x, n), tensors)
+    for ours, theirs in zip(with_gradients(stack(x), tensors), expected, strict=True):
+        assert_close(ours, theirs, rtol=0, atol=within * max(theirs.abs().max().item(), 1))
+
+
+def test_ihc_starts_with_the_parameters_of_mhc_without_those_of_the_mix():
+    ihc, mhc = (seeded(TransformerStack, DIM, 2, 3, own).state_dict() for own in ("ihc", "mhc"))
+    assert_close(ihc, {key: values[: len(ihc[key])] for key, values in mhc.items()}, rtol=0, atol=0)
+    assert ihc["blocks.0.attention_residual.design.weight"].shape == (8, 4 * DIM)
+
+
 @pytest.mark.parametrize("name", ["layer", "rms"])
-@pytest.mark.parametrize("ordering", ["hc", "mhc", "attnres", AttentionResiduals(group=3)])
+@pytest.mark.parametrize("ordering", ["hc", "mhc", "ihc", "attnres", AttentionResiduals(group=3)])
 def test_a_design_starts_as_pre(ordering, name):
     x = torch.randn(2, 5, DIM, requires_grad=True)
     pre, stack = (seeded(TransformerStack, DIM, 2, 4, own, name, eps=1e-9) for own in ("pre", ordering))
@@ -149,7 +184,13 @@ def test_one_seed_gives_every_design_the_same_sublayers(ordering):
 
 @pytest.mark.parametrize(
     "ordering, matrices",
-    [("hc", {"weight"}), ("mhc", {"weight"}), ("attnres", set()), ("gated", {"down", "up", "inject"})],
+    [
+        ("hc", {"weight"}),
+        ("mhc", {"weight"}),
+        ("ihc", {"weight"}),
+        ("attnres", set()),
+        ("gated", {"down", "up", "inject"}),
+    ],
 )
 def test_only_the_designs_matrices_decay(ordering, matrices):
     stack = TransformerStack(DIM, 2, 1, ordering)
@@ -180,7 +221,7 @@ def test_padding_is_hidden_and_measured_blocks_are_unchanged(ordering):
     assert (pd.DataFrame(monitor.rows).drop(columns="block") > 0).all(axis=None)
 
 
-@pytest.mark.parametrize("ordering", ["hc", "mhc", "attnres"])
+@pytest.mark.parametrize("ordering", ["hc", "mhc", "ihc", "attnres"])
 def test_the_diagnostics_start_as_pres(ordering):
     x, found = torch.randn(4, 4, DIM), []
     for own in "pre", ordering:
@@ -284,7 +325,7 @@ def test_a_users_architecture_takes_every_design(addnorm):
     choices = ["architecture=llama", "ordering=pre," + ",".join(DESIGNS)]
     addnorm("--config-dir", ROOT / "docs/llama", *HERE, *choices).succeeded()
     runs = pd.read_csv("sweep/runs.csv").set_index("ordering")
-    assert runs.val_loss.nunique() == 5
+    assert runs.val_loss.nunique() == len(DESIGNS) + 1
     assert list(runs.initial_loss[["hc", "mhc", "attnres"]]) == pytest.approx([runs.initial_loss.pre] * 3, abs=1e-3)
 
 

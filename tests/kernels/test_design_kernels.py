@@ -160,7 +160,9 @@ def test_the_operators_check_their_tensors(name):
                 OPERATORS[name].call((*tensors[:place], wrong, *tensors[place + 1 :]), options)
 
 
-@pytest.mark.parametrize("ordering, read", list(zip(DESIGNS, ["hc_read", "mhc_read", "attend", "gate"], strict=True)))
+@pytest.mark.parametrize(
+    "ordering, read", [("hc", "hc_read"), ("mhc", "mhc_read"), ("attnres", "attend"), ("gated", "gate")]
+)
 def test_a_stack_runs_the_kernels_or_falls_back(ordering, read, monkeypatch):
     stack, x = disturb(blocks.TransformerStack(16, 2, 2, ordering), 0.1), torch.randn(2, 5, 16, requires_grad=True)
 

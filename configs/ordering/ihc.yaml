@@ -1,0 +1,2 @@
+name: ihc
+streams: 4
