@@ -26,6 +26,12 @@ class Sizes(NamedTuple):
     scales: int
     dtype: torch.dtype
     options: dict[str, Any]
+    mixes: bool = True
+
+    @property
+    def coefficients(self) -> int:
+        """How many a token has: pre and post for each stream, and the mix."""
+        return self.entries * (self.entries + 2 if self.mixes else 2)
 
     @property
     def number(self) -> torch.dtype:
@@ -40,8 +46,8 @@ class Sizes(NamedTuple):
             heads, kv_heads = self.options["heads"], self.options["kv_heads"]
             counts = {"packed": heads + 2 * kv_heads, "queries": heads, "keys": kv_heads, "values": kv_heads}
             stored = {own: (*tokens, count, width) for own, count in counts.items()}
-        numbers = {"z": (*tokens, n * (n + 2)), "post": (*tokens, n)}
-        numbers |= {"bias": (n * (n + 2),), "scale": (self.scales,), "query": (width,), "gain": (n * width,)}
+        numbers = {"z": (*tokens, self.coefficients), "post": (*tokens, n)}
+        numbers |= {"bias": (self.coefficients,), "scale": (self.scales,), "query": (width,), "gain": (n * width,)}
         name = name.removeprefix("grad_")
         return (stored[name], self.dtype) if name in stored else (numbers[name], self.number)
 
@@ -65,6 +71,8 @@ class Operator:
     """The axis of the state that holds its streams, rows or heads, if it has one."""
     scales: int
     """The length of the input `scale`."""
+    mixes: bool
+    """Whether `z` and `bias` have entries for a mix."""
     plan: Callable[..., Plan] = field(init=False)
     """Gives the plan for a first input's shape and dtype, and the options. The CPU's package sets it."""
 
@@ -99,7 +107,7 @@ class Operator:
             raise ValueError(f"{self.name} needs positive sizes and options, got {tuple(state)} and {options}.")
         if width % 2 and ("halves" in self.inputs or "heads" in given):
             raise ValueError(f"{self.name} pairs the features, so it needs an even width, got {tuple(state)}.")
-        return Sizes(tuple(tokens), entries, width, self.scales, dtype, given)
+        return Sizes(tuple(tokens), entries, width, self.scales, dtype, given, self.mixes)
 
 
 class Step(NamedTuple):
@@ -108,13 +116,20 @@ class Step(NamedTuple):
 
 
 def _step(
-    name: str, forward: str, backward: str, *, options: str = "", entries_axis: int | None = -2, scales: int = 0
+    name: str,
+    forward: str,
+    backward: str,
+    *,
+    options: str = "",
+    entries_axis: int | None = -2,
+    scales: int = 0,
+    mixes: bool = True,
 ) -> Step:
     """`forward` and `backward` name their tensors as "inputs -> results"."""
 
     def operator(name: str, tensors: str) -> Operator:
         inputs, results = tensors.split("->")
-        return Operator(name, inputs.split(), results.split(), options.split(), entries_axis, scales)
+        return Operator(name, inputs.split(), results.split(), options.split(), entries_axis, scales, mixes)
 
     return Step(operator(name, forward), operator(f"{name}_backward", backward))
 
@@ -125,6 +140,7 @@ _READ = (
 )
 HC_READ = _step("hc_read", *_READ, scales=2)
 MHC_READ = _step("mhc_read", *_READ, scales=3, options="eps floor rounds")
+IHC_READ = _step("ihc_read", "streams z bias scale -> read post", _READ[1], scales=2, options="eps floor", mixes=False)
 WRITE = _step("write", "mixed post branch -> streams", "grad_streams post branch -> grad_post grad_branch")
 ATTEND = _step(
     "attend",

@@ -5,11 +5,13 @@ A step keeps only its inputs for the backward pass, and measures them again ther
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
+from torch.nn import functional as F
 
 from ..checks import check_memory, has_memory
 from . import devices
@@ -67,6 +69,11 @@ def _has_kernel(operator: Operator, tensors: Tensors, suits: Callable[..., bool]
     return True
 
 
+def without_autocast(device: str) -> AbstractContextManager[Any]:
+    is_enabled = device != "meta" and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if is_enabled else nullcontext()
+
+
 def _check_memory(tensors: Tensors) -> None:
     for tensor in tensors:
         check_memory(tensor=tensor)
@@ -122,6 +129,30 @@ class Read(torch.autograd.Function):
         if gradients is None:
             return None, *by_definition(ctx, inputs, upstream)
         return (None, *gradients) if len(inputs) > 1 else (None, gradients)
+
+
+class ProjectAndRead(torch.autograd.Function):
+    """The read of `ihc`. The streams are an output too, so that their three gradients are summed in one tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor) -> Tensors:
+        with without_autocast("cpu"):
+            z = F.linear(streams.contiguous().flatten(-2).to(weight.dtype), weight.contiguous())
+        read, post = _run(ctx, call, (streams, z, bias, scale), kept=(streams, weight, bias, scale, z))
+        return read, streams, post
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        streams, weight, bias, scale, z = saved = ctx.saved_tensors
+        gradients = _by_kernel(ctx, (streams, z, bias, scale, *upstream)) if has_memory(weight) else None
+        if gradients is None:
+            return None, *by_definition(ctx, saved[:4], upstream)
+        grad_streams, grad_z, grad_bias, grad_scale = gradients
+        grad_z, flat = grad_z.view(-1, len(weight)), (-1, weight.shape[1])
+        with without_autocast("cpu"):
+            grad_weight = grad_z.T @ streams.contiguous().view(flat).to(weight.dtype)
+            grad_flat = grad_streams.view(flat).to(weight.dtype).addmm_(grad_z, weight.contiguous())
+        return None, grad_flat.view_as(streams), grad_weight, grad_bias, grad_scale
 
 
 class Write(torch.autograd.Function):

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from ..checks import check_count
 from ..design import Design, Site
-from . import mhc
+from ..kernels import steps
+from ..kernels.step_operators import IHC_READ
+from . import mhc, shared
 
 torch.fx.wrap("identity_read")
 
@@ -44,10 +46,11 @@ class IdentityHyperConnections:
         return IdentityStep(at, self.streams)
 
 
+@steps.fused(IHC_READ, steps.ProjectAndRead)
 def identity_read(
-    streams: Tensor, z: Tensor, bias: Tensor, scale: Tensor, eps: float, e: float
+    streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, eps: float, e: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    pre, post, _ = mhc.weights(streams, z, bias, scale, eps, e)
+    pre, post, _ = mhc.weights(streams, shared.project(streams.flatten(-2), weight), bias, scale, eps, e)
     return (pre[..., None] * streams).sum(-2).to(streams.dtype), streams, post
 
 
@@ -56,5 +59,6 @@ class IdentityStep(mhc.SigmoidStep):
         super().__init__(at, n, mixes=False)
 
     def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        x, streams, post = identity_read(*self.inputs(state))
+        parameters = map(shared.wide, (self.weight, self.bias, self.scale))
+        x, streams, post = identity_read(self.streams_of(state), *parameters, self.eps, mhc.E, backend=self.backend)
         return x, (streams, post)

@@ -102,11 +102,6 @@ class SigmoidStep(shared.Streams):
         bias = torch.cat([diagonal[self.own_stream], diagonal.new_zeros(self.count), diagonal.flatten()])
         shared.fill(self.bias, bias[: len(self.bias)])
 
-    def inputs(self, state: Tensor) -> tuple[Any, ...]:
-        streams = self.streams_of(state)
-        z = shared.project(streams.flatten(-2), self.weight)
-        return streams, z, shared.wide(self.bias), shared.wide(self.scale), self.eps, E
-
     def end(self, at: Site) -> nn.Module:
         return ManifoldHead(at, self.count)
 
@@ -114,6 +109,11 @@ class SigmoidStep(shared.Streams):
 class ManifoldStep(SigmoidStep):
     def __init__(self, at: Site, n: int) -> None:
         super().__init__(at, n, mixes=True)
+
+    def inputs(self, state: Tensor) -> tuple[Any, ...]:
+        streams = self.streams_of(state)
+        z = shared.project(streams.flatten(-2), self.weight)
+        return streams, z, shared.wide(self.bias), shared.wide(self.scale), self.eps, E
 
     def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         x, mixed, post = manifold_read(*self.inputs(state), ROUNDS, backend=self.backend)

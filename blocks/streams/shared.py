@@ -1,7 +1,6 @@
 """What the designs share. Streams are [..., n, dim]. Coefficients are float32 or wider, under autocast too."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -74,9 +73,7 @@ def inverse_rms(x: Tensor, eps: float) -> Tensor:
 
 
 def project(x: Tensor, weight: Tensor) -> Tensor:
-    device = x.device.type
-    under_autocast = device != "meta" and torch.is_autocast_enabled(device)
-    with torch.autocast(device, enabled=False) if under_autocast else nullcontext():
+    with steps.without_autocast(x.device.type):
         return F.linear(wide(x), wide(weight))
 
 

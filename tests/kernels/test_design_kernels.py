@@ -12,14 +12,15 @@ from torch.utils._pytree import tree_leaves
 
 import blocks
 from blocks.kernels import devices, steps
-from blocks.kernels.step_operators import ATTEND, GATE, HC_READ, MHC_READ, ROTATE, SWIGLU, WRITE, Sizes
-from blocks.streams import attnres, gated, hc, mhc, shared
+from blocks.kernels.step_operators import ATTEND, GATE, HC_READ, IHC_READ, MHC_READ, ROTATE, SWIGLU, WRITE, Sizes
+from blocks.streams import attnres, gated, hc, ihc, mhc, shared
 from blocks.transformer.rotary import split_and_rotate
 from blocks.transformer.sublayers import swiglu
 
 STEPS = {
     "hc_read": (hc.hyper_read, ()),
     "mhc_read": (mhc.manifold_read, (1e-5, mhc.E, mhc.ROUNDS)),
+    "ihc_step": (ihc.identity_read, (1e-5, mhc.E)),
     "write": (shared.add_branch, ()),
     "attend": (attnres.attend, (2, 1e-5)),
     "rotate": (split_and_rotate, (4, 2, 100.0, 3)),
@@ -28,13 +29,16 @@ STEPS = {
     "gated_end": (gated.gated_read, (1e-5, "auto", False)),
 }
 OPERATORS = {
-    operator.name: operator for step in (HC_READ, MHC_READ, WRITE, ATTEND, GATE, ROTATE, SWIGLU) for operator in step
+    operator.name: operator
+    for step in (HC_READ, MHC_READ, IHC_READ, WRITE, ATTEND, GATE, ROTATE, SWIGLU)
+    for operator in step
 }
 every_step = pytest.mark.parametrize("name", STEPS)
 
 
 def options_of(name):
-    return () if name.startswith("gate") else STEPS[name.removesuffix("_backward")][1]
+    name = "ihc_step" if name.startswith("ihc") else name.removesuffix("_backward")
+    return () if name.startswith("gate") else STEPS[name][1]
 
 
 def inputs(name, tokens=(3, 7), n=4, width=40, dtype=torch.float32):
@@ -42,10 +46,13 @@ def inputs(name, tokens=(3, 7), n=4, width=40, dtype=torch.float32):
         rank, flat = 5, n * width
         shapes = (*tokens, n, width), (flat,), (rank + n * (name == "gated_read"), flat), (flat, rank)
         return [(0.5 * torch.randn(shape)).to(dtype) for shape in shapes]
+    if name == "ihc_step":
+        streams, _, *others = inputs("ihc_read", tokens, n, width, dtype)
+        return [streams, torch.randn(2 * n, n * width, dtype=others[0].dtype) / width**0.5, *others]
     if name.startswith(("rotate", "swiglu")):
         tokens, width = tokens or (1,), 2 * width
     options = dict(zip(OPERATORS[name].options, options_of(name), strict=True))
-    sizes = Sizes(tokens, n, width, 3 if name.startswith("mhc") else 2, dtype, options)
+    sizes = Sizes(tokens, n, width, 3 if name.startswith("mhc") else 2, dtype, options, OPERATORS[name].mixes)
     return [(0.5 * torch.randn(shape)).to(own) for shape, own in map(sizes.of, OPERATORS[name].inputs)]
 
 
@@ -86,7 +93,7 @@ def test_dtypes(name, dtype):
     assert_matches_the_definition(name, inputs(name, width=70, dtype=dtype))
 
 
-@pytest.mark.parametrize("name", ["hc_read", "mhc_read", "attend", "gated_read"])
+@pytest.mark.parametrize("name", ["hc_read", "mhc_read", "ihc_step", "attend", "gated_read"])
 def test_saturated_scores_and_zero_tokens(name):
     tensors = inputs(name)
     tensors[0][0, 0] = 0
@@ -161,7 +168,8 @@ def test_the_operators_check_their_tensors(name):
 
 
 @pytest.mark.parametrize(
-    "ordering, read", [("hc", "hc_read"), ("mhc", "mhc_read"), ("attnres", "attend"), ("gated", "gate")]
+    "ordering, read",
+    [("hc", "hc_read"), ("mhc", "mhc_read"), ("ihc", "ihc_read"), ("attnres", "attend"), ("gated", "gate")],
 )
 def test_a_stack_runs_the_kernels_or_falls_back(ordering, read, monkeypatch):
     stack, x = disturb(blocks.TransformerStack(16, 2, 2, ordering), 0.1), torch.randn(2, 5, 16, requires_grad=True)
@@ -178,6 +186,11 @@ def test_a_stack_runs_the_kernels_or_falls_back(ordering, read, monkeypatch):
     found, names = run()
     assert f"addnorm::{read}" not in names
     assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_ihc_passes_its_streams_on_without_a_copy():
+    tensors = inputs("ihc_step")
+    assert results("ihc_step", tensors)[1].data_ptr() == tensors[0].data_ptr()
 
 
 @pytest.mark.parametrize("width", [1, 8, 16, 37])

@@ -1,7 +1,7 @@
-"""How `hc` and `mhc` turn a block's z into pre, post and mix, and the way back.
+"""How `hc`, `mhc` and `ihc` turn a block's z into pre, post and mix, and the way back.
 
-Both have n (n + 2) entries for a token. Each entry of a block is one vector, so no sum crosses lanes. The way back
-turns the coefficients' gradients into z's, in place, and returns the factor by which the streams' own rms acts.
+Each entry of a block is one vector, so no sum crosses lanes. The way back turns the coefficients' gradients into z's,
+in place, and returns the factor by which the streams' own rms acts.
 """
 
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ USUAL_STREAMS = 4  # Given as a constant, it lets the compiler unroll Sinkhorn's
 class Layout(NamedTuple):
     """pre_i is entry i * step, post_i is entry post + i * step, and mix_ij is entry mix + i * row + j."""
 
+    entries: int
     step: int
     post: int
     mix: int
@@ -40,7 +41,7 @@ def scratch_size(n: int, rounds: int) -> int:
 
 @inline
 def hc_layout(n: int) -> Layout:
-    return Layout(step=n + 2, post=n + 1, mix=1, row=n + 2)
+    return Layout(entries=n * (n + 2), step=n + 2, post=n + 1, mix=1, row=n + 2)
 
 
 @inline
@@ -49,17 +50,17 @@ def hc_part(entry: int, n: int) -> int:
 
 
 @inline
-def hc_forward(args: Any, block: Block, streams: Any, tokens: int, bias: Any, scale: Any) -> None:
+def hc_forward(args: Any, block: Block, streams: Any, tokens: int, bias: Any, scale: Any, entries: int) -> None:
     n = args.entries
-    for entry in range(n * (n + 2)):
+    for entry in range(entries):
         tanh = block.z[lanes(entry)] = fma(sigmoid(block.z[lanes(entry)] * 2.0), 2.0, -1.0)
         block.values[lanes(entry)] = fma(tanh, scale[hc_part(entry, n)], bias[entry])
 
 
 @inline
-def hc_backward(args: Any, block: Block, scale: Any, bias_sums: Any, scale_sums: Any) -> Any:
+def hc_backward(args: Any, block: Block, scale: Any, bias_sums: Any, scale_sums: Any, entries: int) -> Any:
     n = args.entries
-    for entry in range(n * (n + 2)):
+    for entry in range(entries):
         tanh, grad, part = block.z[lanes(entry)], block.grad[lanes(entry)], hc_part(entry, n)
         bias_sums[entry] = total(grad)
         scale_sums[part] += total(grad * tanh)
@@ -69,22 +70,51 @@ def hc_backward(args: Any, block: Block, scale: Any, bias_sums: Any, scale_sums:
 
 @inline
 def mhc_layout(n: int) -> Layout:
-    return Layout(step=1, post=n, mix=2 * n, row=n)
+    return Layout(entries=n * (n + 2), step=1, post=n, mix=2 * n, row=n)
 
 
 @inline
-def mhc_forward(args: Any, block: Block, streams: Any, tokens: int, bias: Any, scale: Any) -> None:
+def ihc_layout(n: int) -> Layout:
+    return Layout(entries=2 * n, step=1, post=n, mix=0, row=0)
+
+
+@inline
+def ihc_forward(args: Any, block: Block, streams: Any, tokens: int, bias: Any, scale: Any, entries: int) -> None:
+    """pre and post. Any further entries are left as logits."""
     n, length, (z, values, _, kept) = args.entries, args.entries * args.width, block
     for lane in range(BLOCK):
         flat = after(streams, min(lane, tokens - 1) * length)
         kept[lane] = dot(flat, flat, length)
     rstd = kept[lanes(0)] = (rows.zeros(z, BLOCK) + 1.0) / sqrt(kept[lanes(0)] * (1 / length) + args.eps)
-    for entry in range(n * (n + 2)):
+    for entry in range(entries):
         z[lanes(entry)] = z[lanes(entry)] * rstd
         values[lanes(entry)] = fma(z[lanes(entry)], scale[min(entry // n, 2)], bias[entry])
     for i in range(n):
         values[lanes(i)] = sigmoid(values[lanes(i)]) + args.floor
         values[lanes(n + i)] = sigmoid(values[lanes(n + i)]) * 2.0
+
+
+@inline
+def ihc_backward(args: Any, block: Block, scale: Any, bias_sums: Any, scale_sums: Any, entries: int) -> Any:
+    n, (z, values, grad, kept) = args.entries, block
+    for i in range(n):
+        pre, post = values[lanes(i)] - args.floor, values[lanes(n + i)]
+        grad[lanes(i)] = grad[lanes(i)] * pre * fma(pre, -1.0, 1.0)
+        grad[lanes(n + i)] = grad[lanes(n + i)] * post * fma(post, -0.5, 1.0)
+    rstd, along = kept[lanes(0)], rows.zeros(z, BLOCK)
+    for entry in range(entries):
+        at, part = lanes(entry), min(entry // n, 2)
+        bias_sums[entry] = total(grad[at])
+        scale_sums[part] += total(grad[at] * z[at])
+        along = fma(grad[at] * z[at], scale[part], along)
+        grad[at] = grad[at] * scale[part] * rstd
+    return along * rstd * rstd * (-1 / (n * args.width))
+
+
+@inline
+def mhc_forward(args: Any, block: Block, streams: Any, tokens: int, bias: Any, scale: Any, entries: int) -> None:
+    ihc_forward(args, block, streams, tokens, bias, scale, entries)
+    n, (_, values, _, kept) = args.entries, block
     if n == USUAL_STREAMS:
         sinkhorn(args, USUAL_STREAMS, after(values, 2 * n * BLOCK), after(kept, BLOCK))
     else:
@@ -92,25 +122,14 @@ def mhc_forward(args: Any, block: Block, streams: Any, tokens: int, bias: Any, s
 
 
 @inline
-def mhc_backward(args: Any, block: Block, scale: Any, bias_sums: Any, scale_sums: Any) -> Any:
-    n, (z, values, grad, kept) = args.entries, block
-    for i in range(n):
-        pre, post = values[lanes(i)] - args.floor, values[lanes(n + i)]
-        grad[lanes(i)] = grad[lanes(i)] * pre * fma(pre, -1.0, 1.0)
-        grad[lanes(n + i)] = grad[lanes(n + i)] * post * fma(post, -0.5, 1.0)
+def mhc_backward(args: Any, block: Block, scale: Any, bias_sums: Any, scale_sums: Any, entries: int) -> Any:
+    n, (_, values, grad, kept) = args.entries, block
     matrices = after(values, 2 * n * BLOCK), after(grad, 2 * n * BLOCK), after(kept, BLOCK)
     if n == USUAL_STREAMS:
         through_sinkhorn(args, USUAL_STREAMS, *matrices)
     else:
         through_sinkhorn(args, n, *matrices)
-    rstd, along = kept[lanes(0)], rows.zeros(z, BLOCK)
-    for entry in range(n * (n + 2)):
-        at, part = lanes(entry), min(entry // n, 2)
-        bias_sums[entry] = total(grad[at])
-        scale_sums[part] += total(grad[at] * z[at])
-        along = fma(grad[at] * z[at], scale[part], along)
-        grad[at] = grad[at] * scale[part] * rstd
-    return along * rstd * rstd * (-1 / (n * args.width))
+    return ihc_backward(args, block, scale, bias_sums, scale_sums, entries)
 
 
 @inline

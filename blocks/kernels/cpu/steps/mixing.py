@@ -1,4 +1,4 @@
-"""The kernels that read and mix a token's streams, for `hc` and `mhc`, and that write a branch to them."""
+"""The kernels that read and mix a token's streams, for `hc`, `mhc` and `ihc`, and that write a branch to them."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ from .tokens import BLOCK, dot, lanes
 DESIGNS = {
     "hc": (coefficients.hc_layout, coefficients.hc_forward, coefficients.hc_backward),
     "mhc": (coefficients.mhc_layout, coefficients.mhc_forward, coefficients.mhc_backward),
+    "ihc": (coefficients.ihc_layout, coefficients.ihc_forward, coefficients.ihc_backward),
 }
 
 
@@ -47,6 +48,22 @@ def unmix_column(at: Any, inputs: Any, sizes: Any, values: Any, layout: Any, alo
 
 
 @inline
+def read_column(at: Any, streams: Any, sizes: Any, values: Any, layout: Any, read: Any, mixed: Any) -> None:
+    """`mix_column` for the identity, whose `mixed` is the streams themselves."""
+    n, width = sizes
+    read[at] = weighted(at, streams, width, values, BLOCK, n)
+
+
+@inline
+def unread_column(at: Any, inputs: Any, sizes: Any, values: Any, layout: Any, along: float, grad: Any) -> None:
+    (streams, grad_read, grad_mixed), (n, width) = inputs, sizes
+    for i in range(n):
+        prefetch(after(streams, i * width), at, BLOCK * n * width)
+        value = fma(grad_read[at], values[i * BLOCK], after(grad_mixed, i * width)[at])
+        after(grad, i * width)[at] = fma(after(streams, i * width)[at], along, value)
+
+
+@inline
 def write_column(at: Any, written: Any, stream: Any, branch: Any, post: float) -> None:
     written[at] = fma(branch[at], post, stream[at])
 
@@ -57,6 +74,7 @@ def gather_column(at: Any, grad_branch: Any, grad: Any, width: int, post: Any, n
 
 
 mix_token, unmix_token = each_column(mix_column), each_column(unmix_column)
+read_token, unread_token = each_column(read_column), each_column(unread_column)
 write_stream, gather_token = each_column(write_column), each_column(gather_column)
 
 
@@ -73,11 +91,12 @@ def loaded(scratch: Any, z: Any, tokens: int, entries: int) -> Any:
 
 def read(token: str, number: str, design: str) -> Kernel:
     layout_for, forward, _ = DESIGNS[design]
+    each_token = read_token if design == "ihc" else mix_token
 
     def kernel(begin: int, end: int, arguments: Any) -> None:
         args = arguments[0]
-        n, width, entries = args.entries, args.width, args.entries * (args.entries + 2)
-        layout, scratch = layout_for(n), tokens_at(number, args.scratch, begin * args.scratch_size)
+        n, width, layout = args.entries, args.width, layout_for(args.entries)
+        entries, scratch = layout.entries, tokens_at(number, args.scratch, begin * args.scratch_size)
         bias, scale, post = (
             tokens_at(number, args.bias, 0),
             tokens_at(number, args.scale, 0),
@@ -86,11 +105,11 @@ def read(token: str, number: str, design: str) -> Kernel:
         for first in range(begin * BLOCK, end * BLOCK, BLOCK):
             tokens, streams = min(BLOCK, args.tokens - first), tokens_at(token, args.streams, first * n * width)
             block = loaded(scratch, tokens_at(number, args.z, first * entries), tokens, entries)
-            forward(args, block, streams, tokens, bias, scale)
+            forward(args, block, streams, tokens, bias, scale, entries)
             for lane in range(tokens):
                 place, values, own = first + lane, after(block.values, lane), after(streams, lane * n * width)
                 x, mixed = tokens_at(token, args.read, place * width), tokens_at(token, args.mixed, place * n * width)
-                mix_token(own, 0, width, (own, (n, width), values, layout, x, mixed))
+                each_token(own, 0, width, (own, (n, width), values, layout, x, mixed))
                 for i in range(n):
                     post[place * n + i] = values[(layout.post + i * layout.step) * BLOCK]
 
@@ -105,7 +124,7 @@ def measure_gradients(grad: Any, inputs: Any, grad_post: Any, layout: Any, n: in
         stream = after(streams, i * width)
         grad[i * layout.step * BLOCK] = dot(stream, grad_read, width)
         grad[(layout.post + i * layout.step) * BLOCK] = grad_post[i]
-        for j in range(n):
+        for j in range(n if layout.entries > 2 * n else 0):
             grad[(layout.mix + i * layout.row + j) * BLOCK] = dot(stream, after(grad_mixed, j * width), width)
 
 
@@ -117,11 +136,12 @@ def token_of(inputs: Any, place: int, n: int, width: int) -> Any:
 
 def read_backward(token: str, number: str, design: str) -> Kernel:
     layout_for, forward, backward = DESIGNS[design]
+    each_token = unread_token if design == "ihc" else unmix_token
 
     def kernel(begin: int, end: int, arguments: Any) -> None:
         args = arguments[0]
-        n, width, entries = args.entries, args.width, args.entries * (args.entries + 2)
-        layout, scratch = layout_for(n), tokens_at(number, args.scratch, begin * args.scratch_size)
+        n, width, layout = args.entries, args.width, layout_for(args.entries)
+        entries, scratch = layout.entries, tokens_at(number, args.scratch, begin * args.scratch_size)
         bias, scale = tokens_at(number, args.bias, 0), tokens_at(number, args.scale, 0)
         streams, grad_z = tokens_at(token, args.streams, 0), tokens_at(number, args.grad_z, 0)
         inputs = streams, tokens_at(token, args.grad_read, 0), tokens_at(token, args.grad_mixed, 0)
@@ -129,7 +149,7 @@ def read_backward(token: str, number: str, design: str) -> Kernel:
             first = index * BLOCK
             tokens = min(BLOCK, args.tokens - first)
             block = loaded(scratch, tokens_at(number, args.z, first * entries), tokens, entries)
-            forward(args, block, after(streams, first * n * width), tokens, bias, scale)
+            forward(args, block, after(streams, first * n * width), tokens, bias, scale, entries)
             for entry in range(entries):  # Spare lanes must add nothing to the sums.
                 block.grad[lanes(entry)] = rows.zeros(scratch, BLOCK)
             for lane in range(tokens):
@@ -138,11 +158,11 @@ def read_backward(token: str, number: str, design: str) -> Kernel:
 
             bias_sums = cleared(tokens_at(number, args.bias_sums, index * padded(entries)), entries)
             scale_sums = cleared(tokens_at(number, args.scale_sums, index * padded(1)), 1)
-            along = spill(scratch, backward(args, block, scale, bias_sums, scale_sums))
+            along = spill(scratch, backward(args, block, scale, bias_sums, scale_sums, entries))
             for lane in range(tokens):
                 place, values = first + lane, after(block.values, lane)
                 own, grad = token_of(inputs, place, n, width), tokens_at(token, args.grad_streams, place * n * width)
-                unmix_token(grad, 0, width, (own, (n, width), values, layout, along[lane], grad))
+                each_token(grad, 0, width, (own, (n, width), values, layout, along[lane], grad))
                 for entry in range(entries):
                     grad_z[place * entries + entry] = block.grad[entry * BLOCK + lane]
 

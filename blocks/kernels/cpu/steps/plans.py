@@ -15,7 +15,19 @@ import torch
 from torch import Tensor
 
 from ...private import unwatched
-from ...step_operators import ATTEND, GATE, HC_READ, MHC_READ, ROTATE, SWIGLU, WRITE, Operator, Plan, rotary_angles
+from ...step_operators import (
+    ATTEND,
+    GATE,
+    HC_READ,
+    IHC_READ,
+    MHC_READ,
+    ROTATE,
+    SWIGLU,
+    WRITE,
+    Operator,
+    Plan,
+    rotary_angles,
+)
 from ..compiler import kernel_address
 from ..interface import DTYPES
 from ..norm import passes
@@ -28,6 +40,8 @@ KERNELS: dict[Operator, tuple[Any, ...]] = {
     HC_READ.backward: (mixing.read_backward, "hc"),
     MHC_READ.forward: (mixing.read, "mhc"),
     MHC_READ.backward: (mixing.read_backward, "mhc"),
+    IHC_READ.forward: (mixing.read, "ihc"),
+    IHC_READ.backward: (mixing.read_backward, "ihc"),
     WRITE.forward: (mixing.write,),
     WRITE.backward: (mixing.write_backward,),
     ATTEND.forward: (attending.attend,),
