@@ -7,6 +7,7 @@ from .functional import add_norm, layer_norm, layer_norm_forward, post_norm_resi
 from .layout import final_norm
 from .norms import DyT, LayerNorm, PostNormResidual, RMSNorm
 from .orderings import Ordering, Position
+from .parameters import residual_parameters
 from .residual import SublayerWrapper
 from .stack import Stack
 from .streams import (
@@ -44,6 +45,7 @@ __all__ = [
     "layer_norm",
     "layer_norm_forward",
     "post_norm_residual",
+    "residual_parameters",
     "revert",
     "rewire",
     "rms_norm",

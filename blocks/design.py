@@ -195,15 +195,23 @@ class Design(Materializing):
         `read` raises an error.
         """
         if has_a_state(self):
-            raise ValueError(
-                f"This design carries {self.carries or 'a state of its own'}, and has no parallel streams that "
-                "arithmetic between the blocks could scale or add to. Choose a design that has, such as mhc or ihc."
-            )
+            raise ValueError(why_no_arithmetic(self))
         return function(state)
 
 
 def has_a_state(step: object) -> bool:
     return isinstance(step, Design) and type(step).read is not Design.read
+
+
+def has_streams(design: Design) -> bool:
+    return type(design).each_stream is not Design.each_stream
+
+
+def why_no_arithmetic(design: Design) -> str:
+    return (
+        f"This design carries {design.carries or 'a state of its own'}, and has no parallel streams that arithmetic "
+        "between the blocks could scale or add to. Choose one that has, such as mhc or ihc."
+    )
 
 
 def _code_of(member: Any) -> Any:

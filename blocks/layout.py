@@ -12,9 +12,17 @@ from .materializing import Materializing, watched
 from .orderings import ORDERINGS, Ordering, UnknownPlace, is_a_list
 from .residual import SublayerWrapper, name_of, resolve
 
+ENDS_A_STACK = "_ends_a_stack"
+
 
 class End(Materializing, nn.Sequential):
     """A design's last read of its state, and then the final norm."""
+
+
+def as_an_end(norm: nn.Module) -> nn.Module:
+    """Marks a final norm as ours, for `residual_parameters`."""
+    vars(norm)[ENDS_A_STACK] = True
+    return norm
 
 
 def lay_out(first: Site, ordering: OrderingLike, build_block: Callable[[Site], Any]) -> tuple[list[Any], nn.Module]:
@@ -81,7 +89,7 @@ def _end(last_block: Site, ordering: OrderingLike) -> nn.Module:
     at = last_block.moved_to(sublayer=last_block.sublayers - 1)
     step = resolve(ordering, at)
     if isinstance(step, Ordering):
-        return at.norm() if step.final_norm else nn.Identity()
+        return as_an_end(at.norm()) if step.final_norm else nn.Identity()
     place = at.layer, at.sublayer
     if step.carries is not None:  # In a user's own loop, nothing else sees both ends of the stack.
         with torch.random.fork_rng(devices=[]):

@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import json
 import os
 import subprocess
@@ -188,6 +189,22 @@ def kernel_calls():
 
     with noting("norm", "forward"), noting("add_norm", "forward"), noting("backward", "backward"):
         yield calls
+
+
+def peak_bytes(run):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
+
+
+@contextlib.contextmanager
+def tf32():
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def start_python(code, *arguments, **environment):

@@ -6,7 +6,7 @@ import logging
 import re
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 import blocks
+from blocks.conversion.rewiring.example import tensors_in
 
 from . import families, other_models
 
@@ -182,19 +183,12 @@ def _called(model: Any, inputs: dict[str, Any]) -> list[Tensor]:
     result = [model(**inputs)]
     if hasattr(model, "forward_intermediates"):  # timm
         result.append(model.forward_intermediates(**inputs))
-    return _tensors(result)
+    return tensors_in(result)
 
 
 @torch.no_grad()
 def _outputs(model: Any, inputs: dict[str, Any]) -> list[Tensor]:
     return _called(model, inputs)
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value] if value.is_floating_point() else []
-    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, (tuple, list)) else []
-    return [tensor for item in items for tensor in _tensors(item)]
 
 
 def _distance(found: list[Tensor], expected: list[Tensor]) -> float:

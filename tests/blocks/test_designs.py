@@ -1,6 +1,5 @@
 """The designs against their equations, and a user's own design. test_placements.py has the models'."""
 
-import itertools
 import runpy
 
 import pandas as pd
@@ -18,6 +17,7 @@ from helpers import (
     ROOT,
     TINY,
     disturb,
+    peak_bytes,
     read_result,
     seeded,
     settings_for,
@@ -239,13 +239,6 @@ def test_attnres_keeps_memory_linear_in_depth(backend, numbers, group):
     stacks = (TransformerStack(64, 2, depth, AttentionResiduals(group=group), backend=backend) for depth in (4, 8, 12))
     shallow, middle, deep = (saved_bytes(stack, x) for stack in stacks)
     assert 0 <= (deep - middle) - (middle - shallow) <= 8 * 8 * 4 * numbers  # Eight more reads of eight more rows.
-
-
-def peak_bytes(run):
-    with torch.profiler.profile(profile_memory=True) as profile:
-        run()
-    changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

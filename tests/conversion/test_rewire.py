@@ -366,7 +366,7 @@ def test_layers_names_the_blocks():
 
 
 def scaled_residual(block, x):
-    return pre(block, 2 * x)
+    return 2 * x + block.mlp(block.ln_1(x))
 
 
 def reads_twice(block, x):
@@ -406,14 +406,14 @@ def returns_the_branch(block, x):
         (lambda: GPT(lambda block, x: block.ln_1(x + block.attn(x + torch.ones(DIM)))), "pre", "does not go on with"),
         (lambda: GPT(lambda block, x: x + 0.1 * block.mlp(block.ln_1(x)).sin()), "sandwich", "would undo that"),
         (lambda: GPT(lambda block, x: pre(block, block.ln_1(x))), "post", "at another place than right after"),
-        (lambda: GPT(lambda block, x: x + block.mlp(x)), "post", "no norm module"),
+        (lambda: GPT(lambda block, x: x + block.mlp(x)), "post", "no norm on the stream"),
         (lambda: GPT(lambda block, x: x + block.mlp(block.ln_1(x)) * torch.nan), "post", "not finite"),
         (lambda: GPT(lambda block, x: block.ln_1(x + block.mlp(block.ln_1(x)))), "post", "own ordering|as a check"),
         (lambda: GPT(changes_it_in_place), "pre", "changes its stream in place"),
         (lambda: GPT(changes_once_rewired), "post", "differs from the old one by"),
         (GPT, "parallel", "cannot be made parallel"),
-        (lambda: GPT(between=lambda x: x + 1), "mhc", "changes its output before the next block"),
-        (lambda: GPT(between=lambda x: x.mul_(2)), "attnres", "changes its output"),
+        (lambda: GPT(between=torch.tanh), "mhc", "may only be scaled and added to"),
+        (lambda: GPT(between=lambda x: x.mul_(2)), "mhc", "not in place"),
     ],
 )
 def test_a_refusal_names_the_block_and_leaves_the_model_as_it_was(build, ordering, reason):
@@ -462,7 +462,6 @@ def twice():
         (lambda: blocks.rewire(GPT, "post"), "takes a torch.nn.Module"),
         (lambda: rewired(GPT(), "prenorm"), "got 'prenorm'"),
         (lambda: rewired(rewired(GPT(), "post"), "pre"), "rewired already"),
-        (lambda: rewired(GPT().to("meta"), "pre"), "needs real weights"),
         (lambda: rewired(GPT(), "pre", layers=["transformer.h.1", "transformer.h.0"]), "in another order"),
         (lambda: rewired(twice(), "pre"), "it ran 2 times"),
         (lambda: rewired(nn.Embedding(20, DIM), "pre"), "Pass the blocks as layers="),

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import blocks
 
-SAME_AT_FIRST = ["hc", "mhc", "attnres"]
+SAME_AT_FIRST = ["hc", "mhc", "ihc", "attnres"]
 
 
 class Reading(GPT):
@@ -63,7 +63,7 @@ def test_any_way_of_skipping_a_block_gives_tokens_or_an_error(design):
 
 def test_a_change_to_a_state_that_the_example_did_not_show_raises():
     model = rewired(GPT(), "mhc")
-    for change in lambda x: x + 1, lambda x: x.add_(1):
+    for change in torch.tanh, lambda x: x.add_(1):
         model.between = change
         with pytest.raises(RuntimeError, match="has changed that output"):
             model(IDS)

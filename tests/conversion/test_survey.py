@@ -19,7 +19,7 @@ OTHER_SAMPLE = ["DINOv2 backbone", "Swin", "PoolFormer", "Whisper classifier", "
 REFUSED_FAMILIES = "beam deepseek_v4 doge dory gpt_neox_japanese hrm_text hy_v4 minimax rwkv xlm"
 OBSTACLES = {
     "PoolFormer": "its features are not on the last axis",
-    "ConvNeXt": "its stack has no norm module on the stream",
+    "ConvNeXt": "its stack has no norm on the stream",
     "SD3": "it returns its stream after another result",
     "Flux": "it returns its stream after another result",
 }

@@ -1,7 +1,7 @@
 """What the tensors share that we give to a model's own code in the place of its hidden states."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -9,9 +9,6 @@ from torch import Tensor
 
 from ...kernels.private import without_subclasses
 
-_OPERATORS = ["__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow", "mod"))]
-_METHODS = [name for name in dir(Tensor) if name[-1] == "_" and name[0] != "_" and name != "requires_grad_"]
-IN_PLACE = {getattr(Tensor, name) for name in _OPERATORS + _METHODS}
 Kind = TypeVar("Kind", bound="Disguised")
 
 
@@ -38,6 +35,10 @@ def held(tensor: Disguised) -> Tensor:
         return tensor.view_as(tensor) if tensor.stands_in_for is None else tensor.stands_in_for
 
 
+def itself(tensor: Disguised) -> Tensor:
+    return tensor if tensor.stands_in_for is None else tensor.stands_in_for
+
+
 @functools.cache
 def _shell(kind: type) -> Any:
     def refuse(cls: type, function: Any, *_: Any, **__: Any) -> None:
@@ -57,3 +58,12 @@ def replaced(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     if type(value) is dict:
         return {key: replaced(item, kind, replace) for key, item in value.items()}
     return value
+
+
+def replaced_in_output(output: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    """The same for what a model returns, which in transformers is a mapping of its own class."""
+    if isinstance(output, Mapping) and type(output) is not dict:
+        for key, value in list(output.items()):
+            if isinstance(value, (kind, tuple, list)):
+                output[key] = replaced(value, kind, replace)  # type: ignore[index]
+    return replaced(output, kind, replace)

@@ -1,7 +1,7 @@
 """Finds the stacks of blocks in a model, by their names."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from typing import Any
@@ -16,12 +16,27 @@ LISTS = nn.ModuleList, nn.Sequential, nn.ModuleDict
 
 def candidates(model: nn.Module, prefix: str = "") -> list[list[str]]:
     """The outermost lists of modules that could be blocks: each holds a matrix and a norm."""
+    return _lists(model, prefix, _could_be_a_block)
+
+
+def without_norm_modules(model: nn.Module, stacks: list[list[str]]) -> list[list[str]]:
+    """The lists beside these stacks whose items could be blocks that call their norms as functions."""
+    taken = {inner for stack in stacks for name in stack for inner in model.get_submodule(name).modules()}
+
+    def could_be_one(module: nn.Module) -> bool:
+        is_torchs = type(module).__module__.startswith("torch.nn.")
+        return not is_torchs and taken.isdisjoint(module.modules()) and _holds_a_matrix(module)
+
+    return _lists(model, "", could_be_one)
+
+
+def _lists(model: nn.Module, prefix: str, is_a_block: Callable[[nn.Module], bool]) -> list[list[str]]:
     children = [(prefix + name, child) for name, child in model.named_children()]
     if isinstance(model, LISTS):
-        blocks = [name for name, child in children if _could_be_a_block(child)]
+        blocks = [name for name, child in children if is_a_block(child)]
         if blocks and all(name.rpartition(".")[2].isdigit() or isinstance(model, nn.Sequential) for name in blocks):
             return [blocks]
-    return [stack for name, child in children for stack in candidates(child, f"{name}.")]
+    return [stack for name, child in children for stack in _lists(child, f"{name}.", is_a_block)]
 
 
 def inner_lists(model: nn.Module, stack: list[str]) -> list[list[str]]:
@@ -58,7 +73,11 @@ def _spelled(model: nn.Module, stacks: list[list[str]]) -> list[Any]:
 def _could_be_a_block(module: nn.Module) -> bool:
     if isinstance(module, (nn.ModuleList, nn.ModuleDict)):
         return False
-    return any(map(is_a_norm, module.modules())) and any(parameter.dim() > 1 for parameter in module.parameters())
+    return any(map(is_a_norm, module.modules())) and _holds_a_matrix(module)
+
+
+def _holds_a_matrix(module: nn.Module) -> bool:
+    return any(parameter.dim() > 1 for parameter in module.parameters())
 
 
 def named(model: nn.Module, layers: Any) -> list[list[str]]:

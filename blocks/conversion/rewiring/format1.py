@@ -14,8 +14,11 @@ from torch import nn
 
 from ...orderings import Ordering
 from ...residual import NAMED, PLACES
+from .ending import NewEnd
 from .hooks import Borrowed, Rewired, give_input
-from .installing import Installation, neutral_copy
+from .installing import Installation
+from .new_norms import neutral_copy
+from .norm_functions import Norm, NormFunction, parameter_names
 from .plan import SCALES, Origin, Plan, Step
 from .record import BASE, RECORD, Stack, base_prefix, ordering_from
 from .weights import KEY, decoded
@@ -38,7 +41,7 @@ def stacks_in(record: dict[str, Any]) -> list[Stack]:
 
 def bypassed(record: dict[str, Any], ends_in_a_norm: list[bool]) -> list[str]:
     pairs = zip(_plans(record), ends_in_a_norm, strict=True)
-    return [plan.final_norm for plan, wanted in pairs if plan.final_norm and plan.needs_final_norm and not wanted]
+    return [str(plan.final_norm) for plan, wanted in pairs if plan.final_norm and plan.needs_final_norm and not wanted]
 
 
 def difference(record: dict[str, Any], rewirings: list[Any], given: Any) -> str | None:
@@ -51,6 +54,16 @@ def difference(record: dict[str, Any], rewirings: list[Any], given: Any) -> str 
     return None if same else f"that is {stored}"
 
 
+def note_unseen(installation: Installation, last_block: str, norms: list[Norm]) -> None:
+    model = installation.model
+    unseen = [
+        model.get_submodule(own) if isinstance(own, str) else [*map(model.get_parameter, parameter_names(model, own))]
+        for own in norms
+    ]
+    if unseen:
+        installation.set(model.get_submodule(last_block), UNSEEN_FINAL_NORMS, unseen)
+
+
 def before_loading(block: Any, state: dict[str, Any], prefix: str, knows_its_modules: bool) -> None:
     """Give a block the wiring of format 1, if it is about to load all its weights from then.
 
@@ -60,7 +73,7 @@ def before_loading(block: Any, state: dict[str, Any], prefix: str, knows_its_mod
     own_keys = [prefix + name for name, _ in block.named_parameters()]
     has_wiring = any(key.startswith(f"{prefix}rewiring.") and key.endswith(KEY) for key in state)  # PEFT moves it.
     is_whole = not has_wiring and all(key in state for key in own_keys)
-    if rewiring.format == 1 or not (stored["format"] == 1 if stored else is_whole):
+    if rewiring.format == 1 or not _could_have_been(rewiring) or not (stored["format"] == 1 if stored else is_whole):
         return
 
     def if_it_was_rewired(rewiring: Any, _: Any, __: str, metadata: dict[str, Any], *___: Any) -> None:
@@ -74,6 +87,12 @@ def before_loading(block: Any, state: dict[str, Any], prefix: str, knows_its_mod
         handle = rewiring.register_load_state_dict_pre_hook(if_it_was_rewired)
 
 
+def _could_have_been(rewiring: Any) -> bool:
+    norms = [norm for step in rewiring.steps for norm in (*step.norms_in, step.norm_out)]
+    is_newer = rewiring.origin.norm is not None or rewiring.steps[0].arithmetic
+    return not (is_newer or any(isinstance(norm, NormFunction) for norm in norms))
+
+
 def _wire_as_before(block: Any, stored: dict[str, Any] | None) -> None:
     rewiring = block.rewiring
     older = [_older(step, wrapper) for step, wrapper in zip(rewiring.steps, rewiring.wrappers, strict=True)]
@@ -81,12 +100,12 @@ def _wire_as_before(block: Any, stored: dict[str, Any] | None) -> None:
     if stored is None and tuple(older) == rewiring.steps and rewiring.end_scale == 1 and not final_norms:
         return
     for norm in final_norms:
-        for key in [key for key, hook in norm._forward_hooks.items() if hook is give_input]:
-            del norm._forward_hooks[key]
-        norm.requires_grad_()
+        _apply_again(block, norm)
     for step, old, wrapper in zip(rewiring.steps, older, rewiring.wrappers, strict=True):
         if old.norm_branch != step.norm_branch:
-            norms = [block.get_submodule(name).requires_grad_() for names in step.norms.values() for name in names]
+            norms = [
+                block.get_submodule(name).requires_grad_() for names in step.norms.values() for name in map(str, names)
+            ]
             for place in (place for place in PLACES if isinstance(getattr(wrapper, place), Borrowed)):
                 setattr(wrapper, place, neutral_copy(norms[0], rewiring.origin.dim))
             Installation(block).lend_norms(block, old, wrapper)
@@ -98,7 +117,18 @@ def _wire_as_before(block: Any, stored: dict[str, Any] | None) -> None:
         )
 
 
+def _apply_again(last_block: nn.Module, norm: Any) -> None:
+    """`norm` is a bypassed module, or the parameters of a bypassed function."""
+    hooks = (norm if isinstance(norm, nn.Module) else last_block)._forward_hooks
+    for key in [key for key, hook in hooks.items() if hook is give_input or isinstance(hook, NewEnd)]:
+        del hooks[key]
+    for parameter in norm.parameters() if isinstance(norm, nn.Module) else norm:
+        parameter.requires_grad_()
+
+
 def _older(step: Step, wrapper: Any) -> Step:
+    if isinstance(step.norm_branch, NormFunction):  # It stays in its place, where format 1 left it too.
+        return step
     old = step.with_one_norm()
     changes = old != step or (step.tail == SCALES and step.norm_branch is None and wrapper.norm_branch is not None)
     return replace(old, source=None, tail="") if changes else step

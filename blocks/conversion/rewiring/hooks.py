@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from ...calls import first_of, with_first
 from . import weights
-from .running import OTHER_PATH, Reading, Rewiring, shaped
-from .state import State, carrying, state_of
+from .norm_functions import Norm, looked_up, one_token_like
+from .places import OTHER_PATH, Reading
+from .running import Rewiring
+from .state import State, carrying
 from .stream import Stream
 
 
@@ -39,10 +41,10 @@ class Rewired(nn.Module):
         def run(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             if not (args and isinstance(args[0], State)):
                 return checkpoint(forward, *args, **kwargs)
-            design = args[0].design
-            return checkpoint(
-                lambda x, *rest: forward(carrying(x, design), *rest), state_of(args[0]), *args[1:], **kwargs
-            )
+            maker, state = args[0].maker, self.rewiring.state_from(args[0])
+            if self.rewiring.continues_a_state is False:
+                return checkpoint(forward, state, *args[1:], **kwargs)
+            return checkpoint(lambda x, *rest: forward(carrying(x, maker), *rest), state, *args[1:], **kwargs)
 
         return run
 
@@ -90,7 +92,7 @@ class Borrowed(OfBlock, nn.Module):
 
     was_on_a_branch = True
 
-    def __init__(self, block: nn.Module, names: tuple[str, ...], was_on_a_branch: bool) -> None:
+    def __init__(self, block: nn.Module, names: tuple[Norm, ...], was_on_a_branch: bool) -> None:
         super().__init__()
         self.names, self.was_on_a_branch = names, was_on_a_branch
         vars(self)["block"] = block  # Not a submodule, because this module lies inside it.
@@ -99,11 +101,11 @@ class Borrowed(OfBlock, nn.Module):
         if self.was_on_a_branch:
             x = x.view_as(x)
             x.is_from_a_wrapper = True  # type: ignore[attr-defined]
-        results = [self.block.get_submodule(name)(x) for name in self.names]
+        results = [looked_up(self.block, name)(x) for name in self.names]
         return results[0] if len(results) == 1 else torch.stack(results)
 
     def extra_repr(self) -> str:
-        return ", ".join(self.names)
+        return ", ".join(map(str, self.names))
 
 
 class AtBranch(OfBlock):
@@ -147,8 +149,7 @@ def hook_branches(block: Any) -> list[Any]:
 def stand_aside(norm: nn.Module, args: Any) -> Any:
     if not (args and isinstance(args[0], Stream)):  # The wrapper is calling.
         return None
-    plain = args[0].plain
-    token: Any = plain.new_zeros([1] * (plain.dim() - 1) + [plain.shape[-1]])
+    token: Any = one_token_like(args[0].plain)
     token.stands_for = args[0]
     return (token, *args[1:])
 
@@ -160,8 +161,7 @@ def give_tokens(name: str, norm: nn.Module, args: Any, output: Tensor) -> Tensor
     place = stream.place
     if not isinstance(place, Reading) or name not in place.step.norms_in:
         raise RuntimeError(OTHER_PATH.format(name=f"that holds {name}", what="it called that norm in another step"))
-    place.check_gradients()
-    return shaped(place.tokens[place.step.norms_in.index(name)], stream.plain).to(output.dtype)
+    return place.normalized(place.step.norms_in.index(name), stream, output.dtype)
 
 
 def give_stream(norm: nn.Module, args: Any, output: Tensor) -> Tensor | None:
@@ -195,8 +195,9 @@ def give_input(norm: nn.Module, args: Any, output: Tensor) -> Tensor:
 
 def check_end(path: str, first_block: str, owner: nn.Module, args: Any) -> None:
     """For the module that runs a stack whose last block holds an end. `path` leads from there to the blocks."""
-    rewirings = [getattr(block, "rewiring", None) for block in owner.get_submodule(path).children()]
-    ends = [own.end is not None for own in rewirings if own is not None and own.origin.first_block == first_block]
+    rewirings: list[Any] = [getattr(block, "rewiring", None) for block in owner.get_submodule(path).children()]
+    rewirings = [own for own in rewirings if own is not None and own.origin.first_block == first_block]
+    ends = [own.end is not None or own.ends_the_stack for own in rewirings]
     if ends and ends != [False] * (len(ends) - 1) + [True]:
         raise RuntimeError(
             f"The last block of the stack from {first_block} holds the end of its ordering, so it must stay the last. "

@@ -1,7 +1,6 @@
 """Changes a model according to a plan: it adds the wrappers, lends them the model's norms, and hooks those."""
 
 import copy
-import itertools
 import sys
 from collections import Counter
 from contextlib import ExitStack
@@ -12,17 +11,23 @@ import torch
 from torch import Tensor, nn
 
 from ...checks import DTYPES
-from ...design import Design, OrderingLike, Site
-from ...layout import lay_out, wrap_block
+from ...design import NormLike, OrderingLike, Site, has_a_state
+from ...layout import as_an_end, lay_out, wrap_block
 from ...residual import PLACES, SublayerWrapper
 from ..formulas import EPS_NAMES, is_usable_eps
 from ..subclasses import change_class, subclass
-from . import hooks, running, saving, weights
+from . import ending, hooks, running, saving
+from .finding import LISTS
 from .hooks import Borrowed, Rewired
-from .plan import Origin, Placed, Plan, Step
+from .new_norms import first_norm, neutral_copy
+from .norm_functions import Norm, NormFunction, parameter_names
+from .plan import Origin, Placed, Step
 from .running import Rewiring
 from .state import return_tokens
 from .tracing import Refusal
+
+NEW_NORM = "norm_rewiring"
+"""The name of a new final norm. It ends so that PEFT's `modules_to_save=["rewiring"]` finds it."""
 
 
 class Installation:
@@ -30,7 +35,11 @@ class Installation:
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.undo, self.norms = model, ExitStack(), Counter[str]()
-        self.unused: list[nn.Module] = []
+        self.unused: list[tuple[nn.Module, str]] = []
+        """The frozen parameters, each as a module and a name within it."""
+        self._sites: dict[Origin, Site] = {}
+        self._devices: dict[Origin, torch.device] = {}
+        """That of each stack's last block."""
 
     def prepare(self, stacks: list[list[str]]) -> None:
         """In eval mode nn.TransformerEncoder would hand its layers nested tensors, and drop their padding mask."""
@@ -45,11 +54,11 @@ class Installation:
         names = [".".join(parts[:count]) for count in range(len(parts))]
         return {name: self.model.get_submodule(name) for name in names}
 
-    def install_plan(self, plan: Plan, ordering: OrderingLike, described: str) -> bool:
+    def install(
+        self, origin: Origin, blocks: list[Placed], ordering: OrderingLike, norm: NormLike | None = None
+    ) -> bool:
         """Return whether the ordering ends in a norm."""
-        return self.install(Origin.of(plan, described), plan.placed(weights.FORMAT), ordering)
-
-    def install(self, origin: Origin, blocks: list[Placed], ordering: OrderingLike) -> bool:
+        self._sites[origin] = self._first_site(origin, blocks, norm)
         laid_out = self._lay_out(origin, blocks, ordering)
         for placed, rewiring in [(placed, copy.deepcopy(laid_out[placed.layer])) for placed in blocks]:
             rewiring.origin, rewiring.layer = origin, placed.layer
@@ -61,33 +70,40 @@ class Installation:
             if placed.format == 1:
                 rewiring.end_scale = 1.0
             self._install_block(self.model.get_submodule(placed.name), rewiring)
+        self._devices[origin] = _first_weight(self.model.get_submodule(blocks[-1].name)).device
         if laid_out[-1].end is not None:
             self._hook_owners(origin, blocks[-1].name, _has_a_state(laid_out[-1]))
         saving.watch()
         return laid_out[-1].last_wrapper.ordering.final_norm
 
-    def _lay_out(self, origin: Origin, blocks: list[Placed], ordering: OrderingLike) -> list[Rewiring]:
-        template = _first_norm(self.model, blocks)
-        eps = next((getattr(template, name) for name in EPS_NAMES if is_usable_eps(template, name)), None)
-        neutral = neutral_copy(template, origin.dim)
+    def _first_site(self, origin: Origin, blocks: list[Placed], norm: NormLike | None) -> Site:
+        weight = _first_weight(self.model.get_submodule(blocks[0].name))
+        template = first_norm(self.model, blocks, origin.dim)
+        eps = next((getattr(template, name) for name in EPS_NAMES if template and is_usable_eps(template, name)), None)
+        if norm is None:
+            if template is None:
+                raise Refusal(
+                    blocks[0].name, "its stack has no norm on the stream or at the end of a branch. Pass norm="
+                )
+            norm = partial(_copy_of, neutral_copy(template, origin.dim))
+        device = "meta" if weight.is_meta else None
+        return Site(
+            origin.dim, norm, eps or 1e-5, device=device, dtype=weight.dtype, layer=0, sublayers=origin.sublayers
+        )
 
+    def _lay_out(self, origin: Origin, blocks: list[Placed], ordering: OrderingLike) -> list[Rewiring]:
         def build_block(at: Site) -> Rewiring:
             if len(wrappers := wrap_block(at, ordering)) != at.sublayers:
                 name = next((placed.name for placed in blocks if placed.layer == at.layer), origin.first_block)
                 raise Refusal(name, "its sublayers run one after another, so they cannot be made parallel")
             return Rewiring(wrappers)
 
-        def new_norm(dim: int, eps: float) -> nn.Module:
-            return copy.deepcopy(neutral)
-
-        dtype = _first_weight(self.model.get_submodule(blocks[0].name)).dtype
-        first = Site(origin.dim, new_norm, eps or 1e-5, dtype=dtype, layer=0, sublayers=origin.sublayers)
-        rewirings, end = lay_out(first, ordering, build_block)
+        rewirings, end = lay_out(self._sites[origin], ordering, build_block)
         last = rewirings[-1]
         if origin.may_add_final_norm and last.last_wrapper.ordering.final_norm:
             self.norms["added"] += 1
             last.end = end
-        elif last.last_wrapper.design is not None:  # The model applies its own final norm, or has none.
+        elif last.design is not None:  # The model applies its own final norm, or has none.
             del end.norm
             last.end, last.end_scale = end, 1 / getattr(end.design, "initial_scale", 1)
         return rewirings
@@ -100,7 +116,14 @@ class Installation:
                     f"it {step.tail} a branch that is not one module's output, and a norm of the branch would undo "
                     "that. Turn its dropout and DropPath off, or choose an ordering without that norm",
                 )
-            self.lend_norms(block, step, wrapper)
+            is_replaced = rewiring.origin.norm is not None
+            if isinstance(step.norm_branch, NormFunction) and (is_replaced or wrapper.norm_branch is None):
+                raise Refusal(
+                    rewiring.name,
+                    f"it normalizes a branch with {step.norm_branch}, and a function cannot be taken out of a branch. "
+                    "Make that norm a module, or keep it by choosing sandwich",
+                )
+            self.lend_norms(block, step, wrapper, is_replaced)
             self._hook_norms(block, step)
         original: Any = type(block)
         self.set(block, "input_name", running.input_name(block))
@@ -114,31 +137,34 @@ class Installation:
         if rewiring.end is None and _has_a_state(rewiring):
             self.undo.enter_context(block.register_forward_hook(running.mark_state, prepend=True))
 
-    def lend_norms(self, block: nn.Module, step: Step, wrapper: SublayerWrapper) -> None:
+    def lend_norms(self, block: nn.Module, step: Step, wrapper: SublayerWrapper, is_replaced: bool = False) -> None:
         """A norm stays in its place if the ordering has one there. Otherwise it moves to a free place."""
         wanted = [place for place in PLACES if getattr(wrapper, place) is not None]
+        if is_replaced:
+            self.norms["added"] += len(wanted)
+            wanted = []
         spare = [name for place, names in step.norms.items() if place not in wanted for name in names]
         for place in wanted:
             if names := step.norms.get(place) or ((spare.pop(0),) if spare else ()):
                 setattr(wrapper, place, Borrowed(block, names, step.norm_branch in names))
             self.norms["kept" if place in step.norms else "moved" if names else "added"] += len(names) or 1
         for name in spare:
-            self._freeze(block.get_submodule(name))
+            self._freeze(block, name)
 
     def _hook_norms(self, block: nn.Module, step: Step) -> None:
-        own: list[tuple[Any, Any]] = [(name, partial(hooks.give_tokens, name)) for name in step.norms_in]
+        own: list[Any] = [(name, partial(hooks.give_tokens, name)) for name in step.norms_in if isinstance(name, str)]
         for name, hook in [*own, (step.norm_out, hooks.give_stream)]:
-            if name is not None:
+            if isinstance(name, str):
                 norm = block.get_submodule(name)
                 self.undo.enter_context(norm.register_forward_pre_hook(hooks.stand_aside))
                 self.undo.enter_context(norm.register_forward_hook(hook))
 
-    def _hook_owners(self, origin: Origin, last_block: str, has_a_state: bool) -> None:
+    def _hook_owners(self, origin: Origin, last_block: str, carries_a_state: bool) -> None:
         around, path = self.around(last_block), last_block.rpartition(".")[0]
         for name in [name for name, module in around.items() if type(module).forward is not nn.Module.forward][-1:]:
             check = partial(hooks.check_end, path.removeprefix(name).lstrip("."), origin.first_block)
             self.undo.enter_context(around[name].register_forward_pre_hook(check))
-        for name, module in around.items() if has_a_state else ():
+        for name, module in around.items() if carries_a_state else ():
             if (not name or is_pretrained(module)) and return_tokens not in module._forward_hooks.values():
                 self.undo.enter_context(module.register_forward_hook(return_tokens))
 
@@ -147,13 +173,43 @@ class Installation:
         norm = self.model.get_submodule(name)
         if hooks.give_input not in norm._forward_hooks.values():
             self.undo.enter_context(norm.register_forward_hook(hooks.give_input))
-            self._freeze(norm)
+            self._freeze(self.model, name)
 
-    def _freeze(self, norm: nn.Module) -> None:
+    def replace(self, name: str, origin: Origin) -> None:
+        """For a final norm that gives way to a new one. That lies inside it, so FSDP gathers their weights together."""
+        norm = self.model.get_submodule(name)
+        if not hasattr(norm, NEW_NORM):
+            self._freeze(self.model, name)
+            self._add_final_norm(norm, NEW_NORM, origin)
+            self.undo.enter_context(norm.register_forward_hook(ending.NewEnd(norm, NEW_NORM, None, origin)))
+
+    def take_over_function(self, function: NormFunction, last: str, origin: Origin, is_replaced: bool) -> None:
+        """For a final norm that is a function. `last` names the stack's last block."""
+        block: Any = self.model.get_submodule(last)
+        holders = {name: own for name, own in self.around(last).items() if not isinstance(own, LISTS)}
+        path, owner = holders.popitem()
+        path = last.rpartition(".")[0].removeprefix(path).lstrip(".")
+        name = f"{path.replace('.', '_')}_{NEW_NORM}" if is_replaced else None
+        self._freeze(self.model, function)
+        if name is not None:
+            self._add_final_norm(owner, name, origin)
+        if block.rewiring.end is None:
+            self._hook_owners(origin, last, carries_a_state=False)
+        block.rewiring.ends_the_stack = True
+        self.undo.enter_context(block.register_forward_hook(ending.NewEnd(owner, name, function, origin), prepend=True))
+        self.undo.enter_context(self.model.register_forward_hook(ending.return_plain))
+
+    def _add_final_norm(self, holder: nn.Module, name: str, origin: Origin) -> None:
+        self.norms["added"] += 1
+        norm = as_an_end(self._sites[origin].norm())
+        self.set(holder, name, norm.to(self._devices[origin]).train(holder.training))
+
+    def _freeze(self, owner: nn.Module, norm: Norm) -> None:
         """DDP would wait for the gradient of a parameter that is not used."""
         self.norms["frozen"] += 1
-        self.unused.append(norm)
-        for parameter in norm.parameters():
+        for name in parameter_names(owner, norm):
+            parameter = owner.get_parameter(name)
+            self.unused.append((owner, name))
             self.undo.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(False)
 
@@ -172,8 +228,7 @@ def is_pretrained(module: nn.Module) -> bool:
 
 
 def _has_a_state(rewiring: Rewiring) -> bool:
-    design = rewiring.last_wrapper.design
-    return design is not None and type(design).read is not Design.read
+    return has_a_state(rewiring.design)
 
 
 def _first_weight(block: nn.Module) -> Tensor:
@@ -182,27 +237,5 @@ def _first_weight(block: nn.Module) -> Tensor:
     return min(weights, key=lambda weight: (weight.dim() < 2, weight.itemsize), default=torch.empty(0))
 
 
-def _first_norm(model: nn.Module, blocks: list[Placed]) -> nn.Module:
-    for block in blocks:
-        for names in (names for step in block.steps for names in step.norms.values()):
-            return model.get_submodule(f"{block.name}.{names[0]}")
-    raise Refusal(blocks[0].name, "its stack has no norm module on the stream or at the end of a branch")
-
-
-@torch.no_grad()
-def neutral_copy(norm: nn.Module, dim: int) -> nn.Module:
-    """A new norm of the same kind. Gains start at 1 in most classes and at 0 in Gemma's, so both are tried."""
-    without_hooks = {id(own): type(own)() for own in (norm._forward_hooks, norm._forward_pre_hooks)}
-    neutral = copy.deepcopy(norm, without_hooks).requires_grad_()
-    parameters = list(neutral.parameters())
-    if not parameters or parameters[0].is_meta:
-        return neutral
-    token = torch.arange(dim).mul(2).sin().to(parameters[0]).view(1, 1, dim)
-
-    def distance_from_the_token(values: tuple[int, ...]) -> float:
-        for parameter, value in zip(parameters, values, strict=True):
-            parameter.fill_(value)
-        return (neutral.forward(token) - token).float().norm().item()
-
-    distance_from_the_token(min(itertools.product((1, 0), repeat=len(parameters)), key=distance_from_the_token))
-    return neutral
+def _copy_of(norm: nn.Module, dim: int, eps: float) -> nn.Module:
+    return copy.deepcopy(norm)

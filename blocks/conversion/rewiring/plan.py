@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from ...design import Site
 from ...orderings import Ordering
+from .norm_functions import Norm, norm_from_json
 
 DROPS, SCALES = "drops", "scales"
 
@@ -15,17 +16,19 @@ class Step:
 
     additions: int
     """How many branches are added before the stream is read again. A parallel block may have several."""
-    norms_in: tuple[str, ...]
+    norms_in: tuple[Norm, ...]
     """A parallel block may have one for each branch."""
-    norm_branch: str | None
-    norm_out: str | None
+    norm_branch: Norm | None
+    norm_out: Norm | None
     source: str | None = None
     """The module whose output is the branch, before any dropout or scale. A new norm of the branch goes there."""
     tail: str = ""
     """`SCALES` if the model scales the branch before it adds it, or else `DROPS` if it drops some of it in training."""
+    arithmetic: int = 0
+    """In a block's first step, the number of operations that scale its input and add to it beforehand."""
 
     @property
-    def norms(self) -> dict[str, tuple[str, ...]]:
+    def norms(self) -> dict[str, tuple[Norm, ...]]:
         """By the place that they have in the model."""
         others = {"norm_branch": self.norm_branch, "norm_out": self.norm_out}
         places = {"norm_in": self.norms_in} | {place: (name,) for place, name in others.items() if name is not None}
@@ -37,7 +40,8 @@ class Step:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:
-        return replace(cls(**values), norms_in=tuple(values["norms_in"]))
+        norms = {place: norm_from_json(values[place]) for place in ("norm_branch", "norm_out")}
+        return replace(cls(**values), norms_in=tuple(map(norm_from_json, values["norms_in"])), **norms)
 
 
 @dataclass(frozen=True)
@@ -46,9 +50,11 @@ class Plan:
 
     dim: int
     blocks: dict[str, tuple[Step, ...]]
-    final_norm: str | None
+    final_norm: Norm | None
     is_read: bool = False
     """Whether the model looks at the outputs of the blocks before the last."""
+    turn: int = 0
+    """The number of calls of blocks before its first."""
 
     @property
     def steps(self) -> list[Step]:
@@ -79,11 +85,14 @@ class Origin:
     """As JSON."""
     may_add_final_norm: bool
     is_read: bool = False
+    turn: int = 0
+    norm: str | None = None
+    """As JSON, or None if the model keeps its own norms."""
 
     @classmethod
-    def of(cls, plan: Plan, ordering: str) -> Self:
+    def of(cls, plan: Plan, ordering: str, norm: str | None = None) -> Self:
         counts, lacks_one = tuple(map(len, plan.blocks.values())), not plan.needs_final_norm and plan.final_norm is None
-        return cls(next(iter(plan.blocks)), plan.dim, counts, ordering, lacks_one, plan.is_read)
+        return cls(next(iter(plan.blocks)), plan.dim, counts, ordering, lacks_one, plan.is_read, plan.turn, norm)
 
 
 @dataclass(frozen=True)

@@ -11,18 +11,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...design import OrderingLike
+from ...design import NormLike, OrderingLike
 from ..subclasses import namesake
 from . import format1, saving, weights
 from .hooks import Rewired
 from .installing import Installation
+from .norm_functions import NormFunction
+from .plan import Origin
 from .record import BASE, RECORD, Stack, base_prefix, ordering_from, stacks_in
 
 FILE_OPTIONS = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
 
 
 def from_pretrained(
-    model_class: Any, folder: str | os.PathLike[str], *, ordering: OrderingLike | None = None, **options: Any
+    model_class: Any,
+    folder: str | os.PathLike[str],
+    *,
+    ordering: OrderingLike | None = None,
+    norm: NormLike | None = None,
+    **options: Any,
 ) -> Any:
     """Load a rewired model of transformers or diffusers from the folder that its `save_pretrained` wrote.
 
@@ -33,6 +40,7 @@ def from_pretrained(
         model_class: A class of those libraries, such as `AutoModelForCausalLM` or `LlamaForCausalLM`.
         folder: A local folder, or a name on the Hugging Face hub.
         ordering: Your own function or `Design` again, if the model was rewired to one.
+        norm: Your own norm again, if you passed one to `rewire`.
         **options: Passed on to the library's `from_pretrained`, such as `dtype`.
 
     Examples:
@@ -52,7 +60,7 @@ def from_pretrained(
             model_class = getattr(importlib.import_module("diffusers"), stored["_class_name"])
     else:
         model_class, record, options = _for_transformers(model_class, folder, where, options)
-    loading = Loading(record, ordering, folder)
+    loading = Loading(record, ordering, norm, folder)
     try:
         model, info = loading.rewiring_class(model_class).from_pretrained(folder, output_loading_info=True, **options)
     except RuntimeError as error:
@@ -114,18 +122,31 @@ def _for_transformers(model_class: Any, folder: Any, where: Any, options: dict[s
 class Loading:
     """One load of a folder."""
 
-    def __init__(self, record: dict[str, Any], ordering: OrderingLike | None, folder: Any) -> None:
+    def __init__(
+        self, record: dict[str, Any], ordering: OrderingLike | None, norm: NormLike | None, folder: Any
+    ) -> None:
         self.folder, self.given, self.record = folder, ordering, record
         try:
             self.stacks = format1.stacks_in(record) if record["format"] == 1 else stacks_in(record)
-            self.orderings = {origin: ordering_from(origin.ordering) for origin, _ in self.stacks}
+            orderings = {origin: origin.ordering for origin, _ in self.stacks}
+            norms = {origin: origin.norm for origin, _ in self.stacks if origin.norm is not None}
+            stored = {description: ordering_from(description) for description in (*orderings.values(), *norms.values())}
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{RECORD} in the config.json of {folder} is damaged: {error!r}.") from None
-        own = [json.loads(origin.ordering)["own"] for origin, ours in self.orderings.items() if ours is None]
-        if own and ordering is None:
-            raise ValueError(f"{folder} was rewired to your own ordering, {own[0]}. Pass it again as ordering=.")
-        if ordering is not None:  # Beside a stack under one of ours, it is meant for the others.
-            self.orderings = {origin: ours if own and ours else ordering for origin, ours in self.orderings.items()}
+        if norm is not None and not norms:
+            raise ValueError(f"{folder} has the model's own norms, so leave out norm=.")
+        self.orderings = self._chosen("ordering", ordering, orderings, stored)
+        self.norms = self._chosen("norm", norm, norms, stored)
+
+    def _chosen(
+        self, keyword: str, given: Any, described: dict[Origin, str], stored: dict[str, Any]
+    ) -> dict[Origin, Any]:
+        """Beside a stack that has one of ours, what the user has given is meant for the others."""
+        own = [json.loads(text)["own"] for text in described.values() if stored[text] is None]
+        if own and given is None:
+            raise ValueError(f"{self.folder} was rewired to your own {keyword}, {own[0]}. Pass it again as {keyword}=.")
+        ours = {origin: stored[text] for origin, text in described.items()}
+        return ours if given is None else {origin: (own and value) or given for origin, value in ours.items()}
 
     def rewiring_class(self, model_class: Any) -> Any:
         """The library then loads the weights of the new modules with all the others."""
@@ -147,11 +168,12 @@ class Loading:
 
     def _rewire(self, model: nn.Module) -> None:
         self.installation, modules = Installation(model), dict(model.named_modules())
+        keys = dict(model.named_parameters())
 
         def live(name: str) -> str:
             names = [base_prefix(model) + name.removeprefix(BASE) if name.startswith(BASE) else name]
             names += [name.removeprefix(BASE)]
-            return next((own for own in names if own in modules), names[0])
+            return next((own for own in names if own in modules or own in keys), names[0])
 
         for path, length in self.record.get("lengths", {}).items():  # The config may still count removed blocks.
             if live(path) in modules:
@@ -173,12 +195,22 @@ class Loading:
     def _install(self, stacks: list[Stack], live: Any) -> None:
         installation, modules = self.installation, dict(self.installation.model.named_modules())
         installation.prepare([[block.name for block in blocks] for _, blocks in stacks])
-        ends_in_a_norm = [installation.install(origin, blocks, self.orderings[origin]) for origin, blocks in stacks]
+        ends_in_a_norm = [
+            installation.install(origin, blocks, self.orderings[origin], self.norms.get(origin))
+            for origin, blocks in stacks
+        ]
         is_old = self.record["format"] == 1
         bypassed = format1.bypassed(self.record, ends_in_a_norm) if is_old else self.record["bypassed"]
         for name in map(live, bypassed):
             if name in modules:
                 installation.bypass(name)
+        for end in self.record.get("ends", []):
+            name, origin = live(end["at"]), self.stacks[end["stack"]][0]
+            if name in modules and end["function"] is None:
+                installation.replace(name, origin)
+            elif name in modules:
+                function = NormFunction(*end["function"]).renamed(live)
+                installation.take_over_function(function, name, origin, end["is_replaced"])
 
     def finish(self, model: nn.Module, info: dict[str, Any]) -> None:
         rewirings = [block.rewiring for block in model.modules() if isinstance(block, Rewired)]
@@ -187,7 +219,7 @@ class Loading:
         if self.record["format"] == 1:
             keys = [key for key in [*keys, *info["unexpected_keys"]] if not key.endswith(f".{weights.KEY}")]
             info["missing_keys"] = type(info["missing_keys"])(key for key in info["missing_keys"] if key in keys)
-        if wrong := sorted(key for key in keys if ".rewiring." in key or key in self.locked):
+        if wrong := sorted(key for key in keys if "rewiring." in key or key in self.locked):
             raise ValueError(
                 f"The weights in {self.folder} do not fit this ordering. The first that differs is {wrong[0]}."
             )
@@ -195,11 +227,11 @@ class Loading:
         if self.record["format"] == 1:
             differences = [format1.difference(self.record, rewirings, self.given)]
         if found := next(filter(None, differences), None):
-            raise ValueError(f"ordering= is not the one that {self.folder} was rewired to: {found}.")
+            raise ValueError(f"ordering= or norm= is not the one that {self.folder} was rewired to: {found}.")
         for key in self.locked:
             _reshape(model, key, lambda weight: weight[0])
-        for norm in self.installation.unused:  # Loading has replaced their parameters.
-            norm.requires_grad_(False)
+        for owner, name in self.installation.unused:  # Loading has replaced the parameters.
+            owner.get_parameter(name).requires_grad_(False)
 
 
 def _reshape(model: nn.Module, key: str, change: Any) -> None:

@@ -7,10 +7,12 @@ from typing import Any
 
 from torch import nn
 
+from ...norms import DyT
 from ...orderings import Ordering
 from ...residual import name_of
 from ...streams import DESIGNS
 from . import hooks
+from .ending import NewEnd
 from .plan import Origin, Placed, Step
 from .weights import FORMAT
 
@@ -18,12 +20,12 @@ RECORD = "addnorm_rewiring"
 """Its key in config.json."""
 BASE = "base_model."
 """A name starts with this if it lies in the model without its head, so that the folder loads under another head too."""
-OPTIONS = {kind.__name__: kind for kind in (Ordering, *map(type, DESIGNS.values()))}
+OPTIONS = {kind.__name__: kind for kind in (Ordering, DyT, *map(type, DESIGNS.values()))}
 Stack = tuple[Origin, list[Placed]]
 
 
 def described(ordering: Any) -> str:
-    """Ours are stored whole. Of a user's own there is only the name, and the weights tell a wrong one at loading."""
+    """Our orderings and norms are stored whole. A user's own has only its name, and the weights tell a wrong one."""
     if isinstance(ordering, str):
         return json.dumps({"name": ordering})
     if type(ordering) not in OPTIONS.values():
@@ -74,7 +76,21 @@ def record_of(model: nn.Module) -> dict[str, Any] | None:
     bypassed = [stored(name) for name, own in modules.items() if hooks.give_input in own._forward_hooks.values()]
     lengths = {stored(path): len(modules[path]) for path, _ in stacks if isinstance(modules[path], nn.ModuleList)}
     listed = [dataclasses.asdict(origin) | {"blocks": blocks} for (_, origin), blocks in stacks.items()]
-    return {"format": FORMAT, "stacks": listed, "bypassed": bypassed, "lengths": lengths} if stacks else None
+    origins, ends = [origin for _, origin in stacks], []
+    for name, module in modules.items():
+        for end in module._forward_hooks.values():
+            if isinstance(end, NewEnd) and end.origin in origins:
+                function = end.function and end.function.renamed(stored)
+                ends.append(
+                    {
+                        "at": stored(name),
+                        "stack": origins.index(end.origin),
+                        "function": function,
+                        "is_replaced": end.name is not None,
+                    }
+                )
+    record = {"format": FORMAT, "stacks": listed, "bypassed": bypassed, "ends": ends, "lengths": lengths}
+    return record if stacks else None
 
 
 def stacks_in(record: dict[str, Any]) -> list[Stack]:

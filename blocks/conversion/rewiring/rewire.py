@@ -1,25 +1,27 @@
 """`blocks.rewire`: trace one call, check that the wiring is understood, and then install the ordering."""
 
-import copy
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from ...calls import first_of, quietly
-from ...design import OrderingLike
+from ...calls import first_of
+from ...design import NormLike, OrderingLike
 from ...interop import scale_rows
 from ...residual import SublayerWrapper
 from ...scaling import row_factors
-from . import finding, format1, record
+from . import finding, format1, record, weights
+from .example import distance, runner, tensors_in
 from .installing import Installation, is_pretrained
-from .plan import Plan
+from .norm_functions import UNNAMED, Norm, NormFunction
+from .plan import Origin, Plan
 from .running import Rewiring
+from .stand_ins import StandIns
 from .tracing import Refusal, Trace
 
 log = logging.getLogger("blocks")
@@ -30,6 +32,7 @@ def rewire(
     model: Model,
     ordering: OrderingLike,
     *,
+    norm: NormLike | None = None,
     example: tuple[Any, ...] | Mapping[str, Any] | None = None,
     layers: Any = None,
     scaled_weights: Sequence[str | tuple[str, slice]] | None = None,
@@ -40,10 +43,13 @@ def rewire(
     The model's own code goes on running its sublayers. Its norms keep their keys and weights, and move to where the
     ordering puts a norm. First the model is rewired to the ordering that it has already, and must then give its old
     outputs. If it does not, or cannot be followed, this raises a `ValueError` and leaves the model as it was.
+    A model on the meta device stays there, and is checked with random weights.
 
     Args:
         model: A model whose blocks take the tokens `[..., dim]` first, and return them alone or first in a tuple.
         ordering: A name such as `"post"`, `"pre"` or `"mhc"`, or anything else that `SublayerWrapper` takes.
+        norm: A name such as `"rms"` or `"dyt"`, or anything else that `SublayerWrapper` takes. New norms of that kind
+            then replace those on the stream and the final one. By default the model keeps its own.
         example: The arguments of one call, as a tuple or a dict. The text models of transformers need none.
         layers: The list of blocks, or its name, where they are not obvious. A name may hold `*`, and several stacks
             go into a list.
@@ -60,12 +66,13 @@ def rewire(
         torch.Size([2, 5, 16])
     """
     _check_model(model)
-    run = _runner(model, example)
-    stacks = finding.candidates(model) if layers is None else finding.named(model, layers)
+    stand_ins = StandIns(model)
+    run = runner(model, example, stand_ins)
+    stacks = _found(model, run) if layers is None else finding.named(model, layers)
     installation = Installation(model)
     with installation.undo as undo:
         installation.prepare(stacks)
-        before = _tensors(run())
+        before = tensors_in(run())
         trace = _traced(model, stacks, run)
         left = [] if layers is not None else [own for own in stacks if not any(map(trace.adds_to_its_input, own))]
         with finding.hinting(model, stacks):
@@ -79,44 +86,61 @@ def rewire(
         _check_own_ordering(model, plans, trace, run, before)
 
         for plan in plans:
-            ends_in_a_norm = installation.install_plan(plan, ordering, record.described(ordering))
-            _end(installation, plan, ends_in_a_norm, trace, final_norm)
+            origin = Origin.of(plan, record.described(ordering), None if norm is None else record.described(norm))
+            ends_in_a_norm = installation.install(origin, plan.placed(weights.FORMAT), ordering, norm)
+            _end(installation, plan, origin, ends_in_a_norm, trace, final_norm)
             if any(wrapper.design is not None for wrapper in _wrappers(model, plan)):
-                trace.check_unchanged_between(list(plan.blocks))
                 _check_no_layerdrop(installation, plan)
             for module in filter(is_pretrained, installation.around(_first_block([plan])).values()):
                 installation.set(module, "name_or_path", "")  # PEFT would name that plain model as an adapter's base.
         with _as_a_refusal(_first_block(plans), "with the new ordering"):
-            moved = _distance(_tensors(run()), before)
+            moved = distance(tensors_in(run()), before)
         factors = _initial_scales(model, plans, scaled_weights)
         installation.undo = undo.pop_all()
     for weight, own in factors.items():
         scale_rows(weight, own)
-    _summarise(plans, installation, moved, left)
+    _summarise(plans, installation, f"{stand_ins.described()}, the outputs changed by {moved:.2g}", left)
     return model
 
 
-def _end(installation: Installation, plan: Plan, ends_in_a_norm: bool, trace: Trace, chosen: Any) -> None:
-    """The model applies its own final norm after the last block. It is bypassed if the new ordering has none."""
-    if ends_in_a_norm or not plan.needs_final_norm:
+def _end(
+    installation: Installation, plan: Plan, origin: Origin, ends_in_a_norm: bool, trace: Trace, chosen: Any
+) -> None:
+    """The model applies its own final norm after the last block. It stays, unless the ordering has none or another."""
+    is_wanted, last = ends_in_a_norm or not plan.needs_final_norm, list(plan.blocks)[-1]
+    if is_wanted and origin.norm is None:
         installation.norms["kept"] += plan.final_norm is not None
         return
+    norms = _final_norms(plan, trace, chosen)
+    for own in norms:
+        if isinstance(own, NormFunction):
+            installation.take_over_function(own, last, origin, is_wanted)
+        elif is_wanted:
+            installation.replace(own, origin)
+        else:
+            installation.bypass(own)
+    direct = [version.norm for version in trace.calls[last][0].result.children if isinstance(version.norm, str)]
+    format1.note_unseen(installation, last, [own for own in norms if own not in direct])
+
+
+def _final_norms(plan: Plan, trace: Trace, chosen: Any) -> list[Norm]:
     last = list(plan.blocks)[-1]
-    if chosen is None and plan.final_norm is None and (later := list(trace.calls[last][0].later_norms)):
+    if chosen is not None:
+        names: list[Norm] = [chosen] if isinstance(chosen, str) else list(chosen)
+        if unknown := [name for name in names if name not in trace.norms]:
+            raise ValueError(f"final_norm names {unknown[0]!r}, but the example ran no such norm module.")
+        return names
+    later = list(trace.calls[last][0].later_norms) if plan.needs_final_norm else []
+    is_unnamed = isinstance(plan.final_norm, NormFunction) and UNNAMED in plan.final_norm.names
+    if later and (plan.final_norm is None or is_unnamed):
+        name = later[0]
+        how = f"pass final_norm={name!r}" if isinstance(name, str) else "make it a module, and name that in final_norm="
         raise Refusal(
             last,
-            f"this ordering has no final norm, and {later[0]} may be the model's. To bypass it, pass "
-            f"final_norm={later[0]!r}. To keep every later norm, pass final_norm=[]",
+            f"the model's final norm has to give way, and {name} may be that. If it is, {how}. "
+            "To keep every later norm, pass final_norm=[]",
         )
-    chosen = plan.final_norm or [] if chosen is None else chosen
-    names = [chosen] if isinstance(chosen, str) else chosen
-    for name in names:
-        if name not in trace.norms:
-            raise ValueError(f"final_norm names {name!r}, but the example ran no such norm.")
-        installation.bypass(name)
-    direct = [version.norm for version in trace.calls[last][0].result.children]
-    if unseen := [trace.norms[name] for name in names if name not in direct]:
-        installation.set(installation.model.get_submodule(last), format1.UNSEEN_FINAL_NORMS, unseen)
+    return [] if plan.final_norm is None else [plan.final_norm]
 
 
 def _check_model(model: Any) -> None:
@@ -128,45 +152,10 @@ def _check_model(model: Any) -> None:
         raise ValueError("rewire follows the model's own code, so call it before torch.compile.")
     if any(hasattr(module, "active_adapters") and hasattr(module, "base_layer") for module in model.modules()):
         raise ValueError("PEFT would not save the parameters that rewire adds. Rewire before you add an adapter.")
-    if any(parameter.is_meta for parameter in model.parameters()):
-        raise ValueError("rewire runs the model, so it needs real weights. Rewire it before you offload it.")
+    if any(getattr(getattr(module, "_hf_hook", None), "offload", False) for module in model.modules()):
+        raise ValueError("rewire adds parameters to the blocks, so call it before you offload the model.")
     if any(hasattr(parameter, "placements") for parameter in model.parameters()):
         raise ValueError("rewire adds parameters to the blocks, so call it before you shard the model.")
-
-
-def _runner(model: nn.Module, example: Any) -> Callable[[], Any]:
-    """A function that runs the example in the same way every time, in eval mode and without gradients."""
-    example = _example_for(model) if example is None else example
-    if example is None:
-        raise TypeError("rewire needs the inputs of one call of this model. Pass example=(x,) or example=dict(...).")
-    if not isinstance(example, (tuple, Mapping)):
-        raise TypeError(f"example must be a tuple or a dict of arguments, such as (x,), got {type(example).__name__}.")
-
-    def run() -> Any:
-        args, kwargs = ((), example) if isinstance(example, Mapping) else (example, {})
-        args, kwargs = tuple(map(_cloned, args)), {name: _cloned(value) for name, value in kwargs.items()}
-        with quietly(model), torch.random.fork_rng(devices=[]):
-            return model(*args, **kwargs)
-
-    return run
-
-
-def _example_for(model: Any) -> dict[str, Tensor] | None:
-    """Seven tokens, so that no axis has the size of a design's four streams."""
-    if not is_pretrained(model) or model.main_input_name != "input_ids":
-        return None
-    weight = model.get_input_embeddings().weight
-    ids = torch.arange(5, 19, device=weight.device).view(2, 7) % len(weight)
-    return {"input_ids": ids} | ({"decoder_input_ids": ids[:, :5]} if model.config.is_encoder_decoder else {})
-
-
-def _cloned(value: Any) -> Any:
-    """The model may change its input in place, or fill a cache."""
-    if isinstance(value, Tensor):
-        return value.clone()
-    with suppress(Exception):  # Not everything can be copied. If it then changes, the check refuses the model.
-        return copy.deepcopy(value)
-    return value
 
 
 @contextmanager
@@ -177,6 +166,15 @@ def _as_a_refusal(block: str, when: str) -> Iterator[None]:
         raise
     except Exception as error:  # The model's code may raise anything.
         raise Refusal(block, f"{when}, the model raised {type(error).__name__}: {str(error).rstrip('.')}") from error
+
+
+def _found(model: nn.Module, run: Callable[[], Any]) -> list[list[str]]:
+    """Only running a list that holds no norm module shows whether its items are blocks with norm functions."""
+    stacks = finding.candidates(model)
+    if others := finding.without_norm_modules(model, stacks):
+        trace = _traced(model, others, run)
+        stacks += filter(None, ([name for name in stack if trace.has_a_norm_function(name)] for stack in others))
+    return stacks
 
 
 def _traced(model: nn.Module, stacks: list[list[str]], run: Callable[[], Any]) -> Trace:
@@ -217,41 +215,23 @@ def _check_own_ordering(
         blocks = [name for plan in plans for name in plan.blocks]
         for plan in plans:
             with _as_a_refusal(_first_block([plan]), "as a check"):
-                trial.install_plan(plan, plan.own_ordering, "")
+                # The model lends a norm for every place, so the kind of new ones does not matter.
+                trial.install(Origin.of(plan, ""), plan.placed(weights.FORMAT), plan.own_ordering, "rms")
         for name in blocks:
             hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(note, name)))
         try:
-            after = _tensors(run())
+            after = tensors_in(run())
         except Exception as error:
             with _as_a_refusal(next((name for name in blocks if name not in outputs), blocks[-1]), "as a check"):
                 raise error
     expected: Any = {name: trace.calls[name][0].output for name in blocks}
     tolerance = max(1e-4, *(8 * torch.finfo(output.dtype).eps for output in outputs.values()))
-    distances = [(name, _distance([outputs[name]], [expected[name]])) for name in blocks]
-    for name, distance in *distances, (blocks[-1], _distance(after, before)):
-        if math.isnan(distance):
+    distances = [(name, distance([outputs[name]], [expected[name]])) for name in blocks]
+    for name, moved in *distances, (blocks[-1], distance(after, before)):
+        if math.isnan(moved):
             raise Refusal(name, "the example gives numbers that are not finite, so the result cannot be checked")
-        if distance > tolerance:
-            raise Refusal(name, f"rewired to its own ordering, the output differs from the old one by {distance:.2g}")
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value] if value.is_floating_point() else []
-    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, (tuple, list)) else []
-    return [tensor for item in items for tensor in _tensors(item)]
-
-
-def _distance(found: list[Tensor], expected: list[Tensor]) -> float:
-    """The largest norm of a difference, over the norm of the expected tensor. Masked logits may be infinite."""
-    distances = [0.0]
-    if [tensor.shape for tensor in found] != [tensor.shape for tensor in expected]:
-        return math.inf
-    for new, old in zip(found, expected, strict=True):
-        new, old = new.float(), old.float()
-        difference = torch.where(new == old, 0, new - old).norm()
-        distances.append((difference / old.nan_to_num(0, 0, 0).norm().clamp(min=1e-30)).item())
-    return math.nan if any(map(math.isnan, distances)) else max(distances)
+        if moved > tolerance:
+            raise Refusal(name, f"rewired to its own ordering, the output differs from the old one by {moved:.2g}")
 
 
 def _wrappers(model: nn.Module, plan: Plan) -> list[SublayerWrapper]:
@@ -279,10 +259,16 @@ def _initial_scales(model: nn.Module, plans: list[Plan], scaled_weights: Any) ->
             raise Refusal(name, "scaled_weights needs one init_scale for all the steps of a block")
         own = nn.ModuleDict({key: child for key, child in block.named_children() if key != "rewiring"})
         blocks.append(("block", own, scales.pop()))
-    return row_factors(blocks, {"block": scaled_weights})
+    factors = row_factors(blocks, {"block": scaled_weights})
+    if any(weight.is_meta for weight in factors):
+        raise ValueError(
+            "Weights on the meta device cannot be scaled. Pass scaled_weights=[], and have your initialiser multiply "
+            f"the value, output and feed-forward weights by {blocks[0][2]:.6g}."
+        )
+    return factors
 
 
-def _summarise(plans: list[Plan], installation: Installation, moved: float, left: list[list[str]]) -> None:
+def _summarise(plans: list[Plan], installation: Installation, change: str, left: list[list[str]]) -> None:
     kinds = {"norm_in": "pre-LN", "norm_branch": "branch-norm", "norm_out": "post-LN"}
     found = []
     for plan in plans:
@@ -295,7 +281,7 @@ def _summarise(plans: list[Plan], installation: Installation, moved: float, left
         f"rewire found {', and '.join(found)}.",
         f"It kept {norms['kept']} norms in place, moved {norms['moved']}, added {norms['added']}, and left "
         f"{norms['frozen']} unused and frozen.",
-        f"On the example, the outputs changed by {moved:.2g} times their size.",
+        f"On the example{change} times their size.",
     ]
     sentences += [f"It left the list from {own[0]} alone, which added no branch." for own in left]
     log.log(logging.WARNING if left else logging.INFO, " ".join(sentences))

@@ -1,5 +1,6 @@
 """Follows each tensor of a traced call back to the module that made it, through dropout, scales and reshapes."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,17 +9,16 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .norm_functions import UNNAMED, Norm, NormFunction, called
+from .operations import ADDITIONS, CASTS, KEEPING, PRODUCTS, QUOTIENTS, SUMS
 from .plan import DROPS, SCALES
-from .stream import ADDITIONS, CASTS, RESHAPES, without_streams
+from .stream import without_streams
 
-KEEPING = CASTS | RESHAPES | {Tensor.__getitem__}
 REARRANGING = ADDITIONS | KEEPING | {Tensor.permute, Tensor.transpose, torch.permute, torch.transpose, torch.roll}
-PRODUCTS = {torch.mul, Tensor.mul, Tensor.mul_, Tensor.__mul__, Tensor.__rmul__, Tensor.__imul__}
-QUOTIENTS = {torch.div, Tensor.div, Tensor.div_, Tensor.__truediv__, Tensor.__itruediv__}
 
 
 class Source(NamedTuple):
-    module: str | None = None
+    module: Norm | None = None
     tail: str = ""
     """As in `Step`."""
 
@@ -27,9 +27,16 @@ class Source(NamedTuple):
 
 
 class Sources(TorchFunctionMode):
-    def __init__(self) -> None:
+    """`run_norm` is given each call of a norm function, with its input and a function that computes it."""
+
+    def __init__(self, model: nn.Module, run_norm: Callable[[NormFunction, Tensor, Any], Tensor]) -> None:
         super().__init__()
-        self._known = WeakIdKeyDictionary()
+        self._known, self._run_norm = WeakIdKeyDictionary(), run_norm
+        self._names = WeakIdKeyDictionary(
+            {own: name for name, own in (*model.named_parameters(), *model.named_buffers())}
+        )
+        self.finished: list[str] = []
+        """The blocks that have run, or none while one is running."""
 
     def of(self, tensor: Tensor) -> Source:
         return self._known.get(without_streams(tensor), Source())
@@ -47,7 +54,11 @@ class Sources(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if (norm := called(function, args, kwargs, lambda weight: self._names.get(weight, UNNAMED))) is not None:
+            return self._run_norm(norm, args[0], lambda x: function(x, *args[1:], **kwargs))
         result = function(*args, **kwargs)
+        if function in CASTS and args[0] in self._names:
+            self._names[result] = self._names[args[0]]
         if isinstance(result, Tensor) and args:
             self.set(result, self._source(function, without_streams(args), kwargs, without_streams(result)))
         return result
@@ -62,6 +73,10 @@ class Sources(TorchFunctionMode):
             for tensor, factor in [args, args[::-1]][: 2 if function in PRODUCTS else 1]:
                 if isinstance(tensor, Tensor) and tensor.shape == result.shape and _is_shared_by_tokens(factor):
                     return self.of(tensor).then(SCALES if isinstance(factor, Tensor) or factor != 1 else "")
+        if function in SUMS and self.finished:
+            blocks = [self.of(tensor).module for tensor in tensors]
+            if self.finished[-1] in blocks and all(block in self.finished for block in blocks):
+                return Source(self.finished[-1])  # As when a middle block's output is subtracted.
         if function in REARRANGING and any(self.of(tensor).tail == DROPS for tensor in tensors):
             return Source(None, DROPS)
         return Source()

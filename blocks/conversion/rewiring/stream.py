@@ -4,39 +4,51 @@ Only operations on this tensor are intercepted. Their results are plain tensors,
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .disguise import IN_PLACE, Disguised, disguised, replaced
-
-ADDITIONS = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__}
-# These leave the tokens and their order as they are, so their result is still the stream.
-CASTS = {Tensor.to, Tensor.type_as, Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.contiguous, Tensor.clone}
-RESHAPES = {Tensor.view, Tensor.view_as, Tensor.reshape, Tensor.reshape_as, torch.reshape, Tensor.flatten}
-# T5 and BART guard a float16 stream against overflow with these.
-CLAMPS = {torch.clamp, Tensor.clamp, torch.clip, Tensor.clip}
-OVERFLOW_TESTS = {torch.isinf, torch.isnan, torch.isfinite, Tensor.isinf, Tensor.isnan, Tensor.isfinite}
+from .disguise import Disguised, disguised, replaced
+from .norm_functions import KINDS, NormFunction, called, one_token_like
+from .operations import ADDITIONS, CASTS, CLAMPS, IN_PLACE, OVERFLOW_TESTS, RESHAPES, affine_operands, as_function_of
+from .state import State, tokens_of
 
 
-class Place(Protocol):
+class Place:
     """Where in a block's forward pass a stream is. Tracing and running each have their classes."""
 
     def add(self, stream: "Stream", branch: Tensor) -> Tensor:
         """The result of `stream + branch`."""
+        raise NotImplementedError
+
+    def takes_arithmetic(self, is_addition: bool) -> bool:
+        """Whether the block may be changing its input here, as by `a * x + b * x0`, ahead of its first step."""
+        return False
+
+    def change(self, stream: "Stream", function: Callable[[Tensor], Tensor]) -> Tensor:
+        """The result of such arithmetic."""
+        raise NotImplementedError
+
+    def normalize(self, stream: "Stream", norm: NormFunction, dtype: torch.dtype) -> Tensor | None:
+        """The result of a norm function, or None if that is part of a sublayer."""
+        return None
 
     def carry(self, plain: Tensor) -> Tensor:
         """The result of a cast or a reshape, whose values are `plain`."""
+        raise NotImplementedError
 
     def clamp(self, stream: "Stream", clamp: Callable[[Tensor], Tensor]) -> Tensor:
         """The result of `clamp(stream)`."""
+        raise NotImplementedError
 
     def values(self, stream: "Stream") -> Tensor:
         """What a test for overflow looks at."""
+        return stream.plain
 
     def note(self, reads_values: bool, in_place: bool = False) -> None:
         """Called for every other use, such as a matrix product or a look at the shape."""
+        raise NotImplementedError
 
 
 class Stream(Disguised):
@@ -48,11 +60,18 @@ class Stream(Disguised):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        for place in affine_operands(function, args, kwargs):
+            if isinstance(args[place], Stream) and args[place].place.takes_arithmetic(function in ADDITIONS):
+                return _changed(place, function, args, kwargs)
         if function in ADDITIONS and len(args) == 2 and not kwargs:
             stream, branch = args if isinstance(args[0], Stream) else reversed(args)
             if isinstance(branch, Tensor) and _broadcasts(without_streams(branch).shape, stream.plain.shape):
-                return stream.place.add(stream, branch)
+                return stream.place.add(stream, tokens_of(branch) if isinstance(branch, State) else branch)
         first = args[0] if args and isinstance(args[0], Stream) else None
+        if first is not None and function in KINDS and (norm := called(function, args, kwargs)) is not None:
+            dtype = function(one_token_like(first.plain), *args[1:], **kwargs).dtype
+            if (normalized := first.place.normalize(first, norm, dtype)) is not None:
+                return normalized
         if first is not None and function in OVERFLOW_TESTS:
             return function(first.place.values(first))
         if first is not None and function in CLAMPS and all(map(_is_one_number, (*args[1:], *kwargs.values()))):
@@ -67,6 +86,15 @@ class Stream(Disguised):
             for stream in used:
                 stream.place.note(reads_values, in_place=stream is first and function in IN_PLACE)
         return result
+
+
+def _changed(place: int, function: Any, args: Any, kwargs: Any) -> Tensor:
+    stream = args[place]
+    used: list[Stream] = []
+    others = without_streams(([*args[:place], None, *args[place + 1 :]], kwargs), used)
+    for other in used:
+        other.place.note(reads_values=True)
+    return stream.place.change(stream, as_function_of(place, function, *replaced(others, State, tokens_of)))
 
 
 def stream_at(place: Place, plain: Tensor) -> Stream:

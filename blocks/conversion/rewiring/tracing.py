@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from ...calls import first_of, with_first
 from ..swapping import is_a_norm
+from .norm_functions import UNNAMED, Norm, NormFunction
 from .plan import DROPS, Plan, Step
 from .running import input_name
 from .sources import Source, Sources
-from .stream import Stream, stream_at, without_streams
+from .stream import Place, Stream, stream_at, without_streams
 
 
 class Refusal(ValueError):
@@ -25,15 +26,17 @@ class Refusal(ValueError):
 
 
 @dataclass(eq=False)
-class Version:
-    """The place of a traced tensor: a block's input, or the result of a norm or an addition on another version."""
+class Version(Place):
+    """The place of a traced tensor: a block's input, or the result of a norm or of arithmetic on another version."""
 
     sources: Sources
     parent: "Version | None" = None
-    norm: str | None = None
+    norm: Norm | None = None
     """The norm that made it from its parent."""
     branch: Source | None = None
     """For a sum, where its branch came from."""
+    is_input: bool = False
+    """Set on a block's input, and on what arithmetic makes of that before anything reads it."""
     children: list["Version"] = field(default_factory=list)
     is_read: bool = False
     is_looked_at: bool = False
@@ -69,14 +72,22 @@ class Version:
         other.note(reads_values=True)
         return own.child(total, branch=Source())
 
+    def takes_arithmetic(self, is_addition: bool) -> bool:
+        """An addition to the input itself is a step."""
+        return self.is_input and not (self.is_read or self.children or (is_addition and self.parent is None))
+
+    def change(self, stream: Stream, function: Callable[[Tensor], Tensor]) -> Tensor:
+        result = function(stream.plain)
+        if result.shape == stream.plain.shape:
+            return self.child(result, is_input=True)
+        self.note(reads_values=True)
+        return result
+
     def carry(self, plain: Tensor) -> Tensor:
         return self.stream(plain)
 
     def clamp(self, stream: Stream, clamp: Callable[[Tensor], Tensor]) -> Tensor:
         return self.stream(clamp(stream.plain))
-
-    def values(self, stream: Stream) -> Tensor:
-        return stream.plain
 
     def note(self, reads_values: bool, in_place: bool = False) -> None:
         if not self.lineage()[0].is_closed:
@@ -92,26 +103,24 @@ class Call:
     result: Version
     """What the model gets in the place of `end`, so that its uses after the block are noted apart."""
     tokens: Tensor
-    follows: Version | None
-    """The result of the block before, if that is this block's input."""
     end: Version | None = None
     output: Tensor | None = None
     changes_in_place: bool = False
     returns_it_later: bool = False
     """Whether the stream is among its results, but not the first."""
-    later_norms: dict[str, bool] = field(default_factory=dict)
+    later_norms: dict[Norm, bool] = field(default_factory=dict)
     """The norms of its width that ran before any other block did, and whether each read tokens of its result."""
 
 
 class Trace:
     """The calls of these blocks while `run()` runs. The model computes what it always does."""
 
-    def __init__(self, model: nn.Module, blocks: list[str], run: Callable[[], Any]) -> None:
+    def __init__(self, model: nn.Module, blocks: list[str], run: Callable[..., Any]) -> None:
         self.calls: dict[str, list[Call]] = {name: [] for name in blocks}
         self.order: list[str] = []
         self.norms: dict[str, nn.Module] = {}
-        """Those that ran on one tensor, and returned one like it."""
-        self.runs, self._sources = Counter[str](), Sources()
+        """The modules that ran on one tensor, and returned one like it."""
+        self.runs, self._sources = Counter[str](), Sources(model, self._run_function)
         self._norm_inputs: list[Version | None] = []
         self._last: tuple[str, Call] | None = None
         with ExitStack() as hooks:
@@ -125,15 +134,15 @@ class Trace:
                 block = model.get_submodule(name)
                 hooks.enter_context(block.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True))
                 hooks.enter_context(block.register_forward_hook(partial(self._leave, name), prepend=True))
-            with self._sources:
-                run()
+            run(watching=self._sources)
 
     def _after_module(self, name: str, module: nn.Module, args: Any, result: Any) -> None:
         self.runs[name] += 1
         output = first_of(result)
         if isinstance(output, Tensor) and not isinstance(output, Stream):
             source = self._sources.of(output)
-            if source.tail or source.module not in (*self.norms, *self.calls) or (args and output is args[0]):
+            stays = isinstance(source.module, NormFunction) or source.module in (*self.norms, *self.calls)
+            if source.tail or not stays or (args and output is args[0]):
                 self._sources.note_output(name, module, args[0] if args else None, output)
 
     def _before_norm(self, norm: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -141,10 +150,16 @@ class Trace:
         if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
             self._norm_inputs.append(None)
             return None
-        self._norm_inputs.append(
-            args[0].place if isinstance(args[0], Stream) else Version(self._sources, is_closed=True)
-        )
+        self._norm_inputs.append(self._version_of(args[0]))
         return without_streams(args), kwargs
+
+    def _version_of(self, tensor: Tensor) -> Version:
+        return tensor.place if isinstance(tensor, Stream) else Version(self._sources, is_closed=True)
+
+    def _run_function(self, norm: NormFunction, x: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
+        if self._norm_inputs:  # A norm module is calling it.
+            return compute(x)
+        return self._normalized(norm, self._version_of(x), x, compute(without_streams(x)))
 
     def _after_norm(self, name: str, norm: nn.Module, args: Any, output: Any) -> Any:
         version = self._norm_inputs.pop()
@@ -154,10 +169,13 @@ class Trace:
             return self._after_module(name, norm, args, output)
         self.runs[name] += 1
         self.norms[name] = norm
+        return self._normalized(name, version, args[0], output)
+
+    def _normalized(self, name: Norm, version: Version, x: Tensor, output: Tensor) -> Tensor:
         if self._last is not None:
             block, call = self._last
             if call.output is not None and output.shape[-1] == call.output.shape[-1]:
-                source = self._sources.of(args[0])
+                source = self._sources.of(x)
                 reads_it = source.module == block and source.tail in ("", DROPS)
                 call.later_norms[name] = call.later_norms.get(name, False) or reads_it
         self._sources.set(output, Source(name))
@@ -165,13 +183,12 @@ class Trace:
 
     def _enter(self, name: str, block: nn.Module, args: Any, kwargs: Any) -> Any:
         self.order.append(name)
-        self._last = None
+        self._last, self._sources.finished = None, []
         given = args[0] if args else kwargs.get(input_name(block))
         if not isinstance(given, Tensor):
-            self.calls[name].append(Call(Version(self._sources), Version(self._sources), given, None))
+            self.calls[name].append(Call(Version(self._sources), Version(self._sources), given))
             return None
-        follows = given.place if isinstance(given, Stream) else None
-        call = Call(Version(self._sources), Version(self._sources), without_streams(given), follows)
+        call = Call(Version(self._sources, is_input=True), Version(self._sources), without_streams(given))
         self.calls[name].append(call)
         stream = call.start.stream(call.tokens)
         return ((stream, *args[1:]), kwargs) if args else (args, kwargs | {input_name(block): stream})
@@ -188,12 +205,18 @@ class Trace:
         for other in others:
             other.place.note(reads_values=True)
         call.start.is_closed, self._last = True, (name, call)
+        self._sources.finished = list(self.order)
         self._sources.set(output.plain, Source(name))
         return with_first(result, call.result.stream(output.plain))
 
     def adds_to_its_input(self, block: str) -> bool:
         """Whether the block looks like a residual one at all, be it one that we can rewire or not."""
         return any(_has_a_sum(call.start) for call in self.calls[block])
+
+    def has_a_norm_function(self, block: str) -> bool:
+        ways = [call.end.lineage() for call in self.calls[block] if call.end is not None]
+        found = [own for way in ways for version in way for own in version.children]
+        return any(isinstance(own.norm or (own.branch and own.branch.module), NormFunction) for own in found)
 
     def plan(self, blocks: list[str]) -> Plan:
         """The plan of these blocks as one stack, or a `Refusal`."""
@@ -207,9 +230,8 @@ class Trace:
         for name in blocks:
             if (own := self.calls[name][0].tokens.shape[-1]) != dim:
                 raise Refusal(name, f"its tokens have {own} features, and those of the first block have {dim}")
-        for name in (
-            f"{block}.{own}" for block in blocks for step in steps[block] for own in sum(step.norms.values(), ())
-        ):
+        norms = [(block, own) for block in blocks for step in steps[block] for own in sum(step.norms.values(), ())]
+        for name in [f"{block}.{own}" for block, own in norms if isinstance(own, str)]:
             if not _normalizes_tokens(self.norms[name], dim):
                 raise Refusal(blocks[0], f"its features are not on the last axis, as its norm {name} shows")
         last, is_post = self.calls[blocks[-1]][0], steps[blocks[-1]][-1].norm_out is not None
@@ -218,31 +240,19 @@ class Trace:
         found = found if is_post else found | {name for name, reads_it in last.later_norms.items() if reads_it}
         results = [self.calls[name][0].result for name in blocks[:-1]]
         is_read = any(result.is_looked_at or result.children for result in results)
-        return Plan(dim, steps, found.pop() if len(found) == 1 else None, is_read)
-
-    def check_unchanged_between(self, blocks: list[str]) -> None:
-        """A design's state takes the place of the hidden states, so each block must get them as the last left them."""
-        calls = [self.calls[name][0] for name in blocks]
-        for name, call, following in zip(blocks, calls, calls[1:], strict=False):
-            given = following.start.watched[0][1]
-            if (
-                following.follows is not call.result
-                or call.output is None
-                or not call.output.equal(given.to(call.output))
-            ):
-                raise Refusal(
-                    name,
-                    "the model changes its output before the next block, so a design's state cannot pass between "
-                    "them. An ordering of one stream can",
-                )
+        return Plan(dim, steps, found.pop() if len(found) == 1 else None, is_read, self.order.index(blocks[0]))
 
     def _steps(self, block: str, call: Call) -> tuple[Step, ...]:
-        return tuple(self._step(block, *piece) for piece in _pieces(block, call))
+        first, *others = [self._step(block, *piece) for piece in _pieces(block, call)]
+        arithmetic = sum(version.is_input for version in call.end.lineage()[1:]) if call.end else 0
+        return replace(first, arithmetic=arithmetic), *others
 
-    def _step(self, block: str, norms_in: list[str], sums: list[Version], norm_out: str | None) -> Step:
+    def _step(self, block: str, norms_in: list[Norm], sums: list[Version], norm_out: Norm | None) -> Step:
         sources = [version.branch or Source() for version in sums]
         module, tail = sources[0].module, max(source.tail for source in sources)
-        if len(sums) > 1 or module is None or not module.startswith(f"{block}.") or self.runs[module] != 1:
+        if len(sums) == 1 and isinstance(module, NormFunction):  # We never call it, so its weights need no names.
+            return Step(1, tuple(norms_in), module.renamed(lambda _: UNNAMED), norm_out, None, tail)
+        if len(sums) > 1 or not isinstance(module, str) or not module.startswith(f"{block}.") or self.runs[module] != 1:
             return Step(len(sums), tuple(norms_in), None, norm_out, None, tail)
         name, is_a_norm = module.removeprefix(f"{block}."), module in self.norms
         return Step(1, tuple(norms_in), name if is_a_norm else None, norm_out, None if is_a_norm else name, tail)
@@ -254,10 +264,10 @@ def _normalizes_tokens(norm: nn.Module, dim: int) -> bool:
 
 
 def _has_a_sum(version: Version) -> bool:
-    return any(child.norm is None or _has_a_sum(child) for child in version.children)
+    return any(child.branch is not None or _has_a_sum(child) for child in version.children)
 
 
-def _pieces(block: str, call: Call) -> list[tuple[list[str], list[Version], str | None]]:
+def _pieces(block: str, call: Call) -> list[tuple[list[Norm], list[Version], Norm | None]]:
     """Cuts the way from a block's input to its output into steps, each as its norms and its sums.
 
     A step begins wherever the stream is read.
@@ -273,17 +283,32 @@ def _pieces(block: str, call: Call) -> list[tuple[list[str], list[Version], str 
     if call.changes_in_place:
         raise Refusal(block, "it changes its stream in place, other than by adding to it")
 
-    def inside(norm: str) -> str:
-        if not norm.startswith(f"{block}."):
-            raise Refusal(block, f"it uses the norm {norm}, which belongs to another module")
-        return norm.removeprefix(f"{block}.")
+    while len(way) > 1 and way[1].is_input:
+        if way[0].is_read or len(way[0].children) > 1:
+            raise Refusal(block, "it scales the stream that it adds a branch to, and gives the sublayer another")
+        way = way[1:]
 
-    def norms_reading(version: Version) -> list[str]:
+    def name_inside(name: str) -> str:
+        if name == UNNAMED:
+            raise Refusal(block, "it computes the weights of a norm function. Make that norm a module")
+        if not name.startswith(f"{block}."):
+            raise Refusal(block, f"its norm uses {name}, which belongs to another module")
+        return name.removeprefix(f"{block}.")
+
+    def inside(norm: Norm) -> Norm:
+        return name_inside(norm) if isinstance(norm, str) else norm.renamed(name_inside)
+
+    def norms_reading(version: Version) -> list[Norm]:
         aside = [child for child in version.children if child not in way]
-        if any(child.norm is None for child in aside):
+        if any(child.branch is not None for child in aside):
             raise Refusal(block, "it adds to its stream, and does not go on with the result of that addition")
-        return list(dict.fromkeys(inside(child.norm) for child in aside if child.norm))
+        norms = list(dict.fromkeys(inside(child.norm) for child in aside if child.norm))
+        if sum(isinstance(norm, NormFunction) for norm in norms) > 1:
+            raise Refusal(block, "its parallel branches have different norm functions. Make those norms modules")
+        return norms
 
+    for version in way:  # Arithmetic that leads elsewhere belongs to a sublayer.
+        version.is_read |= any(child.is_input for child in version.children)
     pieces: list[list[Version]] = []
     for version in way:
         if pieces:
@@ -294,6 +319,8 @@ def _pieces(block: str, call: Call) -> list[tuple[list[str], list[Version], str 
         if (is_read or not pieces or version.norm) and version is not way[-1]:
             pieces.append([version])
 
+    if not pieces:
+        raise Refusal(block, "it adds no branch to its first argument")
     steps = []
     for first, *rest in pieces:
         sums, norms_in = [version for version in rest if version.norm is None], norms_reading(first)

@@ -12,6 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...norms import formula_of
+from ...residual import PLACES
+from .norm_functions import parameter_names
+
 FORMAT = 2
 KEY, SIZE = "wiring", 256
 """A block's wiring is JSON, padded to this many bytes."""
@@ -19,10 +23,19 @@ KEY, SIZE = "wiring", 256
 
 def wiring_of(rewiring: Any) -> Tensor:
     steps = [[own._computes()[part] for part in ("terms", "design")] for own in rewiring.wrappers]
-    computes = json.dumps([steps, bool(rewiring.last_wrapper.ordering.final_norm)])
-    described = rewiring.wrappers[0]._described().encode("ascii", "replace").decode()[:120]
+    computes = json.dumps([steps, bool(rewiring.last_wrapper.ordering.final_norm), *_new_norms(rewiring)])
+    described = " with ".join([rewiring.wrappers[0]._described(), *_new_norms(rewiring)[:1]])
+    described = described.encode("ascii", "replace").decode()[:120]
     digest = hashlib.sha256(computes.encode()).hexdigest()[:16]
     return _encoded({"format": rewiring.format, "ordering": described, "sha256": digest})
+
+
+def _new_norms(rewiring: Any) -> list[str]:
+    """Those of `rewire(norm=...)`. A user's own are known by their class."""
+    if rewiring.origin is None or rewiring.origin.norm is None:
+        return []
+    norms = [getattr(wrapper, place) for wrapper in rewiring.wrappers for place in PLACES]
+    return [formula_of(norm) or type(norm).__name__ for norm in norms if norm is not None]
 
 
 def _encoded(values: dict[str, Any]) -> Tensor:
@@ -77,6 +90,6 @@ def unlock(block: nn.Module, state: dict[str, Any], prefix: str) -> None:
 def key_to_lock(block: Any) -> str | None:
     """A norm's weight, or else a vector if the block has one, because loaders neither merge nor quantize those."""
     norms = [name for step in block.rewiring.steps for names in step.norms.values() for name in names]
-    keys = [f"{name}.{key}" for name in norms for key, _ in block.get_submodule(name).named_parameters()]
+    keys = [key for norm in norms for key in parameter_names(block, norm)]
     others = [key for key, _ in block.named_parameters() if not key.startswith("rewiring.")]
     return next(iter(keys or sorted(others, key=lambda key: block.get_parameter(key).dim())), None)

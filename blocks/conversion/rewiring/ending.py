@@ -1,0 +1,74 @@
+"""Takes the place of a model's final norm, where a hook that returns its input will not do.
+
+The norm may be a function, which has no hooks, and `rewire(norm=...)` wants a new one applied.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ...calls import first_of, with_first
+from ...kernels.private import is_in_subgraph, without_subclasses
+from .disguise import Disguised, disguised, held, itself, replaced, replaced_in_output
+from .hooks import OfBlock
+from .norm_functions import NormFunction, called, matches, one_token_like
+from .operations import ARITHMETIC, KEEPING, RECORDS
+from .plan import Origin
+from .state import State, tokens_of
+
+FOLLOWED = ARITHMETIC | KEEPING | {F.dropout, Tensor.detach}
+
+
+class NewEnd(OfBlock):
+    """The hook on a final norm, or on the last block if that norm is a `function`.
+
+    The new norm, if there is one, is the attribute `name` of `block`. That cannot be a block of the stack, since FSDP
+    has sharded its weights again by then.
+    """
+
+    def __init__(self, holder: nn.Module, name: str | None, function: NormFunction | None, origin: Origin) -> None:
+        self.block, self.name, self.function, self.origin = holder, name, function, origin
+
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if self.function is None:
+            return self.normalized(args[0], output.dtype)
+        if torch.compiler.is_dynamo_compiling() and is_in_subgraph():
+            raise RuntimeError(
+                "This model's final norm is a function, so do not compile a checkpoint around its last block."
+            )
+        return with_first(output, _last(first_of(output), self))
+
+    def normalized(self, tokens: Tensor, dtype: torch.dtype) -> Tensor:
+        return (tokens if self.name is None else getattr(self.block, self.name)(tokens)).to(dtype)
+
+
+class Last(Disguised):
+    """The output of a stack's last block, on its way to the function that is the model's final norm."""
+
+    end: NewEnd
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in RECORDS:
+            with without_subclasses():
+                return function(*replaced(args, Last, itself), **replaced(kwargs, Last, itself))
+        ends = [own.end for own in args if isinstance(own, Last)]
+        args, kwargs = replaced(replaced((args, kwargs), Last, held), State, tokens_of)
+        if ends and (norm := called(function, args, kwargs)) is not None and matches(ends[0].function, norm):
+            return ends[0].normalized(args[0], function(one_token_like(args[0]), *args[1:], **kwargs).dtype)
+        result = function(*args, **kwargs)
+        return _last(result, ends[0]) if ends and function in FOLLOWED and result.is_floating_point() else result
+
+
+def _last(tokens: Tensor, end: NewEnd) -> Last:
+    last = disguised(tokens, Last)
+    last.end = end
+    return last
+
+
+def return_plain(model: nn.Module, args: Any, output: Any) -> Any:
+    """A hook that keeps a `Last` from leaving the model."""
+    return replaced_in_output(output, Last, held)
