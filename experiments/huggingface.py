@@ -42,7 +42,7 @@ def build(
     final_norm: str | list[str] | None = None,
     **further: Any,
 ) -> Logits:
-    """The family keeps its own kind of norm and its own initialisation, so `norm` is not used."""
+    """The family keeps its own initialisation, and its own norm if `norm` is empty."""
     require_transformers("it")
     from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
@@ -69,7 +69,7 @@ def build(
     optional = {key: value for key, value in optional.items() if _can_be_set(usual, key)}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | optional | further))
     names = scaled_weights or (SCALED_WEIGHTS if _scales_weights(ordering, dim, depth) else None)
-    return Logits(blocks.rewire(model, ordering, scaled_weights=names, final_norm=final_norm))
+    return Logits(blocks.rewire(model, ordering, norm=norm or None, scaled_weights=names, final_norm=final_norm))
 
 
 def _can_be_set(config: Any, key: str) -> bool:

@@ -9,5 +9,5 @@ hydra:
     params:
       seed: 0,1,2
       ordering: post,pre
-      norm: layer,rms
+      norm: tag(usual,choice(layer,rms))
       optim.lr: 1e-3,3e-3,1e-2

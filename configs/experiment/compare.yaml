@@ -33,4 +33,4 @@ hydra:
   sweeper:
     params:
       ordering: post,pre
-      norm: layer,rms
+      norm: tag(usual,choice(layer,rms))  # A model with a norm of its own leaves out a list that has this tag.

@@ -23,5 +23,5 @@ hydra:
   sweeper:
     params:
       ordering: pre,sandwich,scaled_pre,deepnorm,attnres,hc,mhc
-      norm: rms
+      norm: tag(usual,choice(rms))
       +init: normal,xavier

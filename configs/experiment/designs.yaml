@@ -7,5 +7,5 @@ hydra:
   sweeper:
     params:
       ordering: post,pre,sandwich,branch,deepnorm,mix,scaled_pre,rezero,parallel,hc,mhc,ihc,attnres,gated
-      norm: layer
+      norm: tag(usual,choice(layer))
       model.depth: 2,6

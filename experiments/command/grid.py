@@ -92,6 +92,8 @@ class Composer:
         self._composed: dict[tuple[Any, ...], Composition] = {}
         self._applied: set[str] = set()
         self._dropped: set[str] = set()
+        self.has_usual_norms = False
+        """Whether the grid's norms are only an experiment's default, which nobody chose for this architecture."""
 
     def check(self, grid: list[Choices]) -> list[Job]:
         """The grid's distinct jobs, in its order."""
@@ -109,7 +111,7 @@ class Composer:
         return list({job.name: job for job in in_order}.values())
 
     def job(self, choices: Choices) -> Job:
-        choices = self._applicable(choices)
+        choices = self._applicable(self._without_usual_norm(choices))
         config, settings = None, self._from_a_sibling(choices)
         if settings is None:
             config, settings = self._read(choices)
@@ -150,6 +152,14 @@ class Composer:
             return type(sibling).model_validate(values)
         except ValidationError:  # No plain number, so Hydra has to read it.
             return None
+
+    def _without_usual_norm(self, choices: Choices) -> Choices:
+        if not (self.has_usual_norms and ("architecture" in choices or self.config.get("architecture"))):
+            return choices
+        groups = {key: value for key, value in choices.items() if key in ("experiment", "architecture")}
+        if (self._composed.get(_slow(groups)) or self._compose(groups)).config.norm.name != "own":
+            return choices
+        return {key: value for key, value in choices.items() if key != "norm"}
 
     def _applicable(self, choices: Choices) -> Choices:
         """An argument, such as `ordering.a`, applies to the choices that have it. An added one, to the user's own."""

@@ -27,8 +27,8 @@ def read_settings(config: DictConfig) -> Settings:
     elif isinstance(values.get("architecture"), dict):
         chosen = HydraConfig.get().runtime.choices.get("architecture") if HydraConfig.initialized() else None
         values["architecture"].setdefault("name", chosen or "own")
-        if _has_its_own_norm(values):  # So a sweep over norms is one variant.
-            values["norm"] = {"name": ""}
+    if values.get("norm") == {"name": "own"}:  # Without a name, the variants are named by their orderings alone.
+        values["norm"] = {"name": "" if _has_its_own_norm(values) else "layer"}
     try:
         settings = TASKS[values["task"]].model_validate(values)
     except ValidationError as error:
@@ -38,8 +38,8 @@ def read_settings(config: DictConfig) -> Settings:
             for problem in error.errors()
         ]
         raise UserError("; ".join(problems) + ".") from None
-    for group, known in ("ordering", NAMED), ("norm", NORMS):
-        if (choice := getattr(settings, group)).is_ours and not (group == "norm" and _has_its_own_norm(values)):
+    for group, known in ("ordering", NAMED), ("norm", (*NORMS, "") if _has_its_own_norm(values) else NORMS):
+        if (choice := getattr(settings, group)).is_ours:
             _check_ours(group, choice, known)
     if isinstance(settings, TrainSettings):
         if settings.report.runs:
@@ -60,7 +60,7 @@ def _check_ours(group: str, choice: Choice, known: Collection[str]) -> None:
     if unknown := [key for key in choice.arguments if key not in options]:
         raise UserError(f"{choice.name} has {', '.join(unknown)} but no _target_ to pass them to.")
     if choice.name not in known:
-        raise UserError(f"{group}={choice.name} is none of {', '.join(known)}, and has no _target_.")
+        raise UserError(f"{group}={choice.name} is none of {', '.join(filter(None, known))}, and has no _target_.")
     choice.arguments.update(options | choice.arguments)  # A user's own file may name a design and omit its options.
     try:
         choice.as_ours()

@@ -55,6 +55,8 @@ class Sweep(Sweeper):
         self.out = self.composer.out
 
     def sweep(self, arguments: list[str]) -> None:
+        is_typed = any(argument.startswith("norm=") for argument in arguments)
+        self.composer.has_usual_norms = not is_typed and str(self.params.get("norm")).startswith("tag(usual,")
         try:
             with user_code.exit_as_error():
                 self._sweep([*(f"{key}={values}" for key, values in self.params.items()), *arguments])

@@ -7,12 +7,15 @@ from blocks.experiments.huggingface import build
 from blocks.experiments.trained import load_model
 from helpers import HERE, TINY, seeded
 
+from blocks.norms import DynamicTanh
+
 pytestmark = pytest.mark.slow
+ONE_RUN = ["ordering=pre", "seed=0", "optim.lr=0.01", "optim.warmup_steps=0", "model.depth=2"]
 FAMILY = ["architecture=huggingface", "architecture.family=qwen3"]
 
 
 def test_a_family_is_compared_under_its_own_norm(addnorm):
-    options = ["ordering=pre,mhc", "norm=layer,rms", "+architecture.num_key_value_heads=1", "model.ff_dim=24"]
+    options = ["ordering=pre,mhc", "+architecture.num_key_value_heads=1", "model.ff_dim=24"]
     addnorm(*HERE, *FAMILY, *options, "trainer.keep_checkpoints=true").succeeded()
     runs, summary = pd.read_csv("sweep/runs.csv").set_index("variant"), pd.read_csv("sweep/summary.csv")
     assert list(runs.index) == ["mhc", "pre"]
@@ -24,6 +27,20 @@ def test_a_family_is_compared_under_its_own_norm(addnorm):
     assert type(model).__name__ == "Qwen3ForCausalLM"
     assert model.model.layers[1].self_attn.k_proj.weight.shape == (4, 16)
     assert model.model.layers[1].mlp.up_proj.weight.shape == (24, 16)
+
+
+def test_a_chosen_norm_reaches_the_family(addnorm):
+    addnorm(*HERE, *FAMILY, "ordering=pre", "norm=own,layer,dyt", "trainer.keep_checkpoints=true").succeeded()
+    runs = pd.read_csv("sweep/runs.csv").set_index("variant")
+    assert set(runs.index) == {"pre", "pre/layer", "pre/dyt"}
+    assert runs.val_loss.nunique() == 3
+    model = load_model(f"sweep/{runs.run['pre/dyt']}")[0]
+    assert sum(isinstance(module, DynamicTanh) for module in model.modules()) == 5
+
+
+def test_an_experiments_usual_norms_are_for_our_model_only(addnorm):
+    addnorm("experiment=ablation", *HERE[1:], "architecture=huggingface,transformer", *ONE_RUN).succeeded()
+    assert sorted(pd.read_csv("sweep/runs.csv").variant) == ["pre", "pre/layer", "pre/rms"]
 
 
 def test_beside_our_own_model_each_has_its_baseline_and_only_ours_an_init(addnorm):

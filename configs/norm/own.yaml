@@ -1,0 +1,2 @@
+# With architecture=huggingface, the family keeps its own norm. Any other model takes this for `layer`.
+name: own
