@@ -126,12 +126,13 @@ def designs() -> Figure:
         "Each panel is one residual step for one token. Thick lines are vectors that pass from step to step, and F is\n"
         "attention or feed-forward. The weights in the green boxes are learned, and depend on the token."
     )
-    figure, axes = panels(2, 2, (11.5, 6.2), key)
+    figure, axes = panels(3, 2, (11.5, 9.0), key)
     usual = [("Norm", NORM), ("F", SUBLAYER)]
     draw_streams(axes[0], "hc: read, mix and write the streams", "weighted\nsum", usual, "any 4 x 4 matrix")
     mix = "a positive matrix whose rows and columns sum to 1"
     draw_streams(axes[1], "mhc: the same, with a constrained mix", "weighted\nsum", usual, mix)
-    draw_attention_residuals(axes[2])
+    draw_streams(axes[2], "ihc: mhc without the mix", "weighted\nsum", usual, None)
+    draw_attention_residuals(axes[4])
     read = "RMSNorm of each,\ngate each feature,\nthen the mean"
     draw_streams(axes[3], "gated: the streams are never mixed", read, [("F", SUBLAYER)], None)
     return figure

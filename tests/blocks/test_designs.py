@@ -33,6 +33,7 @@ from blocks import AttentionResiduals, SublayerWrapper, TransformerStack, final_
 
 DIM = 16
 Interpolate = runpy.run_path(str(ROOT / "docs/interpolate/interpolate.py"))["Interpolate"]
+Shortcut = runpy.run_path(str(ROOT / "docs/shortcut/shortcut.py"))["Shortcut"]
 both_backends = pytest.mark.parametrize("backend", ["auto", "reference"])
 
 
@@ -98,6 +99,14 @@ def interpolation(stack, x, _):
     return norm(stack.final_norm.norm, x)
 
 
+def shortcut(stack, x, _):
+    x0 = x
+    for wrapper, sublayer in steps(stack):
+        x = wrapper.design.a * x + wrapper.design.b * x0
+        x = x + sublayer(norm(wrapper.norm_in, x))
+    return norm(stack.final_norm.norm, x)
+
+
 @both_backends
 @pytest.mark.parametrize(
     "ordering, equations, option",
@@ -107,6 +116,7 @@ def interpolation(stack, x, _):
         ("attnres", attention_residuals, 1),
         *((AttentionResiduals(group=group), attention_residuals, group) for group in (2, 4, 9)),
         (Interpolate, interpolation, None),
+        (Shortcut, shortcut, None),
     ],
 )
 def test_outputs_and_gradients_match_the_equations(ordering, equations, option, backend):
@@ -211,7 +221,7 @@ def test_gated_ignores_the_norm():
     assert torch.equal(*(seeded(TransformerStack, DIM, 2, 2, "gated", n)(x) for n in ("layer", "dyt")))
 
 
-@pytest.mark.parametrize("ordering", [*DESIGNS, Interpolate])
+@pytest.mark.parametrize("ordering", [*DESIGNS, Interpolate, Shortcut])
 def test_padding_is_hidden_and_measured_blocks_are_unchanged(ordering):
     stack, x = disturb(TransformerStack(DIM, 2, 3, ordering)), torch.randn(2, 5, DIM)
     with BlockMonitor(stack) as monitor:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from blocks.experiments.benchmark import rewiring
 from blocks.experiments.benchmark.families import tiny
+from conversion.test_rewire_pretraining import Derf, Encoder, pre
 from conversion.test_rewire_transformers import IDS, logits
 from helpers import ROOT, disturb, run_python, sampled
 from torch.testing import assert_close
@@ -346,3 +347,47 @@ def test_smollm2_keeps_its_loss_trains_and_loads_in_a_new_process(design, tmp_pa
     transformers.AutoTokenizer.from_pretrained(rewiring.PRETRAINED).save_pretrained(tmp_path)
     torch.save((ids, model(ids).logits.detach()), tmp_path / "expected.pt")
     run_python(LOAD, tmp_path, torch.get_num_threads())
+
+
+@pytest.mark.parametrize(
+    "ordering, norm", [("pre", "dyt"), ("mhc", blocks.DyT(alpha=0.3)), ("post", "rms1p"), ("sandwich", Derf)], ids=str
+)
+def test_a_folder_restores_new_norms(ordering, norm, tmp_path):
+    model, again = (
+        disturb(blocks.rewire(tiny("llama"), ordering, norm=norm), 0.1),
+        {"norm": Derf} if norm is Derf else {},
+    )
+    for folder in tmp_path / "first", tmp_path / "second":
+        model.save_pretrained(folder)
+        loaded = blocks.from_pretrained(transformers.AutoModelForCausalLM, folder, **again)
+        assert torch.equal(logits(loaded), logits(model))
+        assert [own.requires_grad for own in loaded.parameters()] == [own.requires_grad for own in model.parameters()]
+        model = loaded
+    assert torch.equal(blocks.from_pretrained(transformers.AutoModel, folder, **again)(IDS)[0], model.model(IDS)[0])
+    with pytest.raises(ValueError, match="do not fit|is not the one"):
+        blocks.from_pretrained(transformers.AutoModel, folder, norm="rms")
+    if norm is Derf:
+        with pytest.raises(ValueError, match="your own norm, Derf. Pass it again as norm="):
+            blocks.from_pretrained(transformers.AutoModel, folder)
+
+
+class WithFunctions(transformers.PreTrainedModel):
+    config_class = transformers.LlamaConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.encoder = Encoder(pre)
+        self.post_init()
+
+    def forward(self, ids):
+        return self.encoder(ids)
+
+
+@pytest.mark.parametrize("ordering, norm", [("post", None), ("ihc", "rms")])
+def test_a_folder_restores_norm_functions(ordering, norm, tmp_path):
+    ids = IDS % 20
+    model = blocks.rewire(WithFunctions(transformers.LlamaConfig()), ordering, norm=norm, example=(ids,))
+    disturb(model).eval().save_pretrained(tmp_path)
+    loaded = blocks.from_pretrained(WithFunctions, tmp_path)
+    assert torch.equal(loaded(ids), model(ids))
+    assert not loaded.encoder.gain.requires_grad

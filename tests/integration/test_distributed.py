@@ -159,6 +159,31 @@ def check_split_features(mesh):
             assert_close([gradient.full_tensor() for gradient in found], list(gradients))
 
 
+def check_compiled(mesh, shard):
+    """Under FSDP2 the kernel runs inside the graphs, and a DTensor stays sharded in tensor operations."""
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    torch.manual_seed(0)
+    alone = randomize(blocks.TransformerStack(64, 2, 1, "post"))
+    (x, upstream), rank = torch.randn(2, 32, 32, 64), distributed.get_rank()
+    shared = copy.deepcopy(alone)
+    shared.blocks[0].compile(backend="aot_eager")
+    with kernel_calls() as calls:
+        shard(shared)(x[rank::2]).backward(upstream[rank::2])
+    assert calls == ["forward"] * 2 + ["backward"] * 2
+    alone(x).backward(upstream / 2)
+    found = [parameter.grad.full_tensor() for parameter in shared.parameters()]
+    assert_close(found, [parameter.grad for parameter in alone.parameters()], rtol=1e-4, atol=1e-4)
+
+    tensors, places = inputs(32, 32, 64), [Shard(1), Shard(1), Replicate(), Replicate()]
+    spread = [distribute_tensor(tensor, mesh, [place]) for tensor, place in zip(tensors, places, strict=True)]
+    y = torch.compile(blocks.post_norm_residual, backend="aot_eager", fullgraph=True)(*spread)
+    assert y.placements == (Shard(1),)
+    gradients = torch.autograd.grad(y, spread, distribute_tensor(upstream, mesh, [Shard(1)]))
+    expected = [oracle(*tensors), *torch.autograd.grad(oracle(*tensors), tensors, upstream)]
+    assert_close([tensor.full_tensor() for tensor in (y, *gradients)], expected, rtol=1e-4, atol=1e-4)
+
+
 def check_rank(rank, store):
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
@@ -210,6 +235,7 @@ def check_rank(rank, store):
             [t.full_tensor() for t in (y, *gradients)], [expected, *torch.autograd.grad(expected, tensors, upstream)]
         )
     check_split_features(mesh)
+    check_compiled(mesh, shard)
     distributed.barrier()
     distributed.destroy_process_group()
     print("checked")
@@ -220,3 +246,71 @@ def test_ddp_fsdp2_and_dtensor(tmp_path):
     code = "import sys; from integration.test_distributed import check_rank; check_rank(*sys.argv[1:])"
     for process in [start_python(code, rank, tmp_path / "store") for rank in range(2)]:
         assert "checked" in finish(process)
+
+
+def pretraining_model(kind, ordering, norm, mesh, backend=None):
+    """Built as torchtitan builds it: on the meta device, checkpointed, compiled by block, sharded, and then drawn."""
+    from conversion import pretraining_models
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.fsdp import fully_shard
+
+    with torch.device("meta"):
+        model = getattr(pretraining_models, kind)()
+    blocks.rewire(model, ordering, norm=norm, example=(torch.zeros(1, 5, dtype=torch.long),))
+    layers = model.layers if kind == "Titan" else model.transformer.h
+    for name, layer in list(layers.named_children()):
+        layer = checkpoint_wrapper(layer) if kind == "Titan" else layer
+        layers.register_module(
+            name, fully_shard(layer if backend is None else torch.compile(layer, backend=backend), mesh=mesh)
+        )
+    fully_shard(model, mesh=mesh).to_empty(device="cpu")
+    seeded(model.init_weights, seed=distributed.get_rank())
+    return model
+
+
+def check_pretraining(rank, folder, stage, backend, *cases):
+    from conversion import pretraining_models
+    from conversion.test_rewire_pretraining import IDS, train
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+    from torch.distributed.tensor import init_device_mesh
+
+    distributed.init_process_group("gloo", f"file://{folder}/{stage}", rank=int(rank), world_size=2)
+    mesh = init_device_mesh("cpu", (2,))
+    for case in cases:
+        kind, ordering, norm = (*case.split("-"), None)[:3]
+        model = pretraining_model(kind, ordering, norm, mesh, backend if stage == "train" else None)
+        state = get_model_state_dict(model)
+        if stage == "load":
+            checkpoint.load(state, checkpoint_id=f"{folder}/{case}")
+            set_model_state_dict(model, state)
+            assert torch.equal(model(IDS), torch.load(f"{folder}/{case}-{rank}.pt"))
+            continue
+        if norm is None:
+            plain = getattr(pretraining_models, kind)()
+            plain.load_state_dict({key: state[key].full_tensor() for key in plain.state_dict()})
+            assert_close(model(IDS), plain(IDS), rtol=2e-3, atol=2e-3)
+        train(model)
+        checkpoint.save(get_model_state_dict(model), checkpoint_id=f"{folder}/{case}")
+        with torch.compiler.set_stance("force_eager"):
+            torch.save(model(IDS), f"{folder}/{case}-{rank}.pt")
+    distributed.barrier()
+    distributed.destroy_process_group()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "backend, cases",
+    [
+        ("aot_eager", ["Titan-ihc"]),
+        pytest.param("inductor", ["Titan-mhc", "Titan-ihc"], marks=pytest.mark.rare),
+        pytest.param(
+            "aot_eager", ["Chat-mhc", "Speedrun-ihc", "Chat-ihc-dyt", "Titan-pre-dyt"], marks=pytest.mark.rare
+        ),
+    ],
+)
+def test_from_the_meta_device_it_trains_sharded_and_compiled_and_new_processes_reload_it(backend, cases, tmp_path):
+    code = "import sys; from integration.test_distributed import check_pretraining; check_pretraining(*sys.argv[1:])"
+    for stage in "train", "load":
+        for process in [start_python(code, rank, tmp_path, stage, backend, *cases) for rank in range(2)]:
+            finish(process)

@@ -31,8 +31,9 @@ FEW_STEPS = "trainer.max_steps=20 optim.warmup_steps=2 model.depth=1"
 
 
 def marked(page):
-    downloads = "from_pretrained" in "".join(EXAMPLES[page])
-    return pytest.param(page, marks=[pytest.mark.pretrained, pytest.mark.rare] if downloads else [])
+    code = "".join(EXAMPLES[page])
+    marks = [pytest.mark.pretrained, pytest.mark.rare] if "from_pretrained" in code else []
+    return pytest.param(page, marks=marks + [pytest.mark.slow] * ("import transformers" in code))
 
 
 @pytest.mark.parametrize("page", list(map(marked, EXAMPLES)))

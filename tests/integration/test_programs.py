@@ -1,12 +1,17 @@
 """Runs the programs in docs/programs, and checks what they are meant to show."""
 
+import re
 import runpy
 
 import pytest
 import torch
-from helpers import ROOT, disturb
+from helpers import ROOT, disturb, finish, start_python
 from torch.nn import functional as F
 from torch.testing import assert_close
+
+import blocks
+
+PAGE = (ROOT / "docs/training.md").read_text(encoding="utf-8")
 
 
 def run(name):
@@ -38,3 +43,54 @@ def test_the_adaln_zero_block_is_the_papers(ordering):
         branch = sublayer(norm(h) * (1 + scale) + shift)
         h = h + gate * (norm(branch) if ordering == "sandwich" else branch)
     assert_close(block(x, condition), h)
+
+
+@pytest.mark.parametrize("number, name", [(0, "plain_training"), (1, "sharded_training")])
+def test_the_page_shows_the_lines_of_the_script(number, name):
+    shown = re.findall(r"```diff\n(.*?)```", PAGE, re.DOTALL)[number].splitlines(keepends=True)
+    lines = "".join(line[1:] or line for line in shown if line[0] != "-")
+    assert lines in (ROOT / f"docs/programs/{name}.py").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_the_plain_script_trains_every_parameter_once_and_reloads(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "docs/programs")
+    names = run("plain_training")
+    model, ids = names["model"], names["batch"]()[0]
+    held = [id(own) for name in ("muon", "adamw") for group in names[name].param_groups for own in group["params"]]
+    assert sorted(held) == sorted(map(id, model.parameters()))
+    assert names["loss"] < 0.1  # Guessing has 2.77.
+    assert all(own.any() for own in names["ours"].values())
+    assert torch.equal(names["reloaded"](ids), model(ids))
+
+
+SHARDED = """
+import os, runpy, sys, torch
+rank, folder, programs = sys.argv[1:]
+os.chdir(folder), sys.path.append(programs)
+torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=int(rank), world_size=2)
+assert runpy.run_path(f"{programs}/sharded_training.py")["loss"] < 0.1
+"""
+
+
+@pytest.mark.slow
+def test_the_sharded_script_trains_on_two_ranks(tmp_path):
+    for process in [start_python(SHARDED, rank, tmp_path, ROOT / "docs/programs") for rank in range(2)]:
+        finish(process)
+    assert (tmp_path / "checkpoint/.metadata").exists()
+
+
+@pytest.mark.slow
+def test_the_pages_trainer_decays_none_of_our_parameters(tmp_path):
+    transformers, names = pytest.importorskip("transformers"), {}
+    from blocks.experiments.benchmark.families import tiny
+
+    exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
+    model = blocks.rewire(tiny("llama"), blocks.Ordering(norm_in=True, gate=1.0, layer_scale=0.5, final_norm=True))
+    ours, decayed = {own for _, own in blocks.residual_parameters(model)}, []
+    for kind in transformers.Trainer, names["Trainer"]:
+        trainer = kind(model, transformers.TrainingArguments(str(tmp_path), use_cpu=True, weight_decay=0.1))
+        groups = trainer.create_optimizer().param_groups
+        decayed.append({own for group in groups if group["weight_decay"] for own in group["params"]})
+    assert decayed[0] - decayed[1] == ours != set()

@@ -1,0 +1,4 @@
+name: shortcut
+_target_: shortcut.Shortcut
+_partial_: true
+start: 0.1
