@@ -30,7 +30,7 @@ docs: .venv/.developer
 	$(BIN)/python docs/tools/write_api.py
 	$(BIN)/python docs/tools/draw_diagrams.py
 
-gpu: .venv/.installed
+gpu: .venv/.gpu
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch sees no CUDA device.')"
 	$(BIN)/pytest -m gpu
 	$(BIN)/addnorm experiment=benchmark benchmark=gpu
@@ -42,6 +42,10 @@ $(BIN)/python:
 	$(PIP) --editable ".[test]"
 	touch $@
 
-.venv/.developer: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) --editable ".[test,dev]"
+.venv/.gpu: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable ".[test,gpu]"
 	touch $@ .venv/.installed
+
+.venv/.developer: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable ".[test,dev,gpu]"
+	touch $@ .venv/.installed .venv/.gpu

@@ -21,6 +21,7 @@ from .conversion.rewiring import format1, hooks, pretrained, running, saving, st
 from .design import Site
 from .kernels.choice import normalize
 from .state_dicts import RECORD
+from .streams import mhc, sums
 from .transformer import caching, masks, preset, rotary, sublayers
 
 
@@ -69,6 +70,14 @@ def _normalize_axes(
 ) -> Tensor:
     x, weight, bias, s = norms.flattened(shape, x, weight, bias, s)
     return norms.unflattened(shape, normalize(x, s, weight, bias, eps, center, backend, False, memory_efficient)[0])
+
+
+def _manifold_read(
+    streams: Tensor, z: Tensor, bias: Tensor, scale: Tensor, eps: float, e: float, rounds: int, backend: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    z = z * sums.inverse_rms(streams.flatten(-2), eps)
+    pre, post, mix = mhc.coefficients(z, bias, scale, n=streams.shape[-2], e=e, rounds=rounds)
+    return *sums.read_and_mix(streams, pre, mix), post
 
 
 def _convert_again(norm: Any) -> None:
@@ -158,6 +167,7 @@ MOVED_MODULES = {
 # By the module in which a release had them.
 MOVED_NAMES: dict[Any, dict[str, Any]] = {
     conversion: {"RecastRMSNorm": RecastRMSNorm},
+    mhc: {"manifold_read": _manifold_read},
     norms: {"imitate": habits.imitate, "_normalize_axes": _normalize_axes, "_one_plus": norms.one_plus},
     pretrained: {"RefusesPlainLoading": RefusesPlainLoading, "_with_summaries": state.return_tokens},
     running: {

@@ -30,7 +30,7 @@ class Call(NamedTuple):
 
 
 def fused(
-    step: Step, node: Any, tensors: int | None = None, suits: Callable[..., bool] | None = None
+    step: Step, node: Any, tensors: int | None = None, suits: Callable[..., bool] | None = None, adapts: bool = False
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Decorates a step's definition, which gains the keyword `backend`.
 
@@ -38,6 +38,7 @@ def fused(
         node: The step's autograd function.
         tensors: How many tensors the definition takes before its options, if not as many as the operator.
         suits: Says whether the node can serve those tensors, if it cannot serve all.
+        adapts: Whether the definition takes `backend` too, because parts of it have an adapter.
     """
     count, record = tensors or len(step.forward.inputs), direct_apply(node)
 
@@ -48,7 +49,7 @@ def fused(
             if backend != "reference" and _has_kernel(step.forward, inputs, suits):
                 return record(Call(step, definition, arguments[count:]), *inputs)
             _check_memory(inputs)
-            return definition(*arguments)
+            return definition(*arguments, backend=backend) if adapts else definition(*arguments)
 
         return choose
 
@@ -74,6 +75,12 @@ def without_autocast(device: str) -> AbstractContextManager[Any]:
     return torch.autocast(device, enabled=False) if is_enabled else nullcontext()
 
 
+def rounds_products(device: torch.device) -> bool:
+    """Whether the user lets PyTorch multiply float32 matrices in TF32 or bfloat16."""
+    library: Any = torch.backends.mkldnn if device.type == "cpu" else torch.backends.cuda
+    return library.matmul.fp32_precision in ("tf32", "bf16")
+
+
 def _check_memory(tensors: Tensors) -> None:
     for tensor in tensors:
         check_memory(tensor=tensor)
@@ -93,12 +100,17 @@ def _by_kernel(ctx: Any, tensors: Tensors) -> Any:
 
 
 def by_definition(ctx: Any, inputs: Tensors, upstream: Tensors) -> tuple[Tensor | None, ...]:
+    _, definition, options = ctx.call
+    return gradients_of(lambda *tensors: definition(*tensors, *options), inputs, upstream)
+
+
+def gradients_of(function: Callable[..., Any], inputs: Tensors, upstream: Tensors) -> tuple[Tensor | None, ...]:
     """The gradients of those inputs that need one. `torch.func.vjp` would refuse to run under saved-tensor hooks."""
     _check_memory(inputs + upstream)
-    (_, definition, options), create_graph = ctx.call, is_grad_enabled()
+    create_graph = is_grad_enabled()
     with torch.enable_grad():
         inputs = tuple(tensor.view_as(tensor) for tensor in inputs)  # One input may have been computed from another.
-        outputs = definition(*inputs, *options)
+        outputs = function(*inputs)
     pairs = zip(outputs if isinstance(outputs, tuple) else (outputs,), upstream, strict=True)
     outputs, upstream = zip(*((output, grad) for output, grad in pairs if output.requires_grad), strict=True)
     wanted = [tensor for tensor in inputs if tensor.requires_grad]
@@ -132,14 +144,14 @@ class Read(torch.autograd.Function):
 
 
 class ProjectAndRead(torch.autograd.Function):
-    """The read of `ihc`. The streams are an output too, so that their three gradients are summed in one tensor."""
+    """The read of `mhc` and `ihc` with its projection, so that the streams' gradients are summed in one tensor."""
 
     @staticmethod
     def forward(ctx: Any, call: Call, streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor) -> Tensors:
         with without_autocast("cpu"):
             z = F.linear(streams.contiguous().flatten(-2).to(weight.dtype), weight.contiguous())
-        read, post = _run(ctx, call, (streams, z, bias, scale), kept=(streams, weight, bias, scale, z))
-        return read, streams, post
+        results = _run(ctx, call, (streams, z, bias, scale), kept=(streams, weight, bias, scale, z))
+        return results if call.step.forward.mixes else (results[0], streams, results[1])
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:

@@ -17,9 +17,11 @@ from torch.compiler import is_dynamo_compiling
 from ..checks import check_count
 from ..design import Design, Site
 from ..kernels import steps
+from ..kernels.adapters import adapted
 from ..kernels.step_operators import ATTEND
-from . import shared
+from . import shared, sums
 from .growing import append
+from .picking import pick
 
 for _name in "attend", "append":
     torch.fx.wrap(_name)
@@ -51,19 +53,33 @@ class AttentionResiduals:
         return SourceStep(at, self.group, rows=at.index + 1)
 
 
-def is_source(rows: Tensor, group: int) -> Tensor:
-    row = torch.arange(rows.shape[0], device=rows.device)
-    return (row % group == 0) | (row == rows.shape[0] - 1)
+@adapted("fla", "SoftmaxRead")
+def softmax_read(rows: Tensor, query: Tensor, *more: Tensor, eps: float) -> Tensor:
+    """The sources are `rows` and the rows of `more`. Joining them would leave autograd a copy for every read."""
+    parts = rows, *more
+    weights = torch.cat([_scores(part, query, eps) for part in parts], -1).softmax(-1)
+    pairs = zip(parts, weights.split([part.shape[0] for part in parts], -1), strict=True)
+    first, *others = (sums.weighted_sum(part.movedim(0, -2), own) for part, own in pairs)
+    return sum(others, first)
 
 
-@steps.fused(ATTEND, steps.Attend)
-def attend(rows: Tensor, query: Tensor, group: int, eps: float) -> tuple[Tensor, ...]:
+def _scores(rows: Tensor, query: Tensor, eps: float) -> Tensor:
+    """[..., rows]."""
+    if sums.takes_products(rows, query):
+        flat = rows.reshape(len(rows), math.prod(rows.shape[1:-1]), len(query))
+        dots = sums.product(flat, query.expand(len(rows), -1)[..., None]).view(*rows.shape[:-1], 1)
+    else:
+        dots = (rows * query).sum(-1, keepdim=True)
+    return (dots * sums.inverse_rms(rows, eps)).squeeze(-1).movedim(0, -1)
+
+
+@steps.fused(ATTEND, steps.Attend, adapts=True)
+def attend(rows: Tensor, query: Tensor, group: int, eps: float, backend: str = "reference") -> tuple[Tensor, ...]:
     """The read, and then what `write` takes from the rows: passed on here, the kernel can add to its gradient."""
-    scores = (rows * query).sum(-1) * shared.inverse_rms(rows, eps)
-    scores = scores.movedim(0, -1).masked_fill(~is_source(rows, group), -math.inf)
-    weights = scores.softmax(-1).movedim(-1, 0)
-    read = (weights[..., None] * rows).sum(0).to(rows.dtype)
-    return (read, rows, rows[-1]) if group > 1 else (read, rows)
+    if group == 1:
+        return softmax_read(rows, query, eps=eps, backend=backend), rows
+    earlier, last, rows = pick(rows, group)
+    return softmax_read(earlier, query, last, eps=eps, backend=backend), rows, last.squeeze(0)
 
 
 class SourceStep(Design):

@@ -14,7 +14,7 @@ from ..checks import check_count
 from ..design import Design, Site
 from ..kernels import steps
 from ..kernels.step_operators import HC_READ
-from . import shared
+from . import shared, sums
 
 torch.fx.wrap("hyper_read")
 
@@ -55,7 +55,8 @@ def coefficients(streams: Tensor, z: Tensor, bias: Tensor, scale: Tensor) -> tup
 
 @steps.fused(HC_READ, steps.Read)
 def hyper_read(streams: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return shared.read_and_mix(streams, *coefficients(streams, *inputs))
+    pre, post, mix = coefficients(streams, *inputs)
+    return *sums.read_and_mix(streams, pre, mix), post
 
 
 class HyperStep(shared.Streams):
@@ -81,8 +82,12 @@ class HyperStep(shared.Streams):
         z = shared.project(self.norm(_as_wide_as(self.weight, streams)), self.weight).flatten(-2)
         return streams, z, shared.wide(self.bias), shared.wide(self.scale)
 
-    def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        x, mixed, post = hyper_read(*self.inputs(state), backend=self.backend)
+    def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        streams, *others = self.inputs(state)
+        if self.mixes_late(streams):
+            pre, post, mix = coefficients(streams, *others)
+            return sums.weighted_sum(streams, pre, backend=self.backend), (streams, post, mix)
+        x, mixed, post = hyper_read(streams, *others, backend=self.backend)
         return x, (mixed, post)
 
     def mix(self, state: Tensor) -> Tensor:

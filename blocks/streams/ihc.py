@@ -13,11 +13,9 @@ from torch import Tensor
 
 from ..checks import check_count
 from ..design import Design, Site
-from ..kernels import steps
-from ..kernels.step_operators import IHC_READ
-from . import mhc, shared
+from .mhc import E, SigmoidStep, unmixed_read
 
-torch.fx.wrap("identity_read")
+torch.fx.wrap("unmixed_read")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,19 +44,11 @@ class IdentityHyperConnections:
         return IdentityStep(at, self.streams)
 
 
-@steps.fused(IHC_READ, steps.ProjectAndRead)
-def identity_read(
-    streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, eps: float, e: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    pre, post, _ = mhc.weights(streams, shared.project(streams.flatten(-2), weight), bias, scale, eps, e)
-    return (pre[..., None] * streams).sum(-2).to(streams.dtype), streams, post
-
-
-class IdentityStep(mhc.SigmoidStep):
+class IdentityStep(SigmoidStep):
     def __init__(self, at: Site, n: int) -> None:
         super().__init__(at, n, mixes=False)
 
     def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        parameters = map(shared.wide, (self.weight, self.bias, self.scale))
-        x, streams, post = identity_read(self.streams_of(state), *parameters, self.eps, mhc.E, backend=self.backend)
+        inputs = self.streams_of(state), *self.wide_parameters()
+        x, streams, post = unmixed_read(*inputs, self.eps, E, backend=self.backend)
         return x, (streams, post)

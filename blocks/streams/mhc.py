@@ -7,7 +7,6 @@ output = FinalNorm(sum_i pre_i H_i), with one more such `pre`
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +14,15 @@ from torch import Tensor, nn
 from ..checks import check_count
 from ..design import Design, Site
 from ..kernels import steps
-from ..kernels.step_operators import MHC_READ
+from ..kernels.adapters import adapted
+from ..kernels.step_operators import IHC_READ, MHC_READ
 from ..materializing import Materializing
-from . import shared
+from . import shared, sums
+from .sinkhorn import sinkhorn
 
 E, ROUNDS = 1e-6, 20
-torch.fx.wrap("manifold_read")
+for _name in "mixed_read", "unmixed_read":
+    torch.fx.wrap(_name)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,39 +51,46 @@ class ManifoldHyperConnections:
         return ManifoldStep(at, self.streams)
 
 
-def sinkhorn(logits: Tensor, e: float, rounds: int) -> Tensor:
-    """A positive matrix whose columns sum to 1, and whose rows nearly do."""
-    mix = logits.softmax(-1) + e
-    mix = mix / (mix.sum(-2, keepdim=True) + e)
-    for _ in range(rounds - 1):
-        mix = mix / (mix.sum(-1, keepdim=True) + e)
-        mix = mix / (mix.sum(-2, keepdim=True) + e)
-    return mix
+@adapted("liger_kernel", "Projection")
+def projection(streams: Tensor, weight: Tensor, *, eps: float) -> Tensor:
+    """W rms(flatten(H)). Dividing after the product needs no normalized copy of the streams."""
+    flat = streams.flatten(-2)
+    return shared.project(flat, weight) * sums.inverse_rms(flat, eps)
 
 
-def weights(
-    streams: Tensor, z: Tensor, bias: Tensor, scale: Tensor, eps: float, e: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """pre, post and the mix's logits, of which `ihc` has none. z is W flatten(H), which is divided by the rms here."""
-    n = streams.shape[-2]
-    z, sizes = z * shared.inverse_rms(streams.flatten(-2), eps)[..., None], [n, n, z.shape[-1] - 2 * n]
-    (z_pre, z_post, z_mix), (b_pre, b_post, b_mix) = z.split(sizes, -1), bias.split(sizes)
-    pre = (scale[0] * z_pre + b_pre).sigmoid() + e
-    post = 2 * (scale[1] * z_post + b_post).sigmoid()
-    return pre, post, scale[-1] * z_mix + b_mix
+def weights(z: Tensor, bias: Tensor, scale: Tensor, n: int, e: float) -> tuple[Tensor, ...]:
+    """pre and post, and then the mix's logits if z has any."""
+    sizes = [n, n, n * n][: scale.shape[0]]
+    scales = torch.cat([own.expand(size) for own, size in zip(scale.unbind(), sizes, strict=True)])
+    z_pre, z_post, *z_mix = (scales * z + bias).split(sizes, -1)
+    return z_pre.sigmoid() + e, 2 * z_post.sigmoid(), *z_mix
 
 
-def coefficients(
-    streams: Tensor, z: Tensor, bias: Tensor, scale: Tensor, eps: float, e: float, rounds: int
-) -> tuple[Tensor, Tensor, Tensor]:
+@adapted("liger_kernel", "Coefficients")
+def coefficients(z: Tensor, bias: Tensor, scale: Tensor, *, n: int, e: float, rounds: int) -> tuple[Tensor, ...]:
     """pre, post and mix."""
-    pre, post, logits = weights(streams, z, bias, scale, eps, e)
-    return pre, post, sinkhorn(logits.unflatten(-1, (streams.shape[-2], -1)), e, rounds)
+    pre, post, logits = weights(z, bias, scale, n, e)
+    return pre, post, sinkhorn(logits.unflatten(-1, (n, n)), e, rounds)
 
 
-@steps.fused(MHC_READ, steps.Read)
-def manifold_read(streams: Tensor, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return shared.read_and_mix(streams, *coefficients(streams, *inputs))
+@steps.fused(MHC_READ, steps.ProjectAndRead)
+def mixed_read(
+    streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, eps: float, e: float, rounds: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The sublayer's input, the mixed streams, and post, which waits for the branch."""
+    wide = shared.wide(streams)  # One copy of half streams serves both products.
+    pre, post, mix = coefficients(projection(wide, weight, eps=eps), bias, scale, n=wide.shape[-2], e=e, rounds=rounds)
+    read, mixed = sums.read_and_mix(wide, pre, mix)
+    return read.to(streams.dtype), mixed.to(streams.dtype), post
+
+
+@steps.fused(IHC_READ, steps.ProjectAndRead, adapts=True)
+def unmixed_read(
+    streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, eps: float, e: float, backend: str = "reference"
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same with the identity for a mix."""
+    pre, post = weights(projection(streams, weight, eps=eps, backend=backend), bias, scale, streams.shape[-2], e)
+    return sums.weighted_sum(streams, pre, backend=backend), streams, post
 
 
 class SigmoidStep(shared.Streams):
@@ -102,6 +111,9 @@ class SigmoidStep(shared.Streams):
         bias = torch.cat([diagonal[self.own_stream], diagonal.new_zeros(self.count), diagonal.flatten()])
         shared.fill(self.bias, bias[: len(self.bias)])
 
+    def wide_parameters(self) -> tuple[Tensor, Tensor, Tensor]:
+        return shared.wide(self.weight), shared.wide(self.bias), shared.wide(self.scale)
+
     def end(self, at: Site) -> nn.Module:
         return ManifoldHead(at, self.count)
 
@@ -110,18 +122,21 @@ class ManifoldStep(SigmoidStep):
     def __init__(self, at: Site, n: int) -> None:
         super().__init__(at, n, mixes=True)
 
-    def inputs(self, state: Tensor) -> tuple[Any, ...]:
+    def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
         streams = self.streams_of(state)
-        z = shared.project(streams.flatten(-2), self.weight)
-        return streams, z, shared.wide(self.bias), shared.wide(self.scale), self.eps, E
-
-    def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        x, mixed, post = manifold_read(*self.inputs(state), ROUNDS, backend=self.backend)
+        if self.mixes_late(streams):
+            pre, post, mix = self._coefficients(streams, self.backend)
+            return sums.weighted_sum(streams, pre, backend=self.backend), (streams, post, mix)
+        x, mixed, post = mixed_read(streams, *self.wide_parameters(), self.eps, E, ROUNDS, backend=self.backend)
         return x, (mixed, post)
 
     def mix(self, state: Tensor) -> Tensor:
-        inputs: Any = (*self.inputs(state), ROUNDS)
-        return coefficients(*inputs)[2]
+        return self._coefficients(self.streams_of(state), "reference")[2]
+
+    def _coefficients(self, streams: Tensor, backend: str) -> tuple[Tensor, ...]:
+        weight, bias, scale = self.wide_parameters()
+        z = projection(streams, weight, eps=self.eps, backend=backend)
+        return coefficients(z, bias, scale, n=self.count, e=E, rounds=ROUNDS, backend=backend)
 
 
 class ManifoldHead(Materializing):
@@ -145,6 +160,6 @@ class ManifoldHead(Materializing):
 
     def forward(self, state: Tensor) -> Tensor:
         streams = shared.check_state(state, -2, self.count)
-        z = shared.project(shared.rms(streams.flatten(-2), self.eps, self.backend), self.weight)
-        pre = torch.addcmul(self.bias, self.scale, z).sigmoid() + E
-        return (pre[..., None] * streams).sum(-2).to(streams.dtype)
+        # The head is a read without a post. Its own parameters fill that place, and their result is dropped.
+        twice = [shared.wide(torch.cat([own, own])) for own in (self.weight, self.bias, self.scale)]
+        return unmixed_read(streams, *twice, self.eps, E, backend=self.backend)[0]

@@ -10,8 +10,9 @@ from ..checks import not_a_tensor
 from ..design import Design, Site
 from ..functional import rms_norm
 from ..interop import spread_like
-from ..kernels import steps
+from ..kernels import adapters, steps
 from ..kernels.step_operators import WRITE
+from . import sums
 
 for _name in "add_branch", "check_state", "project", "rms", "wide":
     torch.fx.wrap(_name)
@@ -34,8 +35,14 @@ class Streams(Design):
             return torch.stack([state] * self.count, -2)
         return check_state(state, -2, self.count)
 
-    def write(self, kept: tuple[Tensor, Tensor], branch: Tensor) -> Tensor:
-        streams, post = kept
+    def mixes_late(self, streams: Tensor) -> bool:
+        """Whether `read` leaves the mix to `write`, as Liger's kernels do."""
+        return adapters.may_serve("liger_kernel", self.backend, streams)
+
+    def write(self, kept: tuple[Tensor, ...], branch: Tensor) -> Tensor:
+        streams, post, *mix = kept
+        if mix:
+            return sums.mix_and_add(streams, post, *mix, branch.to(streams.dtype), backend=self.backend)
         return add_branch(streams, post, branch.to(streams.dtype), backend=self.backend)
 
     def summary(self, state: Tensor) -> Tensor:
@@ -45,17 +52,9 @@ class Streams(Design):
         return torch.stack([function(stream) for stream in check_state(state, -2, self.count).unbind(-2)], -2)
 
 
-def read_and_mix(streams: Tensor, pre: Tensor, post: Tensor, mix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """sum_i pre_i H_i; for each j, sum_i mix_ij H_i; and post, which waits for the branch."""
-    read = (pre[..., None] * streams).sum(-2)
-    mixed = (mix[..., None] * streams[..., None, :]).sum(-3)
-    return read.to(streams.dtype), mixed.to(streams.dtype), post
-
-
 @steps.fused(WRITE, steps.Write)
 def add_branch(streams: Tensor, post: Tensor, branch: Tensor) -> Tensor:
-    """H_j + post_j f."""
-    return (streams + post[..., None] * branch[..., None, :]).to(streams.dtype)
+    return sums.added(streams, post, branch)
 
 
 def wide(x: Tensor) -> Tensor:
@@ -64,12 +63,6 @@ def wide(x: Tensor) -> Tensor:
 
 def rms(x: Tensor, eps: float, backend: str) -> Tensor:
     return rms_norm(wide(x), None, eps, backend=backend)
-
-
-def inverse_rms(x: Tensor, eps: float) -> Tensor:
-    """One number for each vector. Autograd keeps no copy of x for it, in any dtype."""
-    length = torch.linalg.vector_norm(x, dim=-1, dtype=torch.promote_types(x.dtype, torch.float32))
-    return (length.square() / x.shape[-1] + eps).rsqrt()
 
 
 def project(x: Tensor, weight: Tensor) -> Tensor:

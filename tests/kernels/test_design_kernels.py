@@ -13,14 +13,14 @@ from torch.utils._pytree import tree_leaves
 import blocks
 from blocks.kernels import devices, steps
 from blocks.kernels.step_operators import ATTEND, GATE, HC_READ, IHC_READ, MHC_READ, ROTATE, SWIGLU, WRITE, Sizes
-from blocks.streams import attnres, gated, hc, ihc, mhc, shared
+from blocks.streams import attnres, gated, hc, mhc, shared
 from blocks.transformer.rotary import split_and_rotate
 from blocks.transformer.sublayers import swiglu
 
 STEPS = {
     "hc_read": (hc.hyper_read, ()),
-    "mhc_read": (mhc.manifold_read, (1e-5, mhc.E, mhc.ROUNDS)),
-    "ihc_step": (ihc.identity_read, (1e-5, mhc.E)),
+    "mhc_step": (mhc.mixed_read, (1e-5, mhc.E, mhc.ROUNDS)),
+    "ihc_step": (mhc.unmixed_read, (1e-5, mhc.E)),
     "write": (shared.add_branch, ()),
     "attend": (attnres.attend, (2, 1e-5)),
     "rotate": (split_and_rotate, (4, 2, 100.0, 3)),
@@ -37,7 +37,7 @@ every_step = pytest.mark.parametrize("name", STEPS)
 
 
 def options_of(name):
-    name = "ihc_step" if name.startswith("ihc") else name.removesuffix("_backward")
+    name = name.removesuffix("_backward").replace("ihc_read", "ihc_step").replace("mhc_read", "mhc_step")
     return () if name.startswith("gate") else STEPS[name][1]
 
 
@@ -46,9 +46,9 @@ def inputs(name, tokens=(3, 7), n=4, width=40, dtype=torch.float32):
         rank, flat = 5, n * width
         shapes = (*tokens, n, width), (flat,), (rank + n * (name == "gated_read"), flat), (flat, rank)
         return [(0.5 * torch.randn(shape)).to(dtype) for shape in shapes]
-    if name == "ihc_step":
-        streams, _, *others = inputs("ihc_read", tokens, n, width, dtype)
-        return [streams, torch.randn(2 * n, n * width, dtype=others[0].dtype) / width**0.5, *others]
+    if name.endswith("step"):  # It computes its operator's z from a weight.
+        streams, z, *others = inputs(name.replace("step", "read"), tokens, n, width, dtype)
+        return [streams, torch.randn(z.shape[-1], n * width, dtype=z.dtype) / (n * width) ** 0.5, *others]
     if name.startswith(("rotate", "swiglu")):
         tokens, width = tokens or (1,), 2 * width
     options = dict(zip(OPERATORS[name].options, options_of(name), strict=True))
@@ -93,7 +93,7 @@ def test_dtypes(name, dtype):
     assert_matches_the_definition(name, inputs(name, width=70, dtype=dtype))
 
 
-@pytest.mark.parametrize("name", ["hc_read", "mhc_read", "ihc_step", "attend", "gated_read"])
+@pytest.mark.parametrize("name", ["hc_read", "mhc_step", "ihc_step", "attend", "gated_read"])
 def test_saturated_scores_and_zero_tokens(name):
     tensors = inputs(name)
     tensors[0][0, 0] = 0
@@ -180,7 +180,11 @@ def test_a_stack_runs_the_kernels_or_falls_back(ordering, read, monkeypatch):
         return found, [event.name for event in profile.events()]
 
     expected, names = run()
-    assert names.count(f"addnorm::{read}") == names.count(f"addnorm::{read}_backward") == (5 if read == "gate" else 4)
+    assert (
+        names.count(f"addnorm::{read}")
+        == names.count(f"addnorm::{read}_backward")
+        == (5 if read in ("gate", "ihc_read") else 4)
+    )
     monkeypatch.setattr(steps, "_ready", set())
     monkeypatch.setitem(devices.failures, "cpu", "Numba failed")
     found, names = run()
