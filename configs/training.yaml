@@ -41,6 +41,7 @@ trainer:
   accelerator: cpu
   devices: 1
   precision: 32-true
+  compile: false
   threads: null
   checkpoint_seconds: 30
   keep_checkpoints: false

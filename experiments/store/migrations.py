@@ -18,6 +18,7 @@ AS_BEFORE: dict[str, Any] = {
     "optim.name": "adamw",
     "optim.schedule": "cosine",
     "optim.hold_fraction": 0.0,
+    "trainer.compile": False,
     "trainer.keep_checkpoints": False,
     "report.across": None,
     "report.columns": None,

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Callable
 from typing import Any
 
 import lightning as L
@@ -43,6 +44,7 @@ class Learner(L.LightningModule):
         self.history: dict[str, Any] = {"step": 0, "diverged": False, "losses": [], "metrics": [], "blocks": []}
         self._optimizer_state: dict[str, Any] | None = None
         self._monitor: BlockMonitor | None = None
+        self._training_loss: Callable[[nn.Module, Tensor], Tensor] = mean_loss
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         self.load_state_dict(checkpoint["state_dict"])
@@ -79,6 +81,9 @@ class Learner(L.LightningModule):
         return optimizer
 
     def on_train_start(self) -> None:
+        if self.options.compile:  # A function and not the model, whose keys in a checkpoint would change.
+            torch.compiler.reset()  # A sweep's worker would reach the limit of graphs, and go on without compiling.
+            self._training_loss = torch.compile(mean_loss, dynamic=False)
         if self.history["step"] == 0:
             self._record(0, {"val_loss": self.validation_loss()})
             if self.options.diagnostics:
@@ -96,7 +101,9 @@ class Learner(L.LightningModule):
             torch.manual_seed(seed)
         if self.options.diagnostics and (step == 0 or self._is_due(step + 1, MONITORED_POINTS)):
             self._start_monitor()
-        return mean_loss(self.model, windows)
+        if self._monitor:  # A compiled graph would not see its hooks.
+            return mean_loss(self.model, windows)
+        return self._training_loss(self.model, windows)
 
     def _start_monitor(self) -> None:
         """A user's own model has blocks that can be measured only if it holds a stack of ours, or is rewired."""

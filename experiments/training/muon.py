@@ -1,7 +1,7 @@
 """Muon (Jordan et al., 2024), with each update scaled to the size of AdamW's (arXiv 2502.16982).
 
-It computes what `torch.optim.Muon` does with `adjust_lr_fn="match_rms_adamw"`. That one iterates in bfloat16, one
-matrix at a time, which is slow on a CPU without bfloat16, and it cannot split a weight that packs several matrices.
+It computes what `torch.optim.Muon` does with `adjust_lr_fn="match_rms_adamw"`. That one takes one matrix at a time,
+iterates in bfloat16 even on a CPU without it, and cannot split a weight that packs several matrices.
 """
 
 import math
@@ -15,15 +15,22 @@ MOMENTUM, ITERATIONS, ADAMW_RMS = 0.95, 5, 0.2
 LINEAR, CUBIC, QUINTIC = 3.4445, -4.775, 2.0315
 
 
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Tensor cores multiply it from compute capability 8 on."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+
+
 def orthogonalized(matrices: Tensor) -> Tensor:
     """Move the singular values of each matrix in [count, rows, columns] to about 1, by Newton-Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:  # So that the square products are the smaller ones.
         return orthogonalized(matrices.mT).mT
     x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-7)
+    if has_fast_bfloat16(x.device):
+        x = x.bfloat16()
     for _ in range(ITERATIONS):
         square = x @ x.mT
         x = x.baddbmm(square.baddbmm(square, square, beta=CUBIC, alpha=QUINTIC), x, beta=LINEAR)
-    return x
+    return x.to(matrices.dtype)
 
 
 class Muon(torch.optim.Optimizer):

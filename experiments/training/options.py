@@ -48,6 +48,7 @@ class Trainer(Section):
     accelerator: Literal["cpu", "cuda", "gpu"]
     devices: PositiveInt
     precision: Literal["32-true", "bf16-mixed"]
+    compile: bool
     threads: PositiveInt | None
     checkpoint_seconds: NonNegative
     keep_checkpoints: bool

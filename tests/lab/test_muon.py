@@ -43,6 +43,20 @@ def test_a_packed_weight_moves_as_its_matrices_do_under_pytorchs_muon():
     assert (packed - start - moved).norm() < 0.03 * moved.norm()  # PyTorch's rounds to bfloat16.
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_with_fast_bfloat16_the_iteration_runs_in_it(device, monkeypatch):
+    matrices = torch.randn(3, 40, 16)
+    exact = orthogonalized(matrices)
+    assert not torch.equal(exact, exact.bfloat16().float())
+    if device == "cpu":
+        monkeypatch.setattr("blocks.experiments.training.muon.has_fast_bfloat16", lambda _: True)
+    elif not (torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)):
+        pytest.skip("no CUDA device with bfloat16")
+    found = orthogonalized(matrices.to(device)).cpu()
+    assert_close(found, found.bfloat16().float(), rtol=0, atol=0)
+    assert (found - exact).norm() < 0.05 * exact.norm()
+
+
 def named(model, matrices):
     return {name: matrices[weight] for name, weight in model.named_parameters() if weight in matrices}
 
