@@ -1,10 +1,15 @@
 """Gets a device's kernel ready and runs it, with the portable passes behind it."""
 
+import contextlib
+import gc
 import importlib.util
 import os
 import shutil
+import sysconfig
 import threading
 import warnings
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -48,8 +53,16 @@ def missing_kernel(weight: torch.Tensor) -> str | None:
             return "Triton is not installed"
         if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):  # Where Triton looks.
             return "Triton needs a C compiler, and neither gcc nor clang is on the PATH"
+        if not (_python_headers() / "Python.h").exists():
+            return "Triton needs Python.h, which comes with a package such as python3-dev"
         return NO_FLOAT64 if weight.dtype == torch.float64 else None
     return failures.get(device)
+
+
+def _python_headers() -> Path:
+    """Where Triton looks for them. It too passes over Debian's own scheme."""
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    return Path(sysconfig.get_paths(scheme)["include"])
 
 
 def prepare(name: str, arguments: tuple[Any, ...], insist: bool) -> str | None:
@@ -57,7 +70,7 @@ def prepare(name: str, arguments: tuple[Any, ...], insist: bool) -> str | None:
     device = arguments[0].device.type
     if device not in PACKAGES:
         return f"there is no kernel for {device} tensors"
-    with _loading:
+    with _loading, _without_collecting_garbage():
         if device not in failures:
             try:
                 return importlib.import_module(PACKAGES[device], __package__).prepare(name, arguments, insist)
@@ -68,3 +81,15 @@ def prepare(name: str, arguments: tuple[Any, ...], insist: bool) -> str | None:
                 failures[device] = f"the {device} kernels failed ({type(error).__name__}: {cause})"
                 warnings.warn(f"addnorm uses tensor operations, because {failures[device]}.", stacklevel=1)
     return failures[device]
+
+
+@contextlib.contextmanager
+def _without_collecting_garbage() -> Iterator[None]:
+    """A compiler makes so many objects that Python would search all of PyTorch's for garbage again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,8 +1,10 @@
 """Devices without a kernel, and the choice of the Triton kernels, both without a GPU."""
 
+import importlib.util
 import sys
 import warnings
 import weakref
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -103,7 +105,8 @@ def launches(monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("the kernels run on the GPU instead")
     monkeypatch.setattr("blocks.kernels.cuda.passed", {})
-    return through_triton(monkeypatch)
+    with numpy.errstate(over="ignore", invalid="ignore"):  # The interpreter computes with NumPy.
+        yield through_triton(monkeypatch)
 
 
 def assert_right(*shape, **options):
@@ -131,8 +134,8 @@ def test_tokens_of_any_width_get_the_triton_kernels(launches, width, dtype, expe
 def test_each_triton_kernel_is_checked_once_and_unseen(launches, monkeypatch):
     from blocks.kernels import cuda
 
-    checks, check, x = [], cuda._check, torch.randn(5, 8)
-    monkeypatch.setattr(cuda, "_check", lambda *arguments: checks.append(check(*arguments)))
+    checks, check, x = [], cuda.check, torch.randn(5, 8)
+    monkeypatch.setattr(cuda, "check", lambda *arguments: checks.append(check(*arguments)))
     state, seen = torch.get_rng_state(), []
     for tokens in x, x[:2], x.half(), x.view(4, 10):
         with Watch() as watch:
@@ -164,20 +167,23 @@ def test_no_launch_exceeds_the_devices_grid(launches, monkeypatch, hip, width, m
 
 
 @pytest.mark.triton
-def test_a_missing_c_compiler_is_a_reason_for_convert_to_warn(monkeypatch, tmp_path):
+def test_a_missing_c_compiler_or_header_is_a_reason_for_convert_to_warn(monkeypatch, tmp_path):
     weight = SimpleNamespace(device=torch.device("cuda"), dtype=torch.float32)
     monkeypatch.setattr(devices, "failures", {})
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
     assert "Triton needs a C compiler" in devices.missing_kernel(weight)
     monkeypatch.setenv("CC", "cc")
+    monkeypatch.setattr("sysconfig.get_paths", lambda scheme: {"include": str(tmp_path)})
+    assert "Triton needs Python.h" in devices.missing_kernel(weight)
+    (tmp_path / "Python.h").touch()
     assert devices.missing_kernel(weight) is None
 
 
 @pytest.mark.triton
 def test_running_out_of_memory_in_a_check_condemns_no_kernel(launches, monkeypatch):
     with monkeypatch.context() as full, pytest.raises(torch.OutOfMemoryError):
-        full.setattr("blocks.kernels.cuda._check", Mock(side_effect=torch.OutOfMemoryError))
+        full.setattr("blocks.kernels.cuda.check", Mock(side_effect=torch.OutOfMemoryError))
         assert_right(4, 20)
     assert_right(4, 20)
     assert launches == ["add_norm", "backward"]
@@ -211,3 +217,69 @@ def test_a_planted_fault_warns_once_and_falls_back(launches, monkeypatch, fault,
     assert launches == ([] if kernel == "forward" else ["add_norm"])
     with pytest.raises(ValueError, match="kernels failed"):
         blocks.layer_norm(torch.ones(3), None, None, backend="fused")
+
+
+# Each changes a line of `passes.py` that no batch of a few ordinary tokens depends on.
+FAULTS = {
+    "loop": ("ahead = tl.minimum(at + WIDTH, end - WIDTH)", "ahead = at"),
+    "sum in the loop": ("bias_total += grad\n        along", "bias_total = grad\n        along"),
+    "wide loop": ("bias_total += grad\n        token", "bias_total = grad\n        token"),
+    "second round": ("total += tl.load(sums", "total = tl.load(sums"),
+    "overflow": ("2.0**-80, tl.float32", "1.0, tl.float32"),
+    "overflow's gradient": (" * statistics[3] * statistics[0]", " * statistics[3]"),
+}
+
+
+@pytest.fixture
+def plant(launches, monkeypatch, tmp_path):
+    from blocks.kernels.cuda import launch, passes
+
+    def plant(fault):
+        source, (right, wrong) = Path(passes.__file__).read_text(), FAULTS[fault]
+        assert source.count(right) == 1
+        (tmp_path / "faulty.py").write_text(source.replace(right, wrong))
+        spec = importlib.util.spec_from_file_location("faulty", tmp_path / "faulty.py")
+        monkeypatch.setattr(launch, "passes", importlib.util.module_from_spec(spec))
+        spec.loader.exec_module(launch.passes)
+
+    return plant
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_check_finds_a_fault_that_only_a_large_batch_or_a_huge_token_meets(plant, monkeypatch, fault, dtype):
+    def step():
+        sum(blocks.add_norm(*inputs(3, 20, dtype=dtype), backend="fused")).sum().backward()
+
+    if fault == "wide loop":
+        monkeypatch.setattr("blocks.kernels.cuda.launch.MOST_SUMMED", 16)
+    plant(fault)
+    with monkeypatch.context() as unchecked:
+        unchecked.setattr("blocks.kernels.cuda.passed", {})
+        unchecked.setattr("blocks.kernels.cuda.check", Mock())
+        assert_right(3, 20)
+    kernel = "add_norm" if fault == "overflow" else "backward"
+    with pytest.warns(match="addnorm uses tensor"), pytest.raises(ValueError, match=f"{kernel} kernel gave a wrong"):
+        step()
+
+
+@pytest.mark.triton
+def test_the_widest_tokens_get_their_long_sums_checked_by_the_first_large_batch(plant, launches, monkeypatch):
+    monkeypatch.setattr("blocks.kernels.cuda.checking.MOST_HELD", 16)
+    for module in "checking", "launch":
+        monkeypatch.setattr(f"blocks.kernels.cuda.{module}.ADD_UP_ROWS", 4)
+    plant("second round")
+    assert_right(4, 20)
+    with pytest.warns(match="backward kernel gave a wrong result"):
+        assert_right(5, 20)
+    assert launches == ["add_norm", "backward", "add_norm"]
+
+
+@pytest.mark.triton
+@both_norms
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_the_check_passes_sound_kernels_where_gradients_cancel(launches, center, dtype):
+    for width in 1, 2, 3:
+        sum(blocks.add_norm(*inputs(2, width, dtype=dtype), center=center, backend="fused")).sum().backward()
+    assert launches == ["add_norm", "backward"] * 3

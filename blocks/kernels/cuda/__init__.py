@@ -6,15 +6,12 @@ import torch
 from torch import Tensor
 
 from ...checks import check_memory
-from .. import portable
 from ..devices import NO_FLOAT64
 from ..operators import library, registered_on_cuda
 from ..private import unwatched
+from .checking import HAS_TOKENS, check, needs_long_sums
 from .launch import Backward, Forward, most_tokens
 
-# Which of an operator's four tensors have one row for each token. The others are parameters.
-HAS_TOKENS = {"norm": (True, True, False, False), "backward": (True, True, True, False)}
-HAS_TOKENS["add_norm"] = HAS_TOKENS["norm"]
 Key = tuple[Any, ...]
 passed: dict[Key, Any] = {}
 unchecked: dict[Key, Any] = {}
@@ -39,7 +36,7 @@ def prepare(name: str, arguments: tuple[Any, ...], insist: bool) -> str | None:
         with torch.cuda.device_of(tokens), unwatched():
             kernel = Backward(*form, *flags) if name == "backward" else Forward(*form, flags[0], name == "add_norm")
             if not is_capturing:
-                _check(name, kernel, tensors, flags)
+                check(name, kernel, tensors, flags)
     except Exception as error:
         if not isinstance(error, torch.OutOfMemoryError):  # One faulty kernel casts doubt on them all.
             passed.clear()
@@ -49,31 +46,9 @@ def prepare(name: str, arguments: tuple[Any, ...], insist: bool) -> str | None:
 
 
 def _key(name: str, tensors: tuple[Any, ...], flags: tuple[Any, ...]) -> Key:
-    """All that a compiled kernel depends on."""
+    """All that a compiled kernel and its check depend on."""
     kinds = [None if tensor is None else (tensor.dtype, tensor.get_device()) for tensor in tensors]
-    return name, tensors[0].shape[-1:], flags, *kinds
-
-
-def _check(name: str, kernel: Any, tensors: tuple[Any, ...], flags: tuple[Any, ...]) -> None:
-    """Run the kernel on three tokens, one far from zero, and compare with tensor operations on the CPU."""
-    generator, width = torch.Generator().manual_seed(0), tensors[0].shape[-1]
-    samples: list[Any] = []
-    for like, has_tokens in zip(tensors, HAS_TOKENS[name], strict=True):
-        shape = (3, width) if has_tokens else (width,)
-        sample = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-        samples.append(None if like is None else sample.to(like.dtype))
-    samples[0][0] += 100
-    eps = 1e-2  # Large enough to show.
-    found = kernel(*(None if sample is None else sample.to(tensors[0].device) for sample in samples), eps)
-    expected = getattr(portable, name)(*samples, eps, *flags)
-    for value, truth in zip(found, [expected, None] if name == "norm" else expected, strict=True):
-        if truth is not None and not _agrees(value.cpu(), truth):
-            raise ArithmeticError(f"the {name} kernel gave a wrong result at width {width}")
-
-
-def _agrees(found: Tensor, expected: Tensor) -> bool:
-    tolerance = max(2 * torch.finfo(found.dtype).eps, 1e-4) * max(expected.abs().max().item(), 1)
-    return (found.float() - expected.float()).abs().max().item() <= tolerance
+    return name, tensors[0].shape[-1:], flags, needs_long_sums(name, tensors[0]), *kinds
 
 
 def _run(name: str, tensors: tuple[Any, ...], eps: float, flags: tuple[Any, ...]) -> Any:

@@ -75,12 +75,13 @@ class Backward:
         self.add_up = compiled(passes.add_up, device, ADD_UP, number, *self.gradients, 0, WIDTH=width, ROWS=ADD_UP_ROWS)
 
     def __call__(
-        self, z: Tensor, grad_y: Tensor, grad_sum: Tensor | None, weight: Tensor | None, eps: float
+        self, z: Tensor, grad_y: Tensor, grad_sum: Tensor | None, weight: Tensor | None, eps: float, block_size: int = 0
     ) -> tuple[Tensor | None, ...]:
+        """`block_size` lets the check send its few tokens through the loop over a block."""
         width = self.width
         tokens = z.numel() // width
         # Blocks depend on the shape alone, so every run gives the same bits. Longer ones would drift.
-        block_size = min(-(-tokens // 528) or 1, 128)
+        block_size = block_size or min(-(-tokens // 528) or 1, 128)
         blocks = -(-tokens // block_size)
         grad_z, sums = torch.empty_like(z), z.new_empty((blocks, 2, width), dtype=torch.float32)
         if tokens and width <= MOST_SUMMED:
@@ -90,7 +91,14 @@ class Backward:
             self.launch(tokens, z, grad_y, grad_sum, weight, grad_z, measured, eps)
             if self.has_sums:
                 self.sum(blocks * -(-width // WIDE_SUMS.block), z, grad_y, measured, sums, tokens, block_size)
-        gradients = [None if dtype is None else z.new_empty(width, dtype=dtype) for dtype in self.gradients]
+        return grad_z, *self.added_up(sums, width)
+
+    def added_up(self, sums: Tensor, columns: int) -> list[Tensor | None]:
+        """The first `columns` of the wanted gradients of weight and bias, from sums of shape [blocks, 2, width].
+
+        `columns` is the width, or the columns of whole programs.
+        """
+        gradients = [None if dtype is None else sums.new_empty(columns, dtype=dtype) for dtype in self.gradients]
         if self.has_sums:
-            self.add_up(-(-width // ADD_UP.block), sums, *gradients, blocks)
-        return grad_z, *gradients
+            self.add_up(-(-columns // ADD_UP.block), sums, *gradients, len(sums))
+        return gradients
