@@ -8,8 +8,9 @@
 
 `backend` chooses the code that does the work:
 
-- `"auto"` runs our CPU or CUDA kernel. On other devices it does the kernel's work in tensor operations. Compilers,
-  tracers and `torch.func` get the reference.
+- `"auto"` runs our CPU or CUDA kernel. On other devices it does the kernel's work in tensor operations.
+  `torch.compile` gets the CPU kernel for large inputs, and tensor operations otherwise. Exports, tracers and
+  `torch.func` get the reference.
 - `"fused"` runs the kernel, or raises an error that says why it cannot. That applies to the norms only: a design's own
   steps, rotary positions and SwiGLU run as under `"auto"`.
 - `"reference"` runs the definition in plain tensor operations. It works on any device, for derivatives of any order.
@@ -26,6 +27,7 @@ from .kernels.choice import normalize
 # Pickled FX graphs call `normalize` from this module, with its arguments in their present order.
 torch.fx.wrap("normalize")
 CENTERED, UNCENTERED = True, False
+NO_SUM = False  # Always passed, because Dynamo fails on a default of a marked function inside `torch.cond`.
 
 
 def layer_norm(
@@ -54,7 +56,7 @@ def layer_norm(
         >>> blocks.layer_norm(torch.tensor([1.0, 3.0, 5.0]), weight=None, bias=None)
         tensor([-1.2247,  0.0000,  1.2247])
     """
-    return normalize(x, None, weight, bias, eps, CENTERED, backend, memory_efficient=memory_efficient)[0]
+    return normalize(x, None, weight, bias, eps, CENTERED, backend, NO_SUM, memory_efficient)[0]
 
 
 def layer_norm_forward(x: Tensor, gamma: Tensor | None, beta: Tensor | None, eps: float = 1e-5) -> Tensor:
@@ -93,7 +95,7 @@ def rms_norm(
         >>> blocks.rms_norm(torch.tensor([1.0, 7.0]), weight=None)
         tensor([0.2000, 1.4000])
     """
-    return normalize(x, None, weight, None, eps, UNCENTERED, backend, memory_efficient=memory_efficient)[0]
+    return normalize(x, None, weight, None, eps, UNCENTERED, backend, NO_SUM, memory_efficient)[0]
 
 
 def post_norm_residual(
@@ -127,14 +129,14 @@ def post_norm_residual(
     """
     if sublayer_output is None:
         raise not_a_tensor("sublayer_output", None)
-    return normalize(x, sublayer_output, weight, bias, eps, CENTERED, backend, memory_efficient=memory_efficient)[0]
+    return normalize(x, sublayer_output, weight, bias, eps, CENTERED, backend, NO_SUM, memory_efficient)[0]
 
 
 def post_rms_residual(x: Tensor, sublayer_output: Tensor, weight: Tensor | None, eps: Any, **options: Any) -> Tensor:
     """`rms_norm(x + sublayer_output, ...)` in one pass, for the wrappers."""
     if sublayer_output is None:
         raise not_a_tensor("sublayer_output", None)
-    return normalize(x, sublayer_output, weight, None, eps, UNCENTERED, **options)[0]
+    return normalize(x, sublayer_output, weight, None, eps, UNCENTERED, keep_sum=NO_SUM, **options)[0]
 
 
 def add_norm(

@@ -25,7 +25,7 @@ def through_triton(monkeypatch):
     prepare, prepared, launches = cuda.prepare, [], []
 
     def noting(name, *arguments):
-        reason = prepare(name, *arguments)
+        reason = "it is for CPUs only" if name in CPU_ONLY else prepare(name, *arguments)
         prepared[:] = [name] if reason is None else []
         return reason
 

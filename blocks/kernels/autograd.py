@@ -12,6 +12,9 @@ from .operators import registered_on_cpu, registered_on_cuda
 from .private import direct_apply, has_saved_tensor_hooks, is_intercepted, version_of
 from .reference_only import PLAIN, why_reference_only
 
+IN_GRAPH = "in graph"
+"""Stands for the back end in a call that `in_graph.py` has recorded."""
+
 
 class AddNorm(torch.autograd.Function):
     """Records results that are already computed, and saves only the sum.
@@ -99,6 +102,8 @@ def _gradients(name: str, backend: str, arguments: Any, bias: Tensor | None = No
         gradients = getattr(operators, name)(*arguments)
         if gradients[0] is not None:
             return gradients
+    if backend == IN_GRAPH and type(kept) is not Tensor and not is_grad_enabled():  # The compiler is tracing.
+        return torch.ops.addnorm.graph_backward(*arguments)
     check_tensors(kept, grad_y, weight, bias)  # Hooks, `.data =` and offloading can change what was saved.
     check_tensors(kept, grad_sum, None, None)
     check_memory(x=kept, gradient=grad_y, sum_gradient=grad_sum, weight=weight, bias=bias, rstd=rstd)

@@ -1,16 +1,16 @@
-"""Chooses the back end: the reference under compilers and tracers, else a kernel, else the portable passes."""
+"""Chooses the back end: the reference under tracers, the quickest form under a compiler, else a kernel if any."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.overrides import has_torch_function_unary
 
 from .. import reference
 from ..checks import BACKENDS, check_choice, check_eps, check_flag, check_memory, check_tensors, untraced
 from ..interop import map_nested, onnx_norm, whole_features
-from . import devices, operators
+from . import devices, in_graph, operators, three_passes
 from .autograd import record, record_output
 from .operators import registered_on_cpu, registered_on_cuda
 from .private import is_intercepted
@@ -55,6 +55,8 @@ def normalize(
             or (bias is not None and bias.requires_grad)
         )
         if memory_efficient and needs_gradient and x.is_cpu:
+            if "norm_and_rstd" not in registered_on_cpu:
+                return _choose(x, s, weight, bias, eps, center, backend, keep_sum, memory_efficient)
             results = _keeping_output((x, s, weight, bias), eps, center, backend, keep_sum)
             if results is not None:
                 return results
@@ -106,7 +108,7 @@ def _choose(
         tensors = _arranged(x, s, weight, bias)
         needs_gradient = is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
         keeps_output = memory_efficient and needs_gradient and x.is_cpu
-        if keeps_output and devices.prepare("norm", (*tensors, eps, center), insist=False) is None:
+        if keeps_output and devices.prepare("norm_and_rstd", (*tensors, eps, center), insist=False) is None:
             results = _keeping_output(tensors, eps, center, backend, keep_sum)
             if results is not None:
                 return results
@@ -120,10 +122,14 @@ def _choose(
     if backend == "fused":
         raise devices.refusal(reason)
 
+    is_compiled = backend == "auto" and is_dynamo_compiling() and not is_exporting()
+    if is_compiled and in_graph.suits(x, s, weight, bias):
+        return torch.ops.addnorm.differentiable(*_arranged(x, s, weight, bias), eps, center, keep_sum)
     z = x if s is None else x + s
     if backend == "auto" and reason == TRACED and torch.onnx.is_in_onnx_export():
         return onnx_norm(z, weight, bias, eps, center), z
-    formula = reference.layer_norm if center else reference.rms_norm
+    layer_norm = three_passes.layer_norm if is_compiled else reference.layer_norm
+    formula = layer_norm if center else reference.rms_norm
     return formula(whole_features(z), whole_features(weight), whole_features(bias), eps), z
 
 

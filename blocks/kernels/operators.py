@@ -48,21 +48,21 @@ def _define(schema: str, fake: Callable[..., Any], no_result: Any) -> Callable[.
     return getattr(torch.ops.addnorm, name).op  # The call itself, without a Python frame around it.
 
 
-def _fake_norm(x: Tensor, s: Tensor | None, weight: Tensor | None, bias: Tensor | None, *options: Any) -> Tensor:
+def fake_norm(x: Tensor, s: Tensor | None, weight: Tensor | None, bias: Tensor | None, *options: Any) -> Tensor:
     check_tensors(x, s, weight, bias)
     return x.new_empty(x.shape)
 
 
 def _fake_add_norm(*arguments: Any) -> tuple[Tensor, Tensor]:
-    return _fake_norm(*arguments), _fake_norm(*arguments)
+    return fake_norm(*arguments), fake_norm(*arguments)
 
 
 def _fake_norm_and_rstd(x: Tensor, *others: Any) -> tuple[Tensor, Tensor | None, Tensor]:
-    y, keep_sum = _fake_norm(x, *others), others[-1]
+    y, keep_sum = fake_norm(x, *others), others[-1]
     return y, x.new_empty(x.shape) if keep_sum else None, x.new_empty(x.numel() // x.shape[-1])
 
 
-def _fake_backward(
+def fake_backward(
     z: Tensor, grad_y: Tensor, grad_sum: Tensor | None, weight: Tensor | None, *others: Any
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     wants_weight, wants_bias = others[-2:]
@@ -73,7 +73,7 @@ def _fake_backward(
     return z.new_empty(z.shape), grad_weight, grad_bias
 
 
-norm = _define(f"norm({INPUTS}=True) -> Tensor", _fake_norm, no_result=None)
+norm = _define(f"norm({INPUTS}=True) -> Tensor", fake_norm, no_result=None)
 add_norm = _define(f"add_norm({INPUTS}=True) -> (Tensor y, Tensor z)", _fake_add_norm, no_result=(None, None))
 norm_and_rstd = _define(
     f"norm_and_rstd({INPUTS}, bool keep_sum) -> (Tensor y, Tensor z, Tensor rstd)",
@@ -82,12 +82,12 @@ norm_and_rstd = _define(
 )
 backward = _define(
     f"backward(Tensor z, Tensor grad_y, Tensor grad_sum, Tensor weight, float eps, {GRADIENTS}",
-    _fake_backward,
+    fake_backward,
     no_result=(None, None, None),
 )
 backward_from_output = _define(
     "backward_from_output(Tensor y, Tensor grad_y, Tensor grad_sum, Tensor weight, Tensor bias, Tensor rstd, "
     + GRADIENTS,
-    _fake_backward,
+    fake_backward,
     no_result=(None, None, None),
 )

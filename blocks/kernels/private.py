@@ -1,20 +1,17 @@
-"""The private names of PyTorch, Numba and llvmlite that the kernels use. If one changes, `auto` falls back.
+"""The private names of PyTorch that the kernels use. If one changes, `auto` falls back.
 
 Code outside `kernels/` also relies on a few, such as `nn.Module._parameters` and `_apply`, and has no fallback.
+Those of Numba are in `cpu/pipeline.py`.
 """
 
 import sys
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-
-# Numba options: no reference counting, and no wrapper for C, around a function that is inlined anyway.
-BARE = {"_nrt": False, "no_cfunc_wrapper": True}
 
 
 def is_in_transform() -> bool:
@@ -69,6 +66,19 @@ def unwatched() -> AbstractContextManager[Any]:
         return nullcontext()
 
 
+def watching(note: Callable[[Any, Any, Any], None]) -> AbstractContextManager[Any]:
+    """Inside, `note` gets each operator that runs, with its arguments and its result."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = operator(*args, **(kwargs or {}))
+            note(operator, args, result)
+            return result
+
+    return Watching()
+
+
 def direct_apply(function: Any) -> Callable[..., Any]:
     """An autograd Function's `apply`, for callers that have ruled out torch.func.
 
@@ -110,17 +120,3 @@ def is_in_autograd_function() -> bool:
 def _assume_so(error: AttributeError) -> bool:
     warnings.warn(f"addnorm takes a slower path, because PyTorch has changed: {error}", stacklevel=1)
     return True
-
-
-def processor() -> tuple[str, str, str]:
-    """The triple, the name and the features that Numba compiles for."""
-    from numba.core.registry import cpu_target
-
-    return cpu_target.target_context.codegen().magic_tuple()
-
-
-def cache_folder(function: Callable[..., Any]) -> Path:
-    """Where Numba caches this function. It raises if no folder can be written to."""
-    from numba.core.caching import FunctionCache
-
-    return Path(FunctionCache(function).cache_path)

@@ -15,7 +15,7 @@ TRACED = "operations are being traced or exported"
 
 def why_reference_only(x: Tensor, *others: Tensor | None) -> str | None:
     """Why no operator of ours may serve these tensors now, or None. A dispatch mode that only watches is no reason."""
-    if is_dynamo_compiling():  # The compiler fuses the reference with its neighbours, which beats calling the kernel.
+    if is_dynamo_compiling():  # Only `in_graph.py` has operators that a compiled graph can hold.
         return "the model is being compiled"
     if is_in_transform():
         return "a torch.func transform is active"

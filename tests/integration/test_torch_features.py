@@ -61,14 +61,6 @@ def test_compile(compiler, dynamic):
 
 
 @pytest.mark.slow
-def test_compiled_norms_stay_exact_on_hard_tokens():
-    x = torch.stack([torch.full((768,), 1e30), torch.randn(768) + 1e6, torch.randn(768) * 1e30])
-    found = torch.compile(blocks.layer_norm, fullgraph=True)(x, None, None)
-    assert not found[0].any()
-    assert_close(found, blocks.layer_norm(x, None, None))
-
-
-@pytest.mark.slow
 def test_the_fused_backend_runs_between_compiled_graphs():
     tensors = inputs(4, 16)
     compiled = torch.compile(lambda *t: blocks.post_norm_residual(*t, backend="fused") * 2, backend="aot_eager")

@@ -234,12 +234,20 @@ def test_a_compiler_that_fails_warns_once_and_falls_back(breakage, tmp_path):
     assert "fell back" in run_python(FALLS_BACK, breakage, NUMBA_CACHE_DIR=str(tmp_path))
 
 
-def test_private_names_stay_in_one_file():
+@pytest.mark.parametrize(
+    "pattern, home",
+    [
+        (r"\b(torch|forward_ad)(\.\w+)*\._[A-Za-z]", "private.py"),
+        (r"\b(numba|llvmlite)(\.\w+)*\._[A-Za-z]|numba\.core", "pipeline.py"),
+    ],
+    ids=["torch", "numba"],
+)
+def test_a_librarys_private_names_stay_in_one_file(pattern, home):
     def borrows(path):
         text = path.read_text()
         tree = ast.parse(text)
         imported = [alias.name for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) for alias in node.names]
-        dotted = re.search(r"\b(torch|numba|llvmlite|forward_ad)(\.\w+)*\._[A-Za-z]|numba\.core", text)
+        dotted = re.search(pattern, text)
         return dotted or any(re.match("_[a-z]", name) for name in imported if name != "_compat")
 
-    assert [path.name for path in (ROOT / "blocks").rglob("*.py") if borrows(path)] == ["private.py"]
+    assert [path.name for path in (ROOT / "blocks").rglob("*.py") if borrows(path)] == [home]

@@ -37,8 +37,10 @@ def prepare(name: str, arguments: tuple[Any, ...], insist: bool) -> None:
         plans.kernels(_STEPS[name], arguments[0].dtype)
         return
     codes = [DTYPES.index(argument.dtype) if isinstance(argument, Tensor) else ABSENT for argument in arguments]
-    if name in ("norm", "add_norm"):
-        _register(operators.forward, 4, "norm", "add_norm", "norm_and_rstd")
+    if name == "norm_and_rstd":
+        _register(operators.norm_and_rstd, 4, name)
+    if name in ("norm", "add_norm", "norm_and_rstd"):
+        _register(operators.forward, 4, "norm", "add_norm")
         _compile(operators.FORWARD, tuple(codes[:4]))
         return
     (token, _, grad_sum, weight, bias), wants = codes[:5], arguments[-2:]

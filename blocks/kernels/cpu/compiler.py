@@ -13,7 +13,7 @@ from typing import Any
 import llvmlite
 import numba
 
-from .. import private
+from .pipeline import Pipeline, cache_folder, processor
 
 
 def compiled(function: Callable[..., None], name: str, *argument_types: Any) -> int:
@@ -21,7 +21,7 @@ def compiled(function: Callable[..., None], name: str, *argument_types: Any) -> 
     # Numba numbers the cache files of one name without a lock, so processes that compile different kernels could
     # swap them. It also watches only the function's own source file. A name of its own for each solves both.
     function.__qualname__ = f"{name}_{_fingerprint()}"
-    build = functools.partial(numba.cfunc, numba.void(*argument_types), error_model="numpy")
+    build = functools.partial(numba.cfunc, numba.void(*argument_types), error_model="numpy", pipeline_class=Pipeline)
     try:
         result = _through_cache(function, build(cache=True))
     except Exception:  # Whatever is wrong with the cache. A fault of the function itself is raised again.
@@ -43,7 +43,7 @@ def kernel_address(build: Callable[..., Any], record: Any, *dtypes: str) -> int:
 
 def _through_cache(function: Callable[..., None], build: Callable[..., Any]) -> Any:
     """Numba would run damaged machine code, so a checksum is kept beside its files."""
-    folder, pattern = private.cache_folder(function), f"*.{function.__qualname__}-*.nb?"
+    folder, pattern = cache_folder(function), f"*.{function.__qualname__}-*.nb?"
     seal = folder / f"{function.__qualname__}.sha256"
     if seal.exists() and seal.read_bytes() == _digest(folder.glob(pattern)).encode():
         return build(function)
@@ -57,7 +57,7 @@ def _through_cache(function: Callable[..., None], build: Callable[..., Any]) -> 
 
 @functools.cache  # Once in a process.
 def _say_why_it_waits() -> None:
-    message = "addnorm is compiling its CPU kernels. Each takes a few seconds, and later runs find it on disk."
+    message = "addnorm is compiling its CPU kernels. That takes a few seconds, and later runs find them on disk."
     logging.getLogger("blocks").warning(message)
 
 
@@ -68,5 +68,5 @@ def _digest(paths: Iterable[Path]) -> str:
 @functools.cache
 def _fingerprint() -> str:
     sources = _digest(Path(__file__).parents[1].rglob("*.py"))
-    parts = sources, private.processor(), sys.version, numba.__version__, llvmlite.__version__
+    parts = sources, processor(), sys.version, numba.__version__, llvmlite.__version__
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]

@@ -15,7 +15,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from .simd.llvm import I64, inline, stack_space
+from .pipeline import inline, shared
+from .simd.llvm import I64, stack_space
 
 WORD, INT = types.int64, types.int32
 WORDS = types.CPointer(WORD)
@@ -125,7 +126,7 @@ def require(condition: bool) -> None:
         raise ValueError
 
 
-@inline
+@shared
 def read(stack: Any, place: int) -> Input:
     """An operator's tensor argument. A strided one is replaced on the stack by a contiguous copy."""
     tensor, answer = stack[place], words(1)  # A narrower answer fills the low end of the word.
@@ -166,7 +167,7 @@ def same_shape(first: Input, second: Input) -> bool:
     return differences == 0
 
 
-@inline
+@shared
 def create(handles: Any, place: int, dtype: int, dim: int, sizes: Any) -> int:
     """Put a new contiguous tensor at `handles[place]`, which a failure leaves as it was, and return its memory."""
     require(dim <= MOST_AXES)
@@ -184,7 +185,7 @@ def create(handles: Any, place: int, dtype: int, dim: int, sizes: Any) -> int:
     return data[0]
 
 
-@inline
+@shared
 def release(handles: Any, count: int) -> None:
     for place in range(count):
         if handles[place]:

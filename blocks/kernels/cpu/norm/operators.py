@@ -80,15 +80,37 @@ def _absent_or_row(tensor: Input, width: int) -> bool:
 
 @inline
 def forward(stack: Any, inputs: int, results: Any, outputs: int) -> None:
-    """`norm`, `add_norm` and `norm_and_rstd`. The stack holds the arguments in the order of the operator's schema."""
+    """`norm` and `add_norm`. The stack holds the arguments in the order of the operator's schema."""
+    kernel, tensors = _forward_inputs(stack)
+    _run_forward(kernel, stack, results, tensors, outputs == 2, False)
+
+
+@inline
+def norm_and_rstd(stack: Any, inputs: int, results: Any, outputs: int) -> None:
+    """An operator of its own, so that only `memory_efficient` waits for its checks to compile."""
+    kernel, tensors = _forward_inputs(stack)
+    x, _, weight, bias = tensors
+    width = _width(x)
+    require(gives_the_input_back(x, weight, bias, width))
+    rstd = _run_forward(kernel, stack, results, tensors, stack[6] & 1 == 1, True)
+    require(bias.dtype == ABSENT or outweigh_a_bias(x.dtype, rstd, x.numel // width, as_float(stack[4])))
+
+
+@inline
+def _forward_inputs(stack: Any) -> Any:
+    """The kernel, and the tensors once they are known to fit together."""
     x, s, weight, bias = read(stack, 0), read(stack, 1), read(stack, 2), read(stack, 3)
-    eps, center, keep_rstd = as_float(stack[4]), stack[5] & 1, outputs == 3
-    keep_sum = stack[6] & 1 == 1 if keep_rstd else outputs == 2
-    require(s.dtype != ABSENT or not keep_sum)
     width = _width(x)
     require(_absent_or_like(s, x) and _absent_or_row(weight, width) and _absent_or_row(bias, width))
-    kernel = _find(FORWARD, (x.dtype, s.dtype, weight.dtype, bias.dtype))
-    require(not keep_rstd or gives_the_input_back(x, weight, bias, width))
+    return _find(FORWARD, (x.dtype, s.dtype, weight.dtype, bias.dtype)), (x, s, weight, bias)
+
+
+@inline
+def _run_forward(kernel: int, stack: Any, results: Any, tensors: Any, keep_sum: bool, keep_rstd: bool) -> int:
+    """Returns the address of the rstds."""
+    x, s, weight, bias = tensors
+    width, eps, center = _width(x), as_float(stack[4]), stack[5] & 1
+    require(s.dtype != ABSENT or not keep_sum)
     z = create(results, 1, x.dtype, x.dim, x.sizes) if keep_sum else x.data
     y = create(results, 0, x.dtype, x.dim, x.sizes)
     if s.dtype != ABSENT and not keep_sum:
@@ -96,7 +118,7 @@ def forward(stack: Any, inputs: int, results: Any, outputs: int) -> None:
     rstd = create(results, 2, x.dtype, 1, pointer_to(x.numel // width)) if keep_rstd else 0
     arguments = passes.Forward(width, eps, center, x.data, s.data, weight.data, bias.data, y, z, rstd)
     launch(kernel, x.numel // width, GRAIN // width, arguments)
-    require(not keep_rstd or bias.dtype == ABSENT or outweigh_a_bias(x.dtype, rstd, x.numel // width, eps))
+    return rstd
 
 
 @inline

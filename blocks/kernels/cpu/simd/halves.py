@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from ...private import processor
+from ..pipeline import processor
 from .llvm import I16, I32, call, shuffle
 
 FLOAT, HALF = ir.FloatType(), ir.HalfType()

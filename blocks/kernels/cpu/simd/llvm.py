@@ -4,12 +4,11 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, models, register_jitable, register_model
+from numba.extending import intrinsic, models, register_model
 
-from ...private import BARE
+from ..pipeline import inline as inline
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-inline = register_jitable(forceinline=True, error_model="numpy", **BARE)
 
 
 class Plain(types.Type):

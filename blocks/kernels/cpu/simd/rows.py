@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, type_callable
 
-from ...private import processor
+from ..pipeline import processor
 from .halves import narrow, narrow_pairs, widen, widen_pairs
 from .llvm import I1, I8, I32, I64, Plain, call, last_argument, shuffle, stack_space
 from .vectors import Vector, convert
