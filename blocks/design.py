@@ -143,8 +143,8 @@ class Design(Materializing):
     """The norms and scales around the sublayer. It may not have `norm_out`, `residual_scale` or `parallel`."""
     carries: str | None = None
     """A name for the state, such as "4 streams". A stack refuses to mix steps whose states have different names."""
-    is_first = False
-    """Set it in the step that is given the stack's input, if you define `each_stream`."""
+    is_first: bool
+    """Whether this step is given the stack's input. Set it if your design has a state."""
 
     def __init__(self, at: Site) -> None:
         super().__init__()

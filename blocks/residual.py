@@ -229,7 +229,7 @@ class SublayerWrapper(AwaitsScaling, Recorded):
             >>> second.each_stream(first(x0, nn.Linear(64, 64)), lambda x: 0.9 * x + 0.1 * x0).shape
             torch.Size([2, 10, 4, 64])
         """
-        if (design := self.design) is None or design.is_first:
+        if (design := self.design) is None or getattr(design, "is_first", False):
             return function(state, *earlier)
         summaries = [design.summary(own) for own in earlier]
         return design.each_stream(state, lambda tokens: function(tokens, *summaries))

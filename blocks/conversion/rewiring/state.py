@@ -76,7 +76,7 @@ def _place_of_the_stream(function: Any, args: Any, kwargs: Any) -> int | None:
     for place in affine_operands(function, args, kwargs):
         own = args[place]
         if isinstance(own, State) and has_streams(own.maker.design) and not _was_changed(own):
-            rank = (*own.maker.turn, not own.is_derived)  # In `w * skip + x`, the skip may be x itself.
+            rank: Any = (*own.maker.turn, not own.is_derived)  # In `w * skip + x`, the skip may be x itself.
             if rank > latest:
                 found, latest = place, rank
     return found
