@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,8 +36,8 @@ def placed(run: Run, plan: Plan) -> Placed:
     return Placed(run, name, tuning, roles.as_compared(run.result.settings, tuning.choice))
 
 
-def read(out: Path, baseline: str | None, across: list[str] | None, start: Path) -> Study:
-    """Without a `baseline` or `across`, the sweep's own apply. `start` is where the runs' data is looked for."""
+def read(out: Path, baselines: list[str] | None, across: list[str] | None, start: Path) -> Study:
+    """Without `baselines` or `across`, the sweep's own apply. `start` is where the runs' data is looked for."""
     unread: list[UserError] = []
     try:
         plan = read_plan(out)
@@ -56,14 +57,17 @@ def read(out: Path, baseline: str | None, across: list[str] | None, start: Path)
     newest_first = sorted(entries, key=lambda entry: -(entry.run.folder / "result.json").stat().st_mtime)
     variants = [Variant.of(entry.values, compared) for entry in newest_first]
     candidates = [own for own, entry in zip(variants, newest_first, strict=True) if not entry.tuning.yardstick]
-    if not baseline and (plan.baseline or plan.tunings):  # An unfinished sweep may have no run of its baseline yet.
+    if not baselines and plan.variants:  # An unfinished sweep may have no run of its baseline yet.
         candidates = with_planned(candidates, plan.variants)
-        baseline = stored_baseline(plan.baseline, candidates)
+        baselines = [stored_baseline(stored, candidates) for stored in plan.baselines]
     labelled = labels([*variants, *candidates])
+    wanted: Sequence[str | None] = baselines or [None]
+    first, *further = dict.fromkeys(labelled[choose_baseline(name, candidates or variants, plan)] for name in wanted)
     examples = {texts.key(run.result.settings): run.result for run in runs}
     return Study(
         runs=_records(out, entries, labelled, compared, plan),
-        baseline=labelled[choose_baseline(baseline, candidates or variants, plan.first_values)],
+        baseline=first,
+        further_baselines=further,
         source=str(out),
         across=across,
         plan=plan,

@@ -11,6 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 from ..errors import UserError
+from ..store.plan import Plan
 from .records import RunRecord
 from .study import Study, TableFacts
 from .variants import Variant, choose_baseline
@@ -23,7 +24,7 @@ Cells = dict[str, str]
 
 
 def read(
-    path: Path, name: str, baseline: str | None, columns: Cells | None = None, encoding: str | None = None
+    path: Path, name: str, baselines: list[str] | None, columns: Cells | None = None, encoding: str | None = None
 ) -> Study:
     """`columns` gives the table's own name for any of our columns. `name` stands for the file in errors."""
     try:
@@ -60,14 +61,15 @@ def read(
 
     variants = {Variant.named(run.variant): run.variant for run in runs.values()}
     named_pre = [own for own in variants.values() if own.lower() == "pre"]
-    chosen = choose_baseline(baseline or max(named_pre, default=None), list(variants))
+    wanted = baselines or [max(named_pre, default="")]
+    chosen, *further = dict.fromkeys(choose_baseline(name, list(variants), Plan()) for name in wanted)
     facts = TableFacts(
         ignored_columns=[column for place, column in enumerate(header) if column and place not in places.values()],
         diverged_lines=[line for line, run in runs.items() if run.status == "diverged"],
-        has_guessed_baseline=not baseline and chosen.ordering.lower() != "pre",
+        has_guessed_baseline=not baselines and chosen.ordering.lower() != "pre",
     )
     in_order = sorted(runs.values(), key=lambda run: (run.variant, run.lr, run.seed))
-    return Study(in_order, variants[chosen], source=str(path), table=facts)
+    return Study(in_order, variants[chosen], [variants[own] for own in further], source=str(path), table=facts)
 
 
 def _plain(column: str) -> str:

@@ -103,11 +103,14 @@ class SummaryRow:
     pairs: float
     """How many seeds it shares with the baseline."""
     errors: int
+    baseline_place: int
     why_untested: str | None
     lowest_tried: float = nan
     highest_tried: float = nan
     example: RunRecord
     """One of its tested runs."""
+    further: list["SummaryRow"] = field(default_factory=list)
+    """The same variant against each further baseline. Two baselines are compared once, against the earlier."""
 
     @property
     def is_tested(self) -> bool:
@@ -122,4 +125,16 @@ def by_setting(rows: Sequence[SummaryRow]) -> dict[str, list[SummaryRow]]:
     grouped: dict[str, list[SummaryRow]] = {}
     for row in rows:
         grouped.setdefault(row.setting, []).append(row)
+    return grouped
+
+
+def every_comparison(rows: Sequence[SummaryRow]) -> list[SummaryRow]:
+    return [own for row in rows for own in (row, *row.further)]
+
+
+def by_baseline(rows: Sequence[SummaryRow]) -> dict[str, list[SummaryRow]]:
+    """One setting's rows against each of its baselines, in the order in which those were given."""
+    grouped: dict[str, list[SummaryRow]] = {}
+    for row in sorted(every_comparison(rows), key=lambda row: row.baseline_place):
+        grouped.setdefault(row.baseline, []).append(row)
     return grouped

@@ -71,8 +71,20 @@ def varying_arguments(group: str, runs: list[Values]) -> list[str]:
 
 
 def varying_keys(rows: list[Values]) -> list[str]:
+    return [key for key in differing_keys(rows) if not _follows_the_width(key, rows)]
+
+
+def differing_keys(rows: list[Values]) -> list[str]:
     keys = dict.fromkeys(key for row in rows for key in row)
     return [key for key in keys if len({row.get(key) for row in rows}) > 1]
+
+
+def _follows_the_width(key: str, rows: list[Values]) -> bool:
+    """As the feed-forward's width does under `model.ff_dim=2x`."""
+    pairs: Any = {(row.get(key), row.get("model.dim")) for row in rows} if key.endswith(".ff_dim") else ()
+    if not all(isinstance(number, int) for pair in pairs for number in pair) or len({dim for _, dim in pairs}) < 2:
+        return False
+    return max((own - 0.5) / dim for own, dim in pairs) <= min((own + 0.5) / dim for own, dim in pairs)
 
 
 def short(key: str) -> str:

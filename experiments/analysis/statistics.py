@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy import optimize, special, stats
 
-from .records import Conclusion, SummaryRow, by_setting
+from .records import Conclusion, SummaryRow, by_setting, every_comparison
 
 ALPHA, POWER, MOST_SEEDS = 0.05, 0.8, 1000
 COLUMNS = "setting variant lr learned runs loss spread sensitivity rates at_edge baseline difference low high p"
@@ -41,34 +41,42 @@ def cells(runs: pd.DataFrame) -> pd.DataFrame:
     ).reset_index()
 
 
-def summarize(runs: pd.DataFrame, chosen_baseline: str) -> pd.DataFrame:
-    """One row for each setting and variant, best first."""
+def summarize(runs: pd.DataFrame, *chosen_baselines: str) -> pd.DataFrame:
+    """One row for each setting, baseline and variant, best first. A baseline has no row against a later one."""
     scores, differences = _scores(runs), {}
     rows: list[dict[str, Any]] = []
     for setting, table in _at_best_rates(runs, scores).groupby("setting", sort=False):
-        own = table.sort_values("loss", kind="stable").to_dict("records")
-        baseline = _baseline_among([row["variant"] for row in own], chosen_baseline)
-        base = next((row for row in own if row["variant"] == baseline), None)
-        for row in own:
-            if base is None:
-                row["why_untested"] = "no baseline here"
-            elif row is not base:
-                paired = _paired(scores[setting, row["variant"], row["lr"]], scores[setting, baseline, base["lr"]])
-                row["difference"] = paired.mean() if len(paired) else math.nan
-                row["pairs"] = len(paired)
-                row["why_untested"] = _why_untested(row, base, paired)
-                if not row["why_untested"]:
-                    differences[len(rows)] = paired
-            rows.append(row | {"baseline": baseline})
+        own = {row["variant"]: row for row in table.sort_values("loss", kind="stable").to_dict("records")}
+        baselines = list(dict.fromkeys(_baseline_among(list(own), chosen) for chosen in chosen_baselines))
+        for place, baseline in enumerate(baselines):
+            base = own.get(baseline)
+            for variant in (variant for variant in own if variant not in baselines[:place]):
+                row = own[variant] | {"baseline": baseline, "baseline_place": place}
+                if base is None:
+                    row["why_untested"] = "no baseline here"
+                elif variant != baseline:
+                    paired = _paired(scores[setting, variant, row["lr"]], scores[setting, baseline, base["lr"]])
+                    row["difference"] = paired.mean() if len(paired) else math.nan
+                    row["pairs"] = len(paired)
+                    row["why_untested"] = _why_untested(row, base, paired)
+                    if not row["why_untested"]:
+                        differences[len(rows)] = paired
+                rows.append(row)
 
     for index, paired in differences.items():
         rows[index] |= paired_test(paired, len(differences))
-    return pd.DataFrame(rows, columns=[*COLUMNS.split(), "detectable", "pairs", "errors", "why_untested"])
+    unpublished = ["pairs", "errors", "baseline_place", "why_untested"]
+    return pd.DataFrame(rows, columns=[*COLUMNS.split(), "detectable", *unpublished])
 
 
 def _baseline_among(variants: list[str], chosen: str) -> str:
     """An architecture with a norm of its own has variants that are named by their ordering alone."""
-    names = chosen, re.sub(r"/[^\[]*", "", chosen, count=1), chosen.partition("/")[0]
+
+    def without_norm(name: str) -> str:
+        return re.sub(r"/[^\[]*", "", name, count=1)
+
+    names = [chosen, without_norm(chosen), chosen.partition("/")[0]]
+    names += sorted(name for name in variants if without_norm(name) == chosen)
     return next((name for name in names if name in variants), chosen)
 
 
@@ -211,7 +219,7 @@ def _chance_to_settle(difference: float, spread: float, seeds: int, comparisons:
 
 def distinguishable_gaps(runs: pd.DataFrame, summary: list[SummaryRow]) -> dict[str, dict[tuple[str, str], float]]:
     """By setting, the lead of one variant over another wherever it passes the bar that the verdicts had to pass."""
-    bar = ALPHA / max(sum(row.is_tested for row in summary), 1)
+    bar = ALPHA / max(sum(row.is_tested for row in every_comparison(summary)), 1)
     scores = _scores(runs)
     gaps: dict[str, dict[tuple[str, str], float]] = {row.setting: {} for row in summary}
     for setting, rows in by_setting([row for row in summary if row.learned == row.runs]).items():

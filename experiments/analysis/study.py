@@ -23,6 +23,7 @@ class TableFacts:
 class Study:
     runs: list[RunRecord]
     baseline: str
+    further_baselines: list[str] = field(default_factory=list)
     source: str = ""
     """The sweep's folder or the user's table, as it was typed."""
     across: list[str] = field(default_factory=list)
@@ -53,6 +54,16 @@ class Study:
         values = {run.setting: run.setting_values for run in self.searched}
         keys = varying_keys(list(values.values()))
         return {setting: {key: own[key] for key in keys} for setting, own in values.items()}
+
+    @cached_property
+    def with_one_block(self) -> dict[str, RunRecord]:
+        """By setting, a run of the variant that was also tested with one block. That may be an earlier baseline."""
+        shallow = {run.search for run in tested(self.runs) if run.status != "failed" and not run.is_passed_over}
+        found: dict[str, RunRecord] = {}
+        for run in self.searched:
+            if run.one_block in shallow and (run.variant == self.baseline or run.setting not in found):
+                found[run.setting] = run
+        return found
 
     @property
     def has_rates(self) -> bool:

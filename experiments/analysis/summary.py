@@ -6,26 +6,27 @@ import math
 import pandas as pd
 
 from . import pilot, statistics
-from .records import RunRecord, SummaryRow, frame
+from .records import RunRecord, SummaryRow, every_comparison, frame
 from .study import Study
 from .yardsticks import Yardsticks
 
 KEY_COLUMNS = {"text": "data.path", "held_out": "data.val_path"}
 _FIELDS = [field.name for field in dataclasses.fields(SummaryRow)]
 PUBLISHED = _FIELDS[: _FIELDS.index("pairs")]
+COMPARED = ["setting", "variant", *_FIELDS[_FIELDS.index("baseline") : _FIELDS.index("cliff")]]
 Scored = tuple[RunRecord, float]
 
 
 def summarize(study: Study, yardsticks: Yardsticks, margin: float) -> list[SummaryRow]:
-    """One row for each setting and variant, best first."""
+    """One row for each setting and variant, against the first baseline and best first."""
     runs = frame(study.compared)
-    table = statistics.summarize(runs, study.baseline)
+    table = statistics.summarize(runs, study.baseline, *study.further_baselines)
     comparisons = int(table.p.count())
     runs_of: dict[tuple[str, str], list[Scored]] = {}
     for run, score in zip(study.compared, statistics.scored(runs).score, strict=True):
         runs_of.setdefault((run.setting, run.variant), []).append((run, score))
 
-    rows = []
+    rows: dict[tuple[str, str], SummaryRow] = {}
     for values in table.to_dict("records"):
         own = runs_of[values["setting"], values["variant"]]
         tested = [run for run, _ in own if run.role == "test" and run.lr == values["lr"]]
@@ -40,8 +41,11 @@ def summarize(study: Study, yardsticks: Yardsticks, margin: float) -> list[Summa
         row.parameters = next((run.parameters for run, _ in own if run.parameters is not None), None)
         # The median, because a worker's first run also loads the libraries.
         row.seconds = pd.Series([run.seconds for run in tested]).dropna().median()
-        rows.append(row)
-    return rows
+        if row.baseline_place:
+            rows[row.setting, row.variant].further.append(row)
+        else:
+            rows[row.setting, row.variant] = row
+    return list(rows.values())
 
 
 def as_table(rows: list[SummaryRow]) -> pd.DataFrame:
@@ -51,6 +55,12 @@ def as_table(rows: list[SummaryRow]) -> pd.DataFrame:
     if any(row.example.choice for row in rows):
         by_key["choice"] = [row.example.choice for row in rows]
     return pd.concat([table.astype({"seeds_needed": "Int64", "parameters": "Int64"}), by_key], axis=1)
+
+
+def comparisons_table(rows: list[SummaryRow]) -> pd.DataFrame:
+    compared = [row for row in every_comparison(rows) if row.variant != row.baseline]
+    table = pd.DataFrame([[getattr(row, name) for name in COMPARED] for row in compared], columns=COMPARED)
+    return table.astype({"seeds_needed": "Int64"})
 
 
 def _trials(runs: list[Scored]) -> pilot.Trials:

@@ -4,11 +4,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from ..display import some
 from ..errors import UserError
+from ..store.plan import Plan
 from .records import Values
 from .roles import short, value_of, varying_keys
 
 GROUPS = ("ordering.", "norm.")
+CODE = ("ordering.code", "norm.code")
 Pairs = tuple[tuple[str, Any], ...]
 
 
@@ -53,6 +56,11 @@ class Variant:
     def every_part(self) -> list[str]:
         return _split(self.label(dict(self.details)))[1]
 
+    @property
+    def options(self) -> Values:
+        """Its details, without those that only find or identify a user's code."""
+        return {key: value for key, value in self.details if key not in CODE and "._" not in key}
+
 
 def _split(label: str) -> tuple[str, list[str]]:
     name, bracket, rest = label.partition("[")
@@ -61,11 +69,11 @@ def _split(label: str) -> tuple[str, list[str]]:
 
 def labels(variants: Iterable[Variant]) -> dict[Variant, str]:
     """Each variant's name, with the details that tell it from its namesakes."""
-    variants = list(dict.fromkeys(variants))
-    return {
-        variant: variant.label(varying_keys([dict(other.details) for other in variants if other.name == variant.name]))
-        for variant in variants
-    }
+    namesakes: dict[str, list[Variant]] = {}
+    for variant in dict.fromkeys(variants):
+        namesakes.setdefault(variant.name, []).append(variant)
+    telling = {name: varying_keys([dict(variant.details) for variant in own]) for name, own in namesakes.items()}
+    return {variant: variant.label(telling[name]) for name, own in namesakes.items() for variant in own}
 
 
 def with_planned(variants: list[Variant], planned: list[tuple[str, str]]) -> list[Variant]:
@@ -74,42 +82,42 @@ def with_planned(variants: list[Variant], planned: list[tuple[str, str]]) -> lis
     return [*variants, *(Variant(*names) for names in planned if names not in known)]
 
 
-def choose_baseline(wanted: str | None, newest_first: list[Variant], first_values: Values | None = None) -> Variant:
-    """`wanted` is a variant's label, its name or just its ordering. Without it the baseline is pre-LN, or the first.
+def choose_baseline(wanted: str | None, newest_first: list[Variant], plan: Plan) -> Variant:
+    """`wanted` is a variant's label, its name or just its ordering. Without it the baseline is pre-LN, if there is one.
 
-    A compared key takes its value in `first_values`, or else its lowest.
-    Of two versions of a user's code, the newer wins.
+    Of several that fit, it is the one that was listed first. Where the plan does not know that, a key takes its lowest
+    value, and the norm is `layer`. Of two versions of a user's code, the newer wins.
     """
     labelled = labels(newest_first)
-    versions = list(dict.fromkeys(map(_code, labelled)))
+    versions = {code: place for place, code in enumerate(dict.fromkeys(map(_code, newest_first)))}
+    places = {names: place for place, names in enumerate(plan.variants)}
 
-    def rank(variant: Variant) -> list[Any]:
-        firsts = first_values or {}
-        return [(value != firsts.get(key, ...), _sortable(value)) for key, value in variant.compared] or [
-            (True, (2, ""))
-        ]
+    def by_values(pairs: Iterable[tuple[str, Any]]) -> list[Any]:
+        return [(value != plan.first_values.get(key, ...), _sortable(value)) for key, value in pairs]
 
-    variants = sorted(labelled, key=lambda own: (rank(own), own.name, versions.index(_code(own)), labelled[own]))
-    name = wanted or "pre"
-    exact = [variant for variant in variants if name == labelled[variant]]
-    exact += [variant for variant in variants if variant.answers_to(name)]
-    by_ordering = [variant for variant in variants if variant.ordering == name]
-    by_ordering = [variant for variant in by_ordering if rank(variant) == rank(by_ordering[0])]
-    with_layer_norm = [variant for variant in by_ordering if variant.norm == "layer"]
-    if not wanted:  # Beside `pre/layer`, a plain `pre` is an architecture's with a norm of its own.
-        exact = []
-    if matches := exact or with_layer_norm or [variant for variant in by_ordering if variant.norm] or by_ordering:
-        return matches[0]
+    def listing(variant: Variant) -> tuple[Any, ...]:
+        compared = by_values(variant.compared) or [(True, (2, ""))]  # One that has not run yet has no values.
+        return compared, places.get((variant.ordering, variant.norm), len(places))
+
+    def rank(own: Variant) -> tuple[Any, ...]:
+        return listing(own), own.name, versions[_code(own)], by_values(own.options.items()), labelled[own]
+
+    variants = sorted(labelled, key=rank)
     if wanted:
-        choices = ", ".join(sorted(labelled.values()))
-        raise UserError(f"report.baseline={wanted} is not in this sweep. Choose from {choices}.")
+        exact = [variant for variant in variants if wanted == labelled[variant]]
+        if exact := exact or [variant for variant in variants if variant.answers_to(wanted)]:
+            return exact[0]
+    if by_ordering := [variant for variant in variants if variant.ordering == (wanted or "pre")]:
+        # Beside `pre/layer`, a plain `pre` is an architecture's with a norm of its own.
+        return min(by_ordering, key=lambda own: (listing(own)[0], not own.norm, listing(own), own.norm != "layer"))
+    if wanted:
+        choices = some(sorted(labelled.values()), shown=40)
+        raise UserError(f"report.baseline={wanted} is not in this sweep. Choose from {choices}. Write a list as [a,b].")
     return variants[0]
 
 
-def stored_baseline(stored: str | None, variants: list[Variant]) -> str | None:
-    """A sweep's own `report.baseline`. If other keys are compared now, the values of the earlier ones go."""
-    if stored is None:
-        return None
+def stored_baseline(stored: str, variants: list[Variant]) -> str:
+    """One of a sweep's own baselines. If other keys are compared now, the values of the earlier ones go."""
     name, parts = _split(stored)
     known = {part for variant in variants if variant.name == name for part in variant.every_part()}
     kept = [part for part in parts if part in known]
@@ -121,4 +129,4 @@ def _sortable(value: Any) -> tuple[int, Any]:
 
 
 def _code(variant: Variant) -> tuple[Any, ...]:
-    return tuple(value for key, value in variant.details if key in ("ordering.code", "norm.code"))
+    return tuple(value for key, value in variant.details if key in CODE)

@@ -16,18 +16,22 @@ def measure(study: Study) -> Yardsticks:
         return {}
     runs = tested([run for run in study.runs if not run.is_passed_over])
     scores = statistics.scored(frame(runs)).assign(search=[run.search for run in runs])
-    by_search = scores.groupby("search").score.mean().dropna().to_dict()
+    by_search = scores.groupby("search").score.mean().to_dict()
     found: Yardsticks = {}
     for run in study.searched:
         facts = study.texts[run.text_key]
         own = found.setdefault(run.setting, dict(facts.count_losses) if facts else {})
         if not facts and pd.notna(run.frequency_loss):
             own["frequencies"] = run.frequency_loss
-        if run.one_block in by_search and (run.variant == study.baseline or "one_block" not in own):
-            own["one_block"] = by_search[run.one_block]
+    for setting, run in study.with_one_block.items():
+        found[setting]["one_block"] = by_search[run.one_block]
     return found
 
 
-def as_table(yardsticks: Yardsticks) -> pd.DataFrame:
-    rows = [(setting, name, loss) for setting, own in yardsticks.items() for name, loss in own.items()]
-    return pd.DataFrame(rows, columns=["setting", "name", "loss"])
+def as_table(study: Study, yardsticks: Yardsticks) -> pd.DataFrame:
+    rows = [
+        (setting, name, loss, study.with_one_block[setting].variant if name == "one_block" else None)
+        for setting, own in yardsticks.items()
+        for name, loss in own.items()
+    ]
+    return pd.DataFrame(rows, columns=["setting", "name", "loss", "variant"])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..analysis import pilot, statistics, summary
-from ..analysis.records import RunRecord
+from ..analysis.records import RunRecord, every_comparison
 from ..analysis.study import Study
 from ..display import print_table, progress
 from ..settings import Benchmark
@@ -28,6 +28,7 @@ Outcome = tuple[str, float]
 def run(grid: Benchmark) -> dict[str, Any]:
     by_role = {role: false_share(simulate(SWEEPS, *arguments)) for role, arguments in ROLES.items()}
     share = false_share(simulate(SWEEPS, [0.0] * 4))
+    with_two = false_share(simulate(SWEEPS, [0.0] * 4, baselines=2))
     separated = {
         seeds: [separated_share(start, seeds, PAIRS) for start in STARTS] for seeds in progress("Pilots", (1, 2, 3))
     }
@@ -35,11 +36,13 @@ def run(grid: Benchmark) -> dict[str, Any]:
     title = f"How often two equal variants test as different, in {PAIRS:,} sweeps from each starting rate"
     print_table(title, ["compare.pilot_seeds", *map(str, STARTS)], rows)
     print(f"Of {SWEEPS} sweeps of four equal variants, {share:.1%} gave a false verdict about the chosen rates.")
+    print(f"With two of them as baselines: {with_two:.1%}")
     print(
         "With a swept key of two equally good values:", ", ".join(f"{role} {own:.1%}" for role, own in by_role.items())
     )
     return {
         "false_share": share,
+        "false_share_with_two_baselines": with_two,
         "false_shares_by_role": by_role,
         "starts": list(STARTS),
         "separated_shares": separated,
@@ -71,16 +74,20 @@ def tune_choices(
     return by_choice
 
 
-def simulate(sweeps: int, offsets: list[float], settings: int = 1, choices: int = 1) -> list[list[Outcome]]:
-    """Each sweep's outcomes, for variants whose losses lie `offsets` above the curve. The first is the baseline.
+def simulate(
+    sweeps: int, offsets: list[float], settings: int = 1, choices: int = 1, baselines: int = 1
+) -> list[list[Outcome]]:
+    """Each sweep's outcomes, for variants whose losses lie `offsets` above the curve. The first are the `baselines`.
 
     Each variant runs in that many `settings`, and its pilot has that many equally good `choices` of a tuned key.
     """
     generator = np.random.default_rng(0)
-    return [_sweep(generator, offsets, settings, choices) for _ in range(sweeps)]
+    return [_sweep(generator, offsets, settings, choices, baselines) for _ in range(sweeps)]
 
 
-def _sweep(generator: np.random.Generator, offsets: list[float], settings: int, choices: int) -> list[Outcome]:
+def _sweep(
+    generator: np.random.Generator, offsets: list[float], settings: int, choices: int, baselines: int
+) -> list[Outcome]:
     runs, truth = [], {}
     for setting, (variant, offset) in itertools.product(map(str, range(settings)), enumerate(offsets)):
 
@@ -101,8 +108,9 @@ def _sweep(generator: np.random.Generator, offsets: list[float], settings: int, 
                     for seed, trial in zip(pilot.SEEDS, own, strict=False)
                 ]
         runs += [record(lr=chosen, seed=seed, val_loss=draw(chosen)) for seed in range(SEEDS)]
-    rows = [row for row in summary.summarize(Study(runs, baseline="0"), {}, MARGIN) if row.variant != "0"]
-    return [(row.conclusion, truth[row.setting, row.variant] - truth[row.setting, "0"]) for row in rows]
+    study = Study(runs, "0", [str(variant) for variant in range(1, baselines)])
+    rows = [row for row in every_comparison(summary.summarize(study, {}, MARGIN)) if row.variant != row.baseline]
+    return [(row.conclusion, truth[row.setting, row.variant] - truth[row.setting, row.baseline]) for row in rows]
 
 
 def false_share(sweeps: list[list[Outcome]]) -> float:

@@ -12,8 +12,10 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from ..errors import UserError
+from .variant_lists import items
 
 PATH_KEYS = ("data.path", "data.val_path", "report.runs", "out")
+VARIANT_KEYS = ("compare.variants", "report.baseline")
 
 # Hydra's flags that begin with -c. argparse would take one that it does not know for another.
 FLAGS = [("--config-dir", "-cd"), ("--config-path", "-cp"), ("--config-name", "-cn"), ("--cfg", "-c")]
@@ -53,6 +55,8 @@ def prepare(typed: list[str]) -> Arguments:
                 raise UserError(f"hydra.searchpath takes a list, such as [file://mine], got {places}.")
             search_path = [str(place) for place in places]
     swept = {override.key_or_group for override in overrides if override.is_sweep_override()}
+    if any(override.key_or_group == "compare.variants" and override.value() for override in overrides):
+        swept |= {"ordering", "norm"}
     words = [*flags, *(_for_each_job(argument, swept) for argument in others)]
     return Arguments(words, config_dir, known.config_path, known.config_name, search_path)
 
@@ -77,6 +81,9 @@ def make_importable(folder: str) -> None:
 def quoted(argument: str) -> str:
     """Hydra's grammar rejects accents and brackets, and would read out=1e-3 as a number."""
     key, equals, value = argument.partition("=")
+    if key.lstrip("+") in VARIANT_KEYS and value.startswith("[") and value.endswith("]"):
+        names = [name if name.startswith(("'", '"')) else as_string(name) for name in items(value[1:-1])]
+        return f"{key}=[{','.join(names)}]"
     if key.lstrip("+") == "report.baseline" and value != "null" and not value.startswith(("'", '"')):
         return f"{key}={as_string(value)}"
     if not equals or key.lstrip("+") not in PATH_KEYS or value.startswith(("'", '"')) or value == "null":

@@ -16,7 +16,7 @@ from ..analysis.variants import Variant
 from ..errors import OutOfReach, UserError
 from ..store import names, runs
 from ..store.plan import Plan, Stage, Tuning
-from .grid import QUICK_KEYS, Choices, Composer, Job
+from .grid import QUICK_KEYS, Composer, Job, changed
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Comparison:
         if "model.depth" in search.tuned_keys:
             return None
         try:
-            jobs = [self.composer.job(_with(job.choices, {"model.depth": "1"})) for job in search.candidates.values()]
+            jobs = [self.composer.job(changed(job.choices, {"model.depth": "1"})) for job in search.candidates.values()]
         except OutOfReach as error:
             print(f"The yardstick with one block is left out: {error}", file=sys.stderr)
             return None
@@ -110,7 +110,7 @@ class Comparison:
         return [self._job(search.candidates[best], rate, seed, "test") for seed in search.seeds]
 
     def _job(self, like: Job, rate: float, seed: int, stage: Stage) -> Job:
-        job = self.composer.job(_with(like.choices, {"optim.lr": repr(rate), "seed": str(seed)}))
+        job = self.composer.job(changed(like.choices, {"optim.lr": repr(rate), "seed": str(seed)}))
         self.plan.stages[job.name] = stage
         return job
 
@@ -140,7 +140,7 @@ def _search(jobs: list[Job]) -> Search:
     rates = list(dict.fromkeys(job.training.optim.lr for job in jobs))
 
     candidates = {names.tuning_name(job.identity): job for job in jobs}
-    varying = roles.varying_keys([roles.as_compared(job.identity, QUICK_KEYS) for job in candidates.values()])
+    varying = roles.differing_keys([roles.as_compared(job.identity, QUICK_KEYS) for job in candidates.values()])
     roles.check_role("compare.tune", varying)  # A config group may set any key.
     shared = roles.as_compared(jobs[0].identity, [*QUICK_KEYS, *varying])
     name = next(iter(candidates))
@@ -159,7 +159,3 @@ def _read_trials(search: Search, jobs: list[Job]) -> None:
         score = min((loss for loss in (result.val_loss, result.initial_loss) if loss is not None), default=math.inf)
         trials = search.trials[names.tuning_name(job.identity)]
         trials.setdefault(job.training.optim.lr, []).append(pilot.Trial(score, result.status == "learned"))
-
-
-def _with(choices: Choices, changes: Choices) -> Choices:
-    return {key: value for key, value in choices.items() if key.lstrip("+") not in changes} | changes

@@ -22,6 +22,7 @@ from ..store import names, ownership
 from .arguments import as_string
 from .identity import identity
 from .reading import read_settings
+from .variant_lists import Entry, read_entry
 
 MOST_JOBS, QUIET_SECONDS = 100_000, 2
 # Composing takes Hydra 0.2 s, so jobs that differ in only these keys share one composition.
@@ -92,11 +93,25 @@ class Composer:
         self._composed: dict[tuple[Any, ...], Composition] = {}
         self._applied: set[str] = set()
         self._dropped: set[str] = set()
+        self.by_entry: dict[str, list[Job]] = {}
+        """The jobs of each entry of `compare.variants`."""
         self.has_usual_norms = False
         """Whether the grid's norms are only an experiment's default, which nobody chose for this architecture."""
 
+    @property
+    def entries(self) -> list[Entry]:
+        listed = OmegaConf.select(self.config, "compare.variants")
+        if not listed:
+            return []
+        return [read_entry(str(text)) for text in (listed if OmegaConf.is_list(listed) else [listed])]
+
     def check(self, grid: list[Choices]) -> list[Job]:
         """The grid's distinct jobs, in its order."""
+        grid = [self._without_usual_norm(choices) for choices in grid]
+        by_entry = {entry.text: self._grid_of(entry, grid) for entry in self.entries}
+        grid = list(itertools.chain.from_iterable(by_entry.values())) or grid
+        if len(grid) > MOST_JOBS:
+            raise UserError(f"with compare.variants, the grid has more than {MOST_JOBS:,} jobs, which is the limit.")
         print(f"Checking {len(grid)} combinations of settings...", file=sys.stderr)
         alike: dict[tuple[Any, ...], list[Choices]] = {}
         for choices in grid:
@@ -107,11 +122,12 @@ class Composer:
         }
         if unused := self._dropped - self._applied:
             raise UserError(f"{min(unused).lstrip('+')} is an argument of none of the choices in this sweep.")
+        self.by_entry = {text: [jobs[tuple(choices.items())] for choices in own] for text, own in by_entry.items()}
         in_order = [jobs[tuple(choices.items())] for choices in grid]
         return list({job.name: job for job in in_order}.values())
 
     def job(self, choices: Choices) -> Job:
-        choices = self._applicable(self._without_usual_norm(choices))
+        choices = self._applicable(choices)
         config, settings = None, self._from_a_sibling(choices)
         if settings is None:
             config, settings = self._read(choices)
@@ -153,11 +169,35 @@ class Composer:
         except ValidationError:  # No plain number, so Hydra has to read it.
             return None
 
+    def _grid_of(self, entry: Entry, grid: list[Choices]) -> list[Choices]:
+        """The grid, with the entry's ordering, norm and options in the place of its own."""
+        found = {}
+        for choices in grid:
+            choices = changed(choices, entry.groups)
+            options = {self._option_key(entry, name, choices): value for name, value in entry.options.items()}
+            choices = changed(choices, options)
+            found[frozenset(choices.items())] = choices
+        return list(found.values())
+
+    def _option_key(self, entry: Entry, name: str, choices: Choices) -> str:
+        config = self._bare({key: choices[key] for key in ("ordering", "norm") if key in choices})
+        known = [f"{group}.{own}" for group in ("ordering", "norm") for own in config[group] if own != "name"]
+        keys = [key for key in known if name in (key, key.partition(".")[2])]
+        if len(keys) > 1:
+            raise UserError(f"in compare.variants, {entry.text} has two options {name}. Write {' or '.join(keys)}.")
+        if not keys:
+            options = ", ".join(key for key in known if "._" not in key) or "none"
+            raise UserError(f"in compare.variants, {entry.text} has no option {name}. It has {options}.")
+        return keys[0]
+
+    def _bare(self, choices: Choices) -> DictConfig:
+        return (self._composed.get(_slow(choices)) or self._compose(choices)).config
+
     def _without_usual_norm(self, choices: Choices) -> Choices:
         if not (self.has_usual_norms and ("architecture" in choices or self.config.get("architecture"))):
             return choices
         groups = {key: value for key, value in choices.items() if key in ("experiment", "architecture")}
-        if (self._composed.get(_slow(groups)) or self._compose(groups)).config.norm.name != "own":
+        if self._bare(groups).norm.name != "own":
             return choices
         return {key: value for key, value in choices.items() if key != "norm"}
 
@@ -167,7 +207,7 @@ class Composer:
         if not arguments:
             return choices
         others = {key: value for key, value in choices.items() if key not in arguments}
-        bare = (self._composed.get(_slow(others)) or self._compose(others)).config
+        bare = self._bare(others)
         kept = dict(choices)
         for key in arguments:
             group, name = key.lstrip("+").split(".")[:2]
@@ -192,6 +232,10 @@ class Composer:
         self._folders.add(job.folder)
         if job.settings.task in ownership.TASK_FILES:
             ownership.check_run_folder(job.folder, job.name, job.settings.model_dump(mode="json"))
+
+
+def changed(choices: Choices, changes: Choices) -> Choices:
+    return {key: value for key, value in choices.items() if key.lstrip("+") not in changes} | changes
 
 
 def _slow(choices: Choices) -> tuple[Any, ...]:

@@ -15,7 +15,8 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
 from ..analysis import from_sweep, roles, texts
-from ..analysis.variants import Variant, choose_baseline, stored_baseline, with_planned
+from ..analysis.records import Values
+from ..analysis.variants import GROUPS, Variant, choose_baseline, stored_baseline, with_planned
 from ..errors import Damaged, UserError
 from ..store import names, ownership, runs
 from ..store.plan import Plan, Tuning, add_to_plan, read_plan
@@ -55,8 +56,12 @@ class Sweep(Sweeper):
         self.out = self.composer.out
 
     def sweep(self, arguments: list[str]) -> None:
-        is_typed = any(argument.startswith("norm=") for argument in arguments)
-        self.composer.has_usual_norms = not is_typed and str(self.params.get("norm")).startswith("tag(usual,")
+        typed = {argument.partition("=")[0] for argument in arguments}
+        entries = self.composer.entries
+        for group in "ordering", "norm":
+            if group in typed and entries and all(group in entry.groups for entry in entries):
+                raise UserError(f"compare.variants gives each variant its {group}, so leave out {group}=.")
+        self.composer.has_usual_norms = "norm" not in typed and str(self.params.get("norm")).startswith("tag(usual,")
         try:
             with user_code.exit_as_error():
                 self._sweep([*(f"{key}={values}" for key, values in self.params.items()), *arguments])
@@ -71,7 +76,7 @@ class Sweep(Sweeper):
             return
         self._check(trainings)
         options = trainings[0].training.report
-        self.plan = Plan(baseline=options.baseline, margin=options.margin, across=options.across)
+        self.plan = Plan(margin=options.margin, across=options.across)
         comparison = Comparison([job for job in trainings if job.settings.compare], self.composer, self.plan)
         stored = self._stored_plan()
         comparison.add_one_block(self._start_plan(trainings, stored))
@@ -89,7 +94,7 @@ class Sweep(Sweeper):
             done += own
         if trainings[0].training.trainer.keep_checkpoints:
             _name_missing_checkpoints(done)
-        report_on(self.out, options)
+        report_on(self.out, options.model_copy(update={"baseline": None}))  # The plan has it, in full.
         self._raise_failures(done)
 
     def _check(self, jobs: list[grid.Job]) -> None:
@@ -98,7 +103,7 @@ class Sweep(Sweeper):
             if self.launching.uses_joblib:  # Other launchers may run the jobs on other machines.
                 hardware.check_accelerator(job.training.trainer)
         ownership.check_report_files(self.out)
-        for job in {names.tuning_name(job.identity): job for job in jobs if job.settings.architecture}.values():
+        for job in {names.tuning_name(job.identity): job for job in jobs if job.settings.has_other_code}.values():
             if job.training.trainer.accelerator == "cpu" and not preflight.memory_problem(job.training):
                 preflight.check_architecture(job.training, torch.device("cpu"))
 
@@ -111,7 +116,7 @@ class Sweep(Sweeper):
             return Plan()
 
     def _start_plan(self, jobs: list[grid.Job], stored: Plan) -> Variant:
-        """Begins this command's part of the plan, and returns the baseline. Nothing is written yet."""
+        """Begins this command's part of the plan, and returns the first baseline. Nothing is written yet."""
         tunings = [self.plan.tunings.get(names.tuning_name(job.identity), Tuning()) for job in jobs]
         own = [roles.as_compared(job.identity, tuning.choice) for job, tuning in zip(jobs, tunings, strict=True)]
         merged = Plan(tunings=stored.tunings | self.plan.tunings)
@@ -120,15 +125,36 @@ class Sweep(Sweeper):
         across = stored.across if self.plan.across is None else self.plan.across
         compared = roles.compared_keys(across or [], everything)
         candidates = with_planned([Variant.of(values, compared) for values in everything], stored.variants)
-        self.plan.first_values = {key: roles.value_of(key, own[0]) for key in roles.varying_keys(own)}
-        wanted = self.plan.baseline or stored_baseline(stored.baseline, candidates)
-        baseline = choose_baseline(wanted, candidates, self.plan.first_values | stored.first_values)
-        self.plan.variants = sorted({(values["ordering.name"], values["norm.name"]) for values in own})
+        self.plan.first_values = {key: _first_value(key, own) for key in roles.varying_keys(own)}
+        self.plan.variants = list(dict.fromkeys((values["ordering.name"], values["norm.name"]) for values in own))
+        by_job = dict(zip((job.name for job in jobs), candidates, strict=False))
+        baseline = self._choose_baselines(jobs[0].training.report.baseline or [], candidates, by_job, stored)
         self.plan.texts = stored.texts
         for job in jobs:
             if (key := texts.key(job.identity)) not in self.plan.texts:
                 self.plan.texts[key] = texts.measure(assembly.corpus_for(job.training), job.training.data)
         return baseline
+
+    def _choose_baselines(
+        self, typed: list[str], candidates: list[Variant], by_job: dict[str, Variant], stored: Plan
+    ) -> Variant:
+        """Returns the first. The plan gets their options too, so that no variant of a later command is taken for one."""
+        listing = Plan(
+            variants=list(dict.fromkeys([*stored.variants, *self.plan.variants])),
+            first_values=self.plan.first_values | stored.first_values,
+        )
+        if stored.baselines and not typed:
+            return choose_baseline(stored_baseline(stored.baselines[0], candidates), candidates, listing)
+        chosen = []
+        for name in typed or [""]:
+            if jobs := self.composer.by_entry.get(name):
+                baseline = choose_baseline(None, [by_job[job.name] for job in jobs], listing)
+            else:
+                baseline = choose_baseline(name, candidates, listing)
+            chosen.append(baseline)
+            # A user's baseline follows the edits to its code, unless one version was asked for.
+            self.plan.baselines.append(baseline.label(dict(baseline.details) if "code=" in name else baseline.options))
+        return chosen[0]
 
     def _train(self, jobs: list[grid.Job], title: str) -> None:
         self.plan.runs += [os.path.relpath(job.folder, self.out) for job in jobs]
@@ -147,6 +173,11 @@ class Sweep(Sweeper):
             if len(problems) > SHOWN_FAILURES:
                 lines.append("  runs.csv lists the rest.")
             raise UserError("\n".join([*lines, f"To try them again:\n  {shlex.join(invocation.command())}"]))
+
+
+def _first_value(key: str, runs: list[Values]) -> Any:
+    """An option of an ordering or a norm counts only where it applies."""
+    return roles.value_of(key, next(run for run in runs if key in run or not key.startswith(GROUPS)))
 
 
 def _name_missing_checkpoints(jobs: list[grid.Job]) -> None:

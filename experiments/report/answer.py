@@ -5,13 +5,12 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from ..analysis.records import RunRecord, SummaryRow
+from ..analysis.records import RunRecord, SummaryRow, by_baseline, every_comparison
 from ..analysis.statistics import MOST_SEEDS
 from ..display import listed, some
 
 NOTABLE_SIZE_GAP = 0.1
 YARDSTICKS = {
-    "one_block": "the baseline with one block",
     "triples": "counts of triples",
     "pairs": "counts of pairs",
     "frequencies": "frequencies",
@@ -23,27 +22,35 @@ def decimals(margin: float) -> int:
     return max(3, 1 - math.floor(math.log10(margin)))
 
 
-def verdicts(rows: list[SummaryRow], yardsticks: dict[str, float], margin: float) -> list[str]:
+def verdicts(rows: list[SummaryRow], margin: float) -> list[str]:
     """`rows` are the setting's rows of the summary, best first."""
     sentences, places = [], decimals(margin)
-    baseline = next((row for row in rows if row.variant == row.baseline), None)
+    by_name, against = {row.variant: row for row in rows}, by_baseline(rows)
     if any(row.learned for row in rows):
-        sentences.append(
-            f"{rows[0].variant} has the lowest mean loss, {rows[0].loss:.{places}f}{_sizes(rows[0], baseline)}."
-        )
-        if baseline and baseline.learned and baseline is not rows[0]:
-            sentences[0] += f" The baseline, {baseline.variant}, has {baseline.loss:.{places}f}."
+        sizes = _sizes(rows[0], by_name.get(rows[0].baseline))
+        sentences.append(f"{rows[0].variant} has the lowest mean loss, {rows[0].loss:.{places}f}{sizes}.")
+        for name in against:
+            if (baseline := by_name.get(name)) and baseline.learned and baseline is not rows[0]:
+                subject = f"The baseline, {name}," if len(against) == 1 else f"The baseline {name}"
+                sentences[0] += f" {subject} has {baseline.loss:.{places}f}."
     elif any(pd.notna(row.loss) for row in rows):
         sentences.append("No variant learned.")
-    for conclusion in "better", "worse", "equal", "undecided", "failed", "untested":
-        sentences += [_verdict(row, baseline, margin) for row in rows if row.conclusion == conclusion]
-    if detectable := [row.detectable for row in rows if row.is_tested and not _equals_the_baseline(row)]:
+    for name, own in against.items():
+        for conclusion in "better", "worse", "equal", "undecided", "failed", "untested":
+            sentences += [_verdict(row, by_name.get(name), margin) for row in own if row.conclusion == conclusion]
+    tested = [row for row in every_comparison(rows) if row.is_tested]
+    if detectable := [row.detectable for row in tested if not _equals_the_baseline(row)]:
         sentences.append(_scope(rows, detectable, places))
     sentences += _tuned_choices(rows)
-    sentences += _unshared_seeds(rows)
-    if known := [f"{title} {yardsticks[name]:.3f}" for name, title in YARDSTICKS.items() if name in yardsticks]:
-        sentences.append(f"Simpler models have these losses: {', '.join(known)}.")
-    return sentences
+    for name, own in against.items():
+        sentences += _unshared_seeds(own, "the baseline" if len(against) == 1 else name)
+    return list(dict.fromkeys(sentences))  # A variant that failed has failed against every baseline.
+
+
+def simpler_models(yardsticks: dict[str, float], with_one_block: str) -> list[str]:
+    titles = {"one_block": f"{with_one_block} with one block"} | YARDSTICKS
+    known = [f"{title} {yardsticks[name]:.3f}" for name, title in titles.items() if name in yardsticks]
+    return [f"Simpler models have these losses: {', '.join(known)}."] if known else []
 
 
 def still_in_the_pilot(runs: list[RunRecord]) -> list[str]:
@@ -85,7 +92,8 @@ def _verdict(row: SummaryRow, baseline: SummaryRow | None, margin: float) -> str
     if row.errors:
         return f"{row.variant} is untested: {row.errors} of {row.runs} runs ended in an error."
     if row.conclusion == "untested":
-        return f"{row.variant} is untested: {row.why_untested}."
+        against = f" against {row.baseline}" if row.baseline_place else ""
+        return f"{row.variant} is untested{against}: {row.why_untested}."
     if _equals_the_baseline(row):
         return f"{row.variant} has the very same loss as {row.baseline} on every seed. Are they the same model?"
     places, sizes = decimals(margin), _sizes(row, baseline)
@@ -113,13 +121,13 @@ def _tuned_choices(rows: list[SummaryRow]) -> Iterator[str]:
         yield f"The pilot chose {'; '.join(choices)}."
 
 
-def _unshared_seeds(rows: list[SummaryRow]) -> Iterator[str]:
+def _unshared_seeds(rows: list[SummaryRow], baseline: str) -> Iterator[str]:
     """There a difference need not be that of the two mean losses, nor even have its sign."""
     scored = {row.variant: row.runs - row.errors for row in rows}
     uneven = [row for row in rows if row.is_tested and row.pairs < max(scored[row.variant], scored[row.baseline])]
     if uneven:
         counts = some([f"{row.variant} {row.pairs:.0f}" for row in uneven], shown=8)
-        yield f"A difference counts only the seeds shared with the baseline ({counts}), but a mean loss counts all."
+        yield f"A difference counts only the seeds shared with {baseline} ({counts}), but a mean loss counts all."
 
 
 def _scope(rows: list[SummaryRow], detectable: list[float], places: int) -> str:

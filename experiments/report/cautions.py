@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from ..analysis import roles
 from ..analysis.flips import find_flips
 from ..analysis.pilot import CLIFF, HIGHEST_RATE
-from ..analysis.records import SummaryRow, by_setting
+from ..analysis.records import SummaryRow, by_setting, every_comparison
 from ..analysis.study import Study, TableFacts, tested
 from ..analysis.summary import KEY_COLUMNS
 from ..analysis.yardsticks import COUNTS, Yardsticks
@@ -30,7 +30,7 @@ def cautions(study: Study, summary: Summary, yardsticks: Yardsticks, margin: flo
         *_about_the_tuning(study),
         *_about_identical_losses(study, summary),
         *_about_the_margin(summary, margin),
-        *_about_the_yardsticks(summary, yardsticks),
+        *_about_the_yardsticks(study, summary, yardsticks),
         *(about_the_rates(summary, study.elsewhere) if study.has_rates else []),
         *about_flips(study, summary),
     ]
@@ -150,7 +150,7 @@ def _about_identical_losses(study: Study, summary: Summary) -> Iterator[str]:
         losses.get((run.setting, run.variant, run.lr), []).append(run.val_loss)
     by_losses: dict[tuple[float, ...], list[str]] = {}
     for (setting, variant, _), own in sorted(losses.items()):
-        by_losses.setdefault(tuple(own), []).append(variant + _where(setting, summary))
+        by_losses.setdefault(tuple(own), []).append(variant + _where(setting, study))
     if identical := [f"{first} = {other}" for first, *others in by_losses.values() for other in others]:
         listing = some(identical, "; ", shown=2)
         matter = f"These have the very same losses, so what tells them apart had no effect: {listing}."
@@ -165,26 +165,26 @@ def _about_identical_losses(study: Study, summary: Summary) -> Iterator[str]:
             yield _caution(matter, "In the sweep, give the key that tells them apart one value", "KEY=VALUE")
 
 
-def _where(setting: str, summary: Summary) -> str:
-    return f" with {setting}" if any(row.setting != setting for row in summary) else ""
+def _where(setting: str, study: Study) -> str:
+    return f" with {setting}" if len(study.settings) > 1 else ""
 
 
 def _about_the_margin(summary: Summary, margin: float) -> Iterator[str]:
-    lowest = min((abs(row.loss) for row in summary if row.conclusion == "equal"), default=math.inf)
+    lowest = min((abs(row.loss) for row in every_comparison(summary) if row.conclusion == "equal"), default=math.inf)
     if margin > lowest / 10:
         matter = f'A margin of {margin:g} is wide beside a loss of {lowest:.2g}, so "equal" is weak.'
         yield _caution(matter, "Narrow it", f"report.margin={(lowest or margin) / 100:.1g}")
 
 
-def _about_the_yardsticks(summary: Summary, yardsticks: Yardsticks) -> Iterator[str]:
+def _about_the_yardsticks(study: Study, summary: Summary, yardsticks: Yardsticks) -> Iterator[str]:
     behind_counts, behind_one_block = [], []
     for setting, rows in by_setting([row for row in summary if not math.isnan(row.loss)]).items():
-        own, leader, where = yardsticks.get(setting, {}), rows[0], _where(setting, summary)
+        own, leader, where = yardsticks.get(setting, {}), rows[0], _where(setting, study)
         if unbeaten := [f"{name} ({own[name]:.3f})" for name in COUNTS if name in own and own[name] <= leader.loss]:
             behind_counts.append(f"{leader.variant} ({leader.loss:.3f}) against {' and '.join(unbeaten)}{where}")
         for row in rows:
-            if row.variant == row.baseline and row.loss > own.get("one_block", math.inf):
-                behind_one_block.append(f"{row.loss:.3f} against {own['one_block']:.3f}{where}")
+            if row.loss > own.get("one_block", math.inf) and row.variant == study.with_one_block[setting].variant:
+                behind_one_block.append(f"{row.variant} has {row.loss:.3f} against {own['one_block']:.3f}{where}")
     longer = f"trainer.max_steps={2 * max((row.example.max_steps for row in summary), default=0)}"
     if behind_counts:
         matter = (
@@ -197,7 +197,7 @@ def _about_the_yardsticks(summary: Summary, yardsticks: Yardsticks) -> Iterator[
             yield _caution(matter, "Use a recipe that is made to beat them", "experiment=compare")
     if behind_one_block:
         losses = some(behind_one_block, "; ", shown=2)
-        matter = f"The baseline does not beat a model of one block, so its depth is of no use yet: {losses}."
+        matter = f"A variant does not beat itself with one block, so its depth is of no use yet: {losses}."
         yield _caution(matter, "Run the sweep with more steps", longer)
 
 

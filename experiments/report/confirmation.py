@@ -3,11 +3,11 @@
 import shlex
 from pathlib import Path
 
-from ..analysis.records import SummaryRow, by_setting
+from ..analysis.records import SummaryRow, by_baseline, by_setting
 from ..analysis.study import Study
 
 FRESH_SEEDS, LEADERS = 8, 2
-REPLACED = ("seed=", "out=", "report.baseline=", "report.across=")
+REPLACED = ("seed=", "out=", "report.baseline=", "report.across=", "compare.variants=")
 
 
 def commands(out: Path, study: Study, summary: list[SummaryRow]) -> list[str]:
@@ -18,12 +18,13 @@ def commands(out: Path, study: Study, summary: list[SummaryRow]) -> list[str]:
     seeds = ",".join(map(str, range(first, first + FRESH_SEEDS)))
     found = []
     for rows in by_setting([row for row in summary if row.learned and not row.is_tuned]).values():
-        baseline = [row for row in rows if row.variant == row.baseline]
-        for row in baseline + [row for row in rows[:LEADERS] if row.variant != row.baseline]:
-            words = [word for word in row.example.arguments if not word.lstrip("+").startswith(REPLACED)]
+        by_name = {row.variant: row for row in rows}
+        baselines = [name for name in by_baseline(rows) if name in by_name]
+        for place, name in enumerate(dict.fromkeys([*baselines, *list(by_name)[:LEADERS]]), 1):
+            words = [word for word in by_name[name].example.arguments if not word.lstrip("+").startswith(REPLACED)]
             if study.across:
                 words.append(f"++report.across=[{','.join(study.across)}]")
-            if row.variant == row.baseline:
-                words.append(f"report.baseline={row.variant}")
+            if name in baselines:  # A command can name only those that have run before it.
+                words.append(f"report.baseline={name if place == 1 else '[' + ','.join(baselines[:place]) + ']'}")
             found.append(shlex.join(["addnorm", *words, f"seed={seeds}", f"out={out / 'confirm'}"]))
     return found

@@ -11,7 +11,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from ..analysis import summary, yardsticks
-from ..analysis.records import SummaryRow
+from ..analysis.records import SummaryRow, every_comparison
 from ..analysis.study import Study, tested
 from ..display import png, print_table, svg
 from ..store import files
@@ -38,8 +38,9 @@ def publish(study: Study, out: Path, margin: float | None) -> None:
     runs = pd.DataFrame([run.columns for run in study.runs], dtype=object)
     for name, table in ("runs", runs), ("summary", summary.as_table(rows)):
         contents[f"{name}.csv"] = files.as_csv(table.assign(lr=table.lr.where(table.lr > 0)))
+    contents["comparisons.csv"] = files.as_csv(summary.comparisons_table(rows))
     if not study.elsewhere:
-        contents["yardsticks.csv"] = files.as_csv(yardsticks.as_table(measured))
+        contents["yardsticks.csv"] = files.as_csv(yardsticks.as_table(study, measured))
 
     parts = sections.for_each_setting(study, rows, measured, margin)
     notes = cautions(study, rows, measured, margin)
@@ -52,7 +53,7 @@ def publish(study: Study, out: Path, margin: float | None) -> None:
         cautions=notes,
         scope=SCOPE,
         margin=margin,
-        comparisons=sum(row.is_tested for row in rows),
+        comparisons=sum(row.is_tested for row in every_comparison(rows)),
         images=images,
         has_loss_rises=curves.has_loss_rises(study.compared),
         most_panels=_panels(study),
@@ -107,8 +108,9 @@ def _print(study: Study, parts: list[sections.Section], notes: list[str], comman
         where = f", with {part.setting}" if part.setting else ""
         if part.grid:
             print_table(f"\n{part.grid_title}{where}", part.grid_header, part.grid)
-        rows = [[row[sections.HEADER.index(column)] for column in PRINTED_COLUMNS] for row in part.rows]
-        print_table(f"Against {study.baseline}", PRINTED_COLUMNS, rows)
+        for baseline, own in part.rows.items():
+            rows = [[row[sections.HEADER.index(column)] for column in PRINTED_COLUMNS] for row in own]
+            print_table(f"Against {baseline}", PRINTED_COLUMNS, rows)
     for note in notes:
         print(f"Caution: {note}")
     if commands and shown == parts:

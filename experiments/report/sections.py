@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from ..analysis import statistics
-from ..analysis.records import SummaryRow, by_setting, frame
+from ..analysis.records import SummaryRow, by_baseline, by_setting, frame
 from ..analysis.study import Study
 from ..analysis.yardsticks import Yardsticks
 from . import answer
@@ -29,8 +29,8 @@ class Section:
     setting: str
     verdicts: list[str]
     costs: list[str]
-    rows: list[list[str]]
-    """Under `HEADER`."""
+    rows: dict[str, list[list[str]]]
+    """By baseline, under `HEADER`."""
     grid_title: str
     grid_header: list[str]
     grid: list[list[str]]
@@ -52,9 +52,9 @@ def for_each_setting(study: Study, summary: list[SummaryRow], yardsticks: Yardst
         loss_name = "Mean pilot loss" if setting in with_pilots else "Mean loss"
         section = Section(
             setting=setting,
-            verdicts=answer.verdicts(rows, own, margin),
+            verdicts=answer.verdicts(rows, margin) + answer.simpler_models(own, _with_one_block(study, setting)),
             costs=answer.costs(rows, own),
-            rows=[_row(row, places) for row in rows],
+            rows={name: [_row(row, places) for row in against] for name, against in by_baseline(rows).items()},
             grid_title=f"{loss_name} at each learning rate (in brackets, how many of the runs learned)",
             grid_header=["variant", *(f"{rate:g}" for rate in rates)],
             grid=[[name, *(cells.get(rate, "") for rate in rates)] for name, cells in grid.items() if study.has_rates],
@@ -62,6 +62,11 @@ def for_each_setting(study: Study, summary: list[SummaryRow], yardsticks: Yardst
         section.verdicts += answer.still_in_the_pilot([run for run in waiting if run.setting == setting])
         sections.append(section)
     return sections
+
+
+def _with_one_block(study: Study, setting: str) -> str:
+    run = study.with_one_block.get(setting)
+    return run.variant if run and (run.variant != study.baseline or study.further_baselines) else "the baseline"
 
 
 def _row(row: SummaryRow, places: int) -> list[str]:

@@ -28,7 +28,7 @@ TASK_FILES = {
 }
 DETAILED = 4  # A figure takes about a second and 100 kB, so only the first settings get their own.
 REPORT_FILES = [
-    *("runs.csv", "summary.csv", "yardsticks.csv", "report.html"),
+    *("runs.csv", "summary.csv", "comparisons.csv", "yardsticks.csv", "report.html"),
     *("differences.png", "differences.svg", "loss_vs_lr.png", "loss_vs_lr.svg", "loss_vs_cost.svg"),
     *("loss_vs_*.*.svg", f"curves_[1-{DETAILED}].svg", f"blocks_[1-{DETAILED}].svg"),
 ]

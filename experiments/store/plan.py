@@ -40,8 +40,9 @@ class Plan(BaseModel):
     runs: list[str] = []
     """Their folders, relative to the sweep's."""
     variants: list[tuple[str, str]] = []
-    """Each ordering and norm by name, so that a baseline can be chosen before it has run."""
-    baseline: str | None = None
+    """Each ordering and norm by name, in the order in which they were first listed."""
+    baselines: list[str] = []
+    """They stay until a command gives `report.baseline`."""
     margin: float | None = None
     across: list[str] | None = None
     first_values: dict[str, Any] = {}
@@ -67,7 +68,11 @@ def read_plan(out: Path) -> Plan:
     path = out / "sweep.json"
     if not path.exists():
         return Plan()
-    return files.as_record(Plan, upgraded_plan(files.read_json(path)), path)
+    try:
+        values = upgraded_plan(files.read_json(path))
+    except (TypeError, ValueError, LookupError):
+        raise Damaged(path, "its variants are not pairs of names") from None
+    return files.as_record(Plan, values, path)
 
 
 def add_to_plan(out: Path, own: Plan) -> None:
@@ -78,8 +83,9 @@ def add_to_plan(out: Path, own: Plan) -> None:
         except Damaged:
             plan = Plan()
         plan.commands = list(dict.fromkeys([*plan.commands, *own.commands]))
-        plan.runs, plan.variants = sorted({*plan.runs, *own.runs}), sorted({*plan.variants, *own.variants})
-        plan.baseline, plan.margin = own.baseline or plan.baseline, own.margin or plan.margin
+        plan.runs = sorted({*plan.runs, *own.runs})
+        plan.variants = list(dict.fromkeys([*plan.variants, *own.variants]))
+        plan.baselines, plan.margin = own.baselines or plan.baselines, own.margin or plan.margin
         plan.across = plan.across if own.across is None else own.across
         plan.first_values = own.first_values | plan.first_values
         plan.chosen |= own.chosen

@@ -82,7 +82,7 @@ def test_the_answer(addnorm, trained, tmp_path):
     }
 
     yardsticks = pd.read_csv("lab/yardsticks.csv")
-    assert list(yardsticks) == ["setting", "name", "loss"]
+    assert list(yardsticks) == ["setting", "name", "loss", "variant"]
     assert list(yardsticks.name) == ["frequencies", "pairs", "triples", "one_block"]
     assert set(yardsticks.setting) == set(summary.setting)
     shallow = runs[runs.stage == "yardstick"]

@@ -76,6 +76,13 @@ def test_about_five_percent_of_sweeps_give_a_false_verdict():
 
 
 @pytest.mark.rare
+def test_a_second_baseline_does_not_make_false_verdicts_likelier():
+    sweeps = verdicts.simulate(400, [0, 0, 0, 0], baselines=2)
+    assert {len(outcomes) for outcomes in sweeps} == {5}
+    assert 0.01 < verdicts.false_share(sweeps) <= 0.065
+
+
+@pytest.mark.rare
 @pytest.mark.parametrize("role", verdicts.ROLES)
 def test_no_role_of_a_swept_key_makes_false_verdicts_likelier(role):
     assert 0.01 < verdicts.false_share(verdicts.simulate(400, *verdicts.ROLES[role])) <= 0.065
