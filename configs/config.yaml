@@ -27,8 +27,7 @@ hydra:
 
         addnorm                                    the toy: eight tokens through one Add & Norm
         addnorm experiment=compare                 where should the norm go? Tuned, tested and answered
-        addnorm experiment=designs out=lab         the same for all fourteen orderings; the same command resumes it
-        addnorm experiment=deep out=lab            the same for seven orderings with twelve blocks; over an hour
+        addnorm experiment=deep out=lab            the same for the designs, with twelve blocks; the same command resumes it
         addnorm experiment=train ordering=pre      train one character-level language model
         addnorm experiment=ablation                post-LN and pre-LN, LayerNorm and RMSNorm, on a grid of rates
         addnorm experiment=orderings               the stability of eight orderings, on a grid of rates

@@ -3,7 +3,7 @@ task: train
 data:
   path: ???
   val_path: null
-  dtype: uint16
+  dtype: null
   context: 32
   batch_size: 16
   val_tokens: 8192
@@ -34,6 +34,7 @@ optim:
   betas: [0.9, 0.999]
   weight_decay: 0.0
   clip: null
+  design_lr_scale: 1.0
 trainer:
   max_steps: 150
   evaluations: 2

@@ -4,6 +4,7 @@ import importlib
 import os
 import shlex
 import sys
+import traceback
 from concurrent.futures import BrokenExecutor
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from .command import arguments, search_path, user_code
+from .command import arguments, search_path, typed, user_code
 from .command.identity import resolve_run_name
 from .command.invocation import Stop, invocation
 from .command.reading import read_settings
@@ -54,10 +55,13 @@ def main() -> None:
             sys.exit(130)
         if isinstance(error, BrokenExecutor) or type(error).__module__.startswith("submitit"):
             sys.exit(f"addnorm: a job was lost: {str(error).strip().splitlines()[0]}\n{_how_to_continue()}")
+        if isinstance(error, Exception) and _comes_from_hydra(error):
+            sys.exit(f"addnorm: Hydra cannot use the settings {shlex.join(invocation.arguments)}: {_brief(error)}")
         raise
 
 
 def _run() -> None:
+    typed.check_one_choice(sys.argv[1:])
     prepared = arguments.prepare(sys.argv[1:])
     if prepared.config_dir:
         arguments.make_importable(prepared.config_dir)
@@ -78,6 +82,13 @@ def _comes_from_an_interrupt(error: BaseException | None) -> bool:
     while error and not isinstance(error, KeyboardInterrupt):
         error = error.__cause__ or error.__context__
     return error is not None
+
+
+def _comes_from_hydra(error: Exception) -> bool:
+    """As it composes a config, it meets some values of the wrong type with a plain ValueError or assertion."""
+    frames = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
+    is_composing = any(path.name == "config_loader_impl.py" for path in frames)
+    return is_composing and bool({"hydra", "omegaconf"} & set(frames[-1].parts))
 
 
 def _how_to_continue() -> str:

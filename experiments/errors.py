@@ -1,6 +1,7 @@
 """The errors that the command words itself."""
 
 import importlib.util
+import signal
 
 
 class UserError(Exception):
@@ -17,15 +18,19 @@ class Damaged(UserError):
         return "{} is damaged ({})".format(*self.args)
 
 
+class SeesLaterTokens(UserError):
+    """A model that is not causal."""
+
+
 class OutOfReach(UserError):
     """No width gives the model the number of parameters that was asked for."""
 
 
 class Terminated(SystemExit):
-    """Ends the process after SIGTERM, with the status that a shell gives that signal."""
+    """Ends the process after a signal, with the status that a shell gives that signal."""
 
-    def __init__(self) -> None:
-        super().__init__(143)
+    def __init__(self, number: int = signal.SIGTERM) -> None:
+        super().__init__(128 + number)
 
 
 def require_transformers(what: str) -> None:

@@ -9,7 +9,7 @@ from blocks.streams import DESIGNS
 
 from .data.options import Data
 from .schema import Section
-from .training.options import Model, Optim, Trainer
+from .training.options import Depth, Model, Optim, Trainer
 
 USER_GROUPS = ("ordering", "norm", "architecture")
 """The groups in which a user's own code can stand."""
@@ -17,8 +17,8 @@ ARCHITECTURE_KEYWORDS = ("vocabulary_size", "context", "dim", "depth", "ordering
 WITH_OPTIONS: dict[str, Any] = {"dyt": DyT} | {name: type(design) for name, design in DESIGNS.items()}
 
 
-Keys = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-"""One key, or a list of them."""
+Keys = Annotated[list[str], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
+"""One key or name, or a list of them."""
 
 
 class Choice(Section):
@@ -42,7 +42,7 @@ class Choice(Section):
 
 
 class Report(Section):
-    baseline: str | None
+    baseline: Keys | None
     margin: PositiveFloat | None
     across: Keys | None
     runs: str | None
@@ -54,6 +54,7 @@ class Compare(Section):
     seeds: Annotated[int, Field(ge=2, le=10_000)]
     pilot_seeds: Annotated[int, Field(ge=1, le=100)]
     tune: Keys | None = None
+    variants: Keys | None = None
 
 
 class Toy(Section):
@@ -62,11 +63,14 @@ class Toy(Section):
 
 class Papers(Section):
     seeds: PositiveInt
-    depths: Annotated[list[Annotated[int, Field(ge=2)]], Field(min_length=2)]
+    depths: Annotated[list[Annotated[Depth, Field(ge=2)]], Field(min_length=2)]
 
 
 class Benchmark(Section):
-    tables: Annotated[list[Literal["norms", "designs", "converting", "rewiring", "verdicts"]], Field(min_length=1)]
+    tables: Annotated[
+        list[Literal["norms", "compiling", "first_call", "designs", "converting", "rewiring", "verdicts"]],
+        Field(min_length=1),
+    ]
     device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")]
     shapes: Annotated[list[tuple[PositiveInt, PositiveInt]], Field(min_length=1)]
     dtypes: Annotated[list[Literal["float32", "float64", "bfloat16", "float16"]], Field(min_length=1)]
@@ -89,6 +93,11 @@ class Settings(Section):
     compare: Compare | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)]
     out: Annotated[str, Field(min_length=1)]
+
+    @property
+    def has_other_code(self) -> bool:
+        """Whether the model holds any code but ours."""
+        return self.architecture is not None or not (self.ordering.is_ours and self.norm.is_ours)
 
 
 class ToySettings(Settings):

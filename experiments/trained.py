@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 from pathlib import Path
 
 import torch
@@ -12,10 +11,13 @@ from .command import assembly
 from .command.user_code import fingerprint
 from .settings import USER_GROUPS, Report, TrainSettings
 from .store import files, names, runs
+from .store.migrations import MUON_RULE
 from .training.sizing import Widths
 
 
-def load_model(folder: str | os.PathLike[str], config_dir: str | None = None) -> tuple[nn.Module, str | None]:
+def load_model(
+    folder: str | os.PathLike[str], config_dir: str | None = None, *, allow_edits: bool = False
+) -> tuple[nn.Module, str | None]:
     """Load the model that a run trained, on the CPU and in eval mode. Return it and its alphabet.
 
     The model maps ids `[batch, tokens]` to logits `[batch, tokens, vocabulary]`. The character `alphabet[i]` has the id
@@ -24,6 +26,8 @@ def load_model(folder: str | os.PathLike[str], config_dir: str | None = None) ->
     Args:
         folder: The run's folder, which holds its `result.json` and `last.ckpt`.
         config_dir: The folder with your code, if it has moved since the run was given it as `--config-dir`.
+        allow_edits: Load the model even if your code has changed since the run. It is otherwise refused, because the
+            weights may then compute another function.
 
     Examples:
         >>> from blocks.experiments.trained import load_model
@@ -48,8 +52,12 @@ def load_model(folder: str | os.PathLike[str], config_dir: str | None = None) ->
 
     settings = _settings(result)
     for group in USER_GROUPS:
-        if (choice := getattr(settings, group)) and fingerprint(choice) != result.settings[group].get("code"):
-            warnings.warn(f"The code of {group}={choice.name} has changed since this run was trained.", stacklevel=2)
+        choice = getattr(settings, group)
+        if choice and not allow_edits and fingerprint(choice) != result.settings[group].get("code"):
+            raise ValueError(
+                f"The code of {group}={choice.name} has changed since this run was trained. Pass a folder with the "
+                "earlier code as config_dir=, or allow_edits=True if the change cannot affect what it computes."
+            )
     with torch.random.fork_rng(devices=[]):
         model = assembly.build_model(settings, checkpoint.get("vocabulary_size") or len(checkpoint["alphabet"]))
     nn.ModuleDict({"model": model}).load_state_dict(checkpoint["state_dict"])  # As in the learner that saved it.
@@ -60,6 +68,7 @@ def _settings(result: runs.Result) -> TrainSettings:
     """A result holds what names the run. The rest cannot change the model."""
     values = names.filled(result.settings | {"out": ".", "report": dict.fromkeys(Report.model_fields)})
     values["trainer"]["checkpoint_seconds"] = 0
+    values["optim"].pop(MUON_RULE, None)
     values["data"] = result.data_options()
     for group in USER_GROUPS:
         if values[group]:

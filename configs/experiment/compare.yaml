@@ -10,7 +10,7 @@ model:
   dim: 32
   heads: 2
   depth: 4
-  ff_dim: 64
+  ff_dim: 2x
   bias: false
   positions: rotary
   rotary_base: 100.0
@@ -28,6 +28,7 @@ compare:
   seeds: 5
   pilot_seeds: 2
   tune: null
+  variants: null
 hydra:
   mode: MULTIRUN
   sweeper:

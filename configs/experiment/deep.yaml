@@ -22,6 +22,6 @@ compare:
 hydra:
   sweeper:
     params:
-      ordering: pre,sandwich,scaled_pre,deepnorm,attnres,hc,mhc
+      ordering: pre,sandwich,scaled_pre,deepnorm,attnres,hc,mhc,ihc
       norm: tag(usual,choice(rms))
       +init: normal,xavier

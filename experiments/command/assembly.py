@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import hydra
+import psutil
 import torch
 from hydra.utils import to_absolute_path
 from torch import nn
@@ -50,17 +51,18 @@ def with_widths(settings: TrainSettings, widths: Widths) -> TrainSettings:
 def _derive_widths(settings: TrainSettings, target: int, vocabulary_size: int) -> Widths:
     model = settings.model
     step = model.heads * (2 if model.positions == "rotary" or settings.architecture else 1)
-    is_ours = settings.ordering.is_ours and settings.norm.is_ours and not settings.architecture
 
     def count(widths: Widths) -> int:
         # Users' code may need real numbers as it is built.
-        with torch.random.fork_rng(devices=[]), torch.device("meta" if is_ours else "cpu"):
+        with torch.random.fork_rng(devices=[]), torch.device("cpu" if settings.has_other_code else "meta"):
             built = build_model(with_widths(settings, widths), vocabulary_size)
         return sum(parameter.numel() for parameter in built.parameters())
 
     try:
         if model.depth * step**2 > target:  # Building so deep a model could take minutes.
             raise UserError(f"the blocks alone have more, even at the least width, {step}.")
+        if settings.has_other_code and 4 * target > psutil.virtual_memory().total:
+            raise UserError("it is sized by building it here, and this machine has too little memory for that.")
         return widths_for(target, count, step, (model.ff_dim or 4 * model.dim) / model.dim)
     except Exception as error:  # The user's code may raise anything.
         where = f"ordering={settings.ordering.name} with model.depth={model.depth} and model.heads={model.heads}"

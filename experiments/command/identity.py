@@ -7,6 +7,7 @@ from omegaconf import DictConfig
 
 from ..settings import USER_GROUPS, Settings, TrainSettings
 from ..store import names, ownership
+from ..store.migrations import AS_BEFORE, MUON_RULE
 from .assembly import corpus_for, sized
 from .reading import read_settings
 from .user_code import fingerprint
@@ -20,6 +21,9 @@ def identity(settings: Settings) -> dict[str, Any]:
     if isinstance(settings, TrainSettings):
         corpus = corpus_for(settings)
         values["data"]["sha256"] = corpus.sha256
+        values["data"]["dtype"] = settings.data.dtype or AS_BEFORE["data.dtype"]  # A file that needs one has one.
+        if settings.architecture and settings.optim.name == "muon":
+            values["optim"][MUON_RULE] = 2
         if corpus.val_sha256:
             values["data"]["val_sha256"] = corpus.val_sha256
         if settings.model.parameters:

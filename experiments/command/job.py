@@ -76,6 +76,8 @@ def _attempt(settings: TrainSettings, folder: Path, known: dict[str, Any], alone
     except BrokenPipeError:  # The progress bar's reader has gone, which is no fault of the run.
         raise
     except Exception as error:  # Recorded, so that one run cannot stop a sweep.
+        if type(error).__module__.startswith("submitit"):  # Its time is up, and the same command resumes it.
+            raise
         message = user_code.describe(error)
         result = {"status": "failed", "val_loss": None, "error": message, "traceback": traceback.format_exc()}
     hydra = HydraConfig.get()

@@ -16,6 +16,10 @@ from ..display import progress
 from ..settings import TrainSettings
 from ..training import hardware
 from .grid import Job
+from .invocation import invocation
+
+MOST_REQUEUES = 100
+"""After Slurm's time limit. Hydra's own default is 0, although our runs resume."""
 
 
 class Launching:
@@ -32,6 +36,10 @@ class Launching:
         on_gpus = any(map(hardware.on_cuda, trainers))
         if on_gpus and self.uses_joblib and self.config.hydra.launcher.n_jobs == -1:
             self.config.hydra.launcher.n_jobs = hardware.gpu_count()
+        if self.config.hydra.launcher.get("max_num_timeout") == 0 and "max_num_timeout" not in str(
+            invocation.arguments
+        ):
+            self.config.hydra.launcher.max_num_timeout = MOST_REQUEUES
         launcher = Plugins.instance().instantiate_launcher(self.context, self.task, self.config)
         size = self.at_most if self.at_most and self.at_most > 0 else len(jobs)
         with (

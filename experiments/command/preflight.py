@@ -3,7 +3,7 @@
 import torch
 
 from ..analysis.variants import Variant
-from ..errors import UserError
+from ..errors import SeesLaterTokens, UserError
 from ..settings import TrainSettings
 from ..training import architecture, hardware
 from ..training.memory import least_training_bytes
@@ -53,13 +53,17 @@ def memory_problem(settings: TrainSettings, gpu: int = 0) -> str | None:
 
 
 def check_architecture(settings: TrainSettings, device: torch.device) -> None:
-    if settings.architecture is None:
+    """An ordering or a norm of the user's can look ahead as well as an architecture can."""
+    if not settings.has_other_code:
         return
     size = assembly.corpus_for(settings).vocabulary_size
     try:
         with user_code.exit_as_error():
             architecture.check(assembly.build_model(settings, size), size, settings.data.context, device)
     except Exception as error:  # The user's code may raise anything.
-        variant = Variant(settings.ordering.name, settings.norm.name)
-        where = f"architecture={settings.architecture.name} with {variant.name}"
+        where = Variant(settings.ordering.name, settings.norm.name).name
+        if settings.architecture:
+            where = f"architecture={settings.architecture.name} with {where}"
+        elif not isinstance(error, SeesLaterTokens):  # Training meets it too, and then only that run fails.
+            return
         raise UserError(f"{where}: {user_code.describe(error)}") from error

@@ -1,11 +1,12 @@
 """Turns a config that Hydra has composed into checked settings."""
 
+import re
 from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, read_write
 from pydantic import ValidationError
 
 from blocks.design import NORMS
@@ -13,14 +14,16 @@ from blocks.residual import NAMED
 
 from ..errors import UserError
 from ..settings import ARCHITECTURE_KEYWORDS, TASKS, WITH_OPTIONS, Choice, PapersSettings, Settings, TrainSettings
+from . import typed
 
 
 def read_settings(config: DictConfig) -> Settings:
     own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     if missing := OmegaConf.missing_keys(own):
         raise UserError(f"this experiment needs {' and '.join(f'{key}=' for key in sorted(missing))}.")
+    _derive_ff_dim(own)
     values: Any = OmegaConf.to_container(own, resolve=True)
-    if values.get("task") not in TASKS:
+    if not isinstance(values.get("task"), str) or values["task"] not in TASKS:
         raise UserError(f"task must be one of {', '.join(TASKS)}. Start an experiment's file with `defaults: [train]`.")
     if values.get("architecture") == {"name": "transformer"}:
         values["architecture"] = None
@@ -46,9 +49,20 @@ def read_settings(config: DictConfig) -> Settings:
             raise UserError("report.runs belongs to experiment=report.")
         if settings.architecture:
             _check_architecture(settings, settings.architecture)
+            typed.check_reach(own, settings)
         else:
             _check_sizes(settings)
     return settings
+
+
+def _derive_ff_dim(config: DictConfig) -> None:
+    """A value such as `2x` is a multiple of the width. It is set in the config, so an architecture gets the number."""
+    ff_dim, dim = (
+        OmegaConf.select(config, f"model.{key}", throw_on_resolution_failure=False) for key in ("ff_dim", "dim")
+    )
+    if isinstance(ff_dim, str) and re.fullmatch(r"\d+(\.\d+)?x", ff_dim):
+        with read_write(config):
+            config.model.ff_dim = round(float(ff_dim[:-1]) * dim) if isinstance(dim, (int, float)) else None
 
 
 def _has_its_own_norm(values: dict[str, Any]) -> bool:

@@ -82,7 +82,7 @@ def _find(key: str, typed: str | None, start: Path) -> File | None:
 
 
 @functools.lru_cache(maxsize=2)
-def _corpus(file: File | None, val_file: File | None, dtype: str) -> Corpus:
+def _corpus(file: File | None, val_file: File | None, dtype: str | None) -> Corpus:
     source = _read(file, dtype) if file else text.read_default()
     if file and np.count_nonzero(source.counts) < 2:
         unit = "character" if source.alphabet else "id"
@@ -106,20 +106,21 @@ def _joined(train: Source, held_out: Source, name: str) -> Corpus:
     return Corpus(train.alphabet, train.ids, held_out.ids, counts, train.sha256, held_out.sha256)
 
 
-def _read(file: File, dtype: str) -> Source:
-    """Whatever begins as UTF-8 text is text, under any name."""
+def _read(file: File, dtype: str | None) -> Source:
+    """Whatever begins as UTF-8 text is text under any name, unless it has the name and the dtype of raw ids."""
     if file.path is None:
         return text.read_library()
     with file.path.open("rb") as opened:
         start = opened.read(1 << 20)
-    if not _is_text(start):
+    may_be_raw = file.path.suffix.lower() in (".bin", ".npy")
+    if not _is_text(start) or (may_be_raw and dtype):
         for magic, kind in ARCHIVES.items():
             if start.startswith(magic):
                 raise UserError(f"{file.name} is compressed with {kind}. Unpack it first.")
-        if start.startswith(b"\x93NUMPY") or file.path.suffix.lower() == ".npy":
+        if start.startswith(b"\x93NUMPY"):
             return tokens.read_npy(file.path, file.name)
-        if file.path.suffix.lower() == ".bin":
-            return tokens.read_bin(file.path, file.name, dtype)
+        if may_be_raw:
+            return tokens.read_raw(file.path, file.name, dtype)
     return text.read(file.path, file.name)
 
 

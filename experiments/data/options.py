@@ -10,7 +10,7 @@ from ..schema import Section
 class Data(Section):
     path: str | None
     val_path: str | None
-    dtype: Literal["uint16", "uint32", "int32", "uint64", "int64"]
+    dtype: Literal["uint8", "uint16", "uint32", "int32", "uint64", "int64"] | None
     context: PositiveInt
     batch_size: PositiveInt
     val_tokens: PositiveInt | None

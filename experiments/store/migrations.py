@@ -15,6 +15,7 @@ AS_BEFORE: dict[str, Any] = {
     "model.positions": "learned",
     "model.rotary_base": 10000.0,
     "model.parameters": None,
+    "optim.design_lr_scale": 1.0,
     "optim.name": "adamw",
     "optim.schedule": "cosine",
     "optim.hold_fraction": 0.0,
@@ -35,6 +36,8 @@ OPTIONS_AS_BEFORE: dict[tuple[str, str], dict[str, Any]] = {
     ("ordering", "attnres"): {"group": 1},
     ("ordering", "gated"): {"streams": 4, "rank": None},
 }
+MUON_RULE = "muon_rule"
+"""In `optim`, for a run of an architecture under Muon. Runs without it gave Muon no experts, and split no weight."""
 LATER_COLUMNS = ["median_variance", "peak_over_median", "loss_rise"]
 """Those of diagnostics.csv that format 1 lacks."""
 RUNS_HEADER = b"ordering,norm,depth,lr,seed,status,val_loss,"
@@ -56,4 +59,10 @@ def added_keys(settings: dict[str, Any]) -> dict[str, Any]:
 def upgraded_plan(values: dict[str, Any]) -> dict[str, Any]:
     if values["format"] == 1:
         values["variants"] = [str(variant).rsplit("/", 1) for variant in values.get("variants", [])]
+    if "baselines" not in values:  # The variants were sorted, and the baseline was chosen anew for each report.
+        variants, baseline = values.get("variants", []), values.get("baseline")
+        if variants and not baseline and not any(ordering == "pre" and norm for ordering, norm in variants):
+            baseline = "pre" if ["pre", ""] in variants else "/".join(variants[0]).rstrip("/")
+        values["baselines"] = [baseline] if baseline else []
+        values["variants"] = sorted(variants, key=lambda names: names[1] != "layer")
     return values

@@ -28,6 +28,7 @@ class Result(BaseModel):
     steps: int | None = None
     in_comparison: bool = False
     parameters: int | None = None
+    muon_share: float | None = None
     repeated_share: float | None = None
     error: str | None = None
     seconds: float

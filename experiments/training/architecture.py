@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..errors import UserError
+from ..errors import SeesLaterTokens, UserError
 
 CUTS, TOLERANCE = 4, 1e-4
 
@@ -30,9 +30,9 @@ def _check_causal(model: nn.Module, vocabulary_size: int, context: int, device: 
         for cut in cuts:
             changed = _logits(model, torch.cat([ids[:, :cut], others[:, cut:]], 1), vocabulary_size)
             if (changed - logits)[:, :cut].abs().max() > TOLERANCE * logits.std():
-                raise UserError(
+                raise SeesLaterTokens(
                     f"it can see later tokens: changing those from place {cut} on changed the logits before it. "
-                    "Make its attention causal."
+                    "Its attention, norms and ordering may each look only at a token and those before it."
                 )
 
 

@@ -15,32 +15,34 @@ import lightning as L
 from ..display import progress
 from ..errors import Terminated
 
+SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR2") if hasattr(signal, name)]
+"""The second is how submitit announces Slurm's time limit, or a preemption."""
+
 
 class Checkpoints(L.Callback):
-    """Saves by the clock, so a short run never writes one, and on SIGTERM. `destination()` lends the file to write to.
+    """Saves by the clock, so a short run never writes one, and on a signal. `destination()` lends the file to write to.
 
-    After SIGTERM the process ends, unless it had a handler of its own. submitit's lets the job run on to be requeued.
+    After a signal the process ends, unless it had a handler of its own, which then runs. submitit's requeues the job.
     """
 
     def __init__(self, destination: Callable[[], AbstractContextManager[Path]], seconds: float, at_end: bool) -> None:
         self.destination, self.seconds, self.at_end = destination, seconds, at_end
-        self.saved_at, self.is_terminated = time.monotonic(), False
-        self.earlier_handler = signal.getsignal(signal.SIGTERM)
+        self.saved_at = time.monotonic()
+        self.received: list[int] = []
+        self.earlier_handlers = {number: signal.getsignal(number) for number in SIGNALS}
 
     def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
-        if threading.current_thread() is threading.main_thread():  # Lightning puts the earlier handler back.
-            signal.signal(signal.SIGTERM, self._note_the_signal)
-
-    def _note_the_signal(self, *_: Any) -> None:
-        self.is_terminated = True
+        if threading.current_thread() is threading.main_thread():  # Lightning puts the earlier handlers back.
+            for number in SIGNALS:
+                signal.signal(number, lambda number, _: self.received.append(number))
 
     def on_train_batch_start(self, trainer: L.Trainer, module: L.LightningModule, batch: Any, batch_idx: int) -> None:
         is_due = time.monotonic() - self.saved_at >= self.seconds
-        if batch_idx and _on_any_rank(trainer, is_due or self.is_terminated):
+        if batch_idx and _on_any_rank(trainer, is_due or bool(self.received)):
             self._save(trainer)
 
     def on_train_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
-        if _on_any_rank(trainer, self.at_end or self.is_terminated):
+        if _on_any_rank(trainer, self.at_end or bool(self.received)):
             self._save(trainer)
 
     def _save(self, trainer: L.Trainer) -> None:
@@ -50,12 +52,13 @@ class Checkpoints(L.Callback):
         else:
             trainer.save_checkpoint(devnull, weights_only=False)  # Every rank takes part, and only the first writes.
         self.saved_at = time.monotonic()
-        if _on_any_rank(trainer, self.is_terminated):
-            self.is_terminated = False
-            if callable(self.earlier_handler):
-                self.earlier_handler(signal.SIGTERM, None)
-            elif self.earlier_handler != signal.SIG_IGN:
-                raise Terminated
+        for number, handler in self.earlier_handlers.items():
+            if _on_any_rank(trainer, number in self.received):
+                self.received = [other for other in self.received if other != number]
+                if callable(handler):
+                    handler(number, None)
+                elif handler != signal.SIG_IGN:
+                    raise Terminated(number)
 
 
 def _on_any_rank(trainer: L.Trainer, condition: bool) -> bool:

@@ -17,7 +17,7 @@ from ..any_block import first_stack
 from ..data.batches import Batches
 from ..diagnostics import BlockMonitor, loss_rises, output_change
 from .model import LanguageModel, mean_loss
-from .optimizers import adamw, muon_with_adamw
+from .optimizers import adamw, design_parameters, muon_share, muon_with_adamw
 from .options import Optim, Trainer
 
 FIRST_UPDATES = (1, 2, 4, 8)
@@ -74,8 +74,9 @@ class Learner(L.LightningModule):
             optimizer = muon_with_adamw(
                 self.model, self.optim, self.batches.first_validation(1)[:, :-1].to(self.device)
             )
+            self.history["muon_share"] = muon_share(optimizer)
         else:
-            optimizer = adamw(self.model.parameters(), self.optim)
+            optimizer = adamw(self.model.parameters(), self.optim, design_parameters(self.model))
         if self._optimizer_state:
             optimizer.load_state_dict(self._optimizer_state)
         return optimizer
@@ -92,7 +93,7 @@ class Learner(L.LightningModule):
     def training_step(self, windows: Tensor) -> Tensor:
         step = self.history["step"]
         for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = learning_rate(self.optim, step, self.options.max_steps)
+            group["lr"] = learning_rate(self.optim, step, self.options.max_steps) * group.get("lr_scale", 1)
         # A resumed run then draws the same dropout, and so does a user's module that draws anything.
         seed = int(np.random.SeedSequence([self.seed, step, self.global_rank]).generate_state(1)[0])
         if self.device.type == "cpu":

@@ -80,4 +80,5 @@ def outcome(learner: Learner) -> dict[str, Any]:
         "frequency_loss": frequency_loss,
         "steps": history["step"],
         "parameters": sum(parameter.numel() for parameter in learner.parameters()),
+        "muon_share": history.get("muon_share"),
     }

@@ -4,6 +4,7 @@ It computes what `torch.optim.Muon` does with `adjust_lr_fn="match_rms_adamw"`. 
 iterates in bfloat16 even on a CPU without it, and cannot split a weight that packs several matrices.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -34,23 +35,31 @@ def orthogonalized(matrices: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """Each group names in `rows` how many rows each of the matrices has that its weights pack."""
+    """A weight's last two axes pack matrices, and any others count experts.
+
+    A group's `rows` has the number of outputs of each matrix, and its `order` lists those outputs if they are
+    interleaved. With `by_columns`, the outputs are the weight's columns.
+    """
 
     def __init__(self, groups: list[dict[str, Any]], lr: float, weight_decay: float) -> None:
         super().__init__(groups, {"lr": lr, "weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        by_shape: dict[torch.Size, list[tuple[Tensor, Tensor, float]]] = {}
+        by_shape: dict[torch.Size, list[tuple[Tensor, Any, Tensor, float]]] = {}
         for group in self.param_groups:
-            for matrix, direction in self._decayed_with_directions(group):
-                by_shape.setdefault(matrix.shape, []).append((matrix, direction, group["lr"]))
+            for weight, rows, direction in self._decayed_with_directions(group):
+                by_shape.setdefault(direction.shape, []).append((weight, rows, direction, group["lr"]))
         for shape, alike in by_shape.items():
-            updates = orthogonalized(torch.stack([direction for _, direction, _ in alike]))
-            for (matrix, _, rate), update in zip(alike, updates, strict=True):
-                matrix.sub_(update, alpha=rate * ADAMW_RMS * math.sqrt(max(shape)))
+            updates = orthogonalized(torch.stack([direction for _, _, direction, _ in alike]))
+            for (weight, rows, _, rate), update in zip(alike, updates, strict=True):
+                weight[rows] = weight[rows].sub_(update, alpha=rate * ADAMW_RMS * math.sqrt(max(shape)))
 
-    def _decayed_with_directions(self, group: dict[str, Any]) -> Iterator[tuple[Tensor, Tensor]]:
+    def _decayed_with_directions(self, group: dict[str, Any]) -> Iterator[tuple[Tensor, Any, Tensor]]:
+        """For each matrix, the weight or expert that holds it, its rows there, and the direction in which it moves."""
+        ends, order = list(itertools.accumulate(group["rows"])), group.get("order")
+        parts: list[Any] = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+        parts = parts if order is None else [order[part] for part in parts]
         for weight in group["params"]:
             if weight.grad is None:
                 continue
@@ -60,4 +69,6 @@ class Muon(torch.optim.Optimizer):
             direction = weight.grad.lerp(momentum, MOMENTUM)  # Nesterov's.
             if group["weight_decay"]:
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
-            yield from zip(weight.split(group["rows"]), direction.split(group["rows"]), strict=True)
+            experts = [own.view(-1, *own.shape[-2:]) for own in (weight, direction)]
+            for own, towards in zip(*(own.mT if group.get("by_columns") else own for own in experts), strict=True):
+                yield from ((own, rows, towards[rows]) for rows in parts)

@@ -1,22 +1,19 @@
 """Builds a run's optimizer, and decides which parameters Muon takes."""
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from blocks import Design
-from blocks.calls import quietly
+from blocks import SublayerWrapper
+from blocks.layout import End
 from blocks.transformer.sublayers import Initialiser
 
 from ..errors import UserError
 from .muon import Muon
 from .options import Optim
-
-Rows = tuple[int, ...]
-"""How many rows each of the matrices has that one weight packs."""
+from .packing import Packing, Watch
 
 
 class Together(torch.optim.Optimizer):
@@ -44,53 +41,72 @@ class Together(torch.optim.Optimizer):
         self.param_groups = self._groups()  # Loading has replaced them.
 
 
-def adamw(parameters: Iterable[Tensor], optim: Optim) -> torch.optim.AdamW:
+def adamw(parameters: Iterable[Tensor], optim: Optim, of_designs: Collection[Tensor] = ()) -> torch.optim.AdamW:
+    """A group's `lr_scale` multiplies the run's learning rate."""
     parameters = list(parameters)
-    matrices = [parameter for parameter in parameters if parameter.dim() > 1]
-    vectors = [parameter for parameter in parameters if parameter.dim() <= 1]
-    groups = [{"params": matrices, "weight_decay": optim.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
+    scaled = set(of_designs) if optim.design_lr_scale != 1 else set()
+    groups = _by_decay([own for own in parameters if own not in scaled], optim)
+    if scaled:
+        own_groups = _by_decay([own for own in parameters if own in scaled], optim)
+        groups += [group | {"lr_scale": optim.design_lr_scale} for group in own_groups]
     return torch.optim.AdamW(groups, lr=optim.lr, betas=optim.betas, fused=True)
 
 
+def _by_decay(parameters: list[Tensor], optim: Optim) -> list[dict[str, Any]]:
+    matrices = [parameter for parameter in parameters if parameter.dim() > 1]
+    vectors = [parameter for parameter in parameters if parameter.dim() <= 1]
+    return [{"params": matrices, "weight_decay": optim.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
+
+
+def design_parameters(model: nn.Module) -> set[Tensor]:
+    """Those of each step's design, and of the design's end."""
+    designs: list[Any] = [module.design for module in model.modules() if isinstance(module, SublayerWrapper | End)]
+    return {parameter for design in designs if design is not None for parameter in design.parameters()}
+
+
 def muon_with_adamw(model: nn.Module, optim: Optim, ids: Tensor) -> Together:
-    """Muon takes the sublayers' matrices, and AdamW the rest. The model is run on `ids` to find its head."""
+    """Muon takes the sublayers' matrices, and AdamW the rest. The model is run on `ids` to find those."""
     matrices = sublayer_matrices(model, ids)
     if not matrices:
-        raise UserError("optim.name=muon found no nn.Linear or nn.MultiheadAttention in the model, besides its head.")
-    alike: dict[Rows, list[Tensor]] = {}
-    for weight, rows in matrices.items():
-        alike.setdefault(rows, []).append(weight)
-    muon = Muon([{"params": own, "rows": list(rows)} for rows, own in alike.items()], optim.lr, optim.weight_decay)
-    return Together(muon, adamw((own for own in model.parameters() if own not in matrices), optim))
+        raise UserError("optim.name=muon found no weight that the model multiplies by, besides its head.")
+    alike: dict[Packing, list[Tensor]] = {}
+    for weight, packing in matrices.items():
+        alike.setdefault(packing, []).append(weight)
+    groups = [{"params": own} | _as_options(packing) for packing, own in alike.items()]
+    others = [own for own in model.parameters() if own not in matrices]
+    return Together(Muon(groups, optim.lr, optim.weight_decay), adamw(others, optim, design_parameters(model)))
 
 
-def sublayer_matrices(model: nn.Module, ids: Tensor) -> dict[Tensor, Rows]:
+def _as_options(packing: Packing) -> dict[str, Any]:
+    order = [output for part in packing.parts for output in part]
+    rows = [len(part) for part in packing.parts]
+    return {"rows": rows, "order": None if order == sorted(order) else order, "by_columns": packing.by_columns}
+
+
+def muon_share(optimizer: Together) -> float:
+    """Of the numbers in all parameters that have two axes or more."""
+    taken, every = (
+        sum(own.numel() for group in part.param_groups for own in group["params"] if own.dim() > 1)
+        for part in (optimizer.parts[0], optimizer)
+    )
+    return taken / every
+
+
+def sublayer_matrices(model: nn.Module, ids: Tensor) -> dict[Tensor, Packing]:
     """The weights of all linear maps, except the head, what is tied to an embedding, and what a design holds."""
-    others = [module for module in model.modules() if isinstance(module, nn.Embedding | Design)] + _head(model, ids)
-    excluded = {parameter for module in others for parameter in module.parameters()}
-    matrices: dict[Tensor, Rows] = {}
-    for module in filter(_is_linear, model.modules()):
-        for name, weight in module.named_parameters(recurse=False):
-            if weight.dim() == 2 and weight not in excluded:
-                matrices[weight] = _packed_rows(module, name, len(weight))
-    return matrices
+    watch = Watch(model, ids)
+    found = watch.packings()
+    for module in model.modules():  # Some are hidden in a kernel, and an expert may have got no token.
+        if isinstance(module, nn.Linear | nn.MultiheadAttention):
+            for name, weight in module.named_parameters(recurse=False):
+                if weight.dim() == 2 and ((sizes := _known_sizes(module, name, len(weight))) or weight not in found):
+                    found[weight] = Packing.of_sizes(*sizes or [len(weight)])
+    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    excluded = design_parameters(model) | {watch.head, *(module.weight for module in embeddings)}
+    return {weight: found[weight] for weight in model.parameters() if weight in found and weight not in excluded}
 
 
-def _is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear | nn.MultiheadAttention) or type(module).__name__ == "Conv1D"  # GPT-2's.
-
-
-def _packed_rows(module: nn.Module, name: str, rows: int) -> Rows:
+def _known_sizes(module: nn.Module, name: str, rows: int) -> tuple[int, ...]:
     if isinstance(ours := getattr(module, "reset_parameters", None), Initialiser):
         return ours.sizes or (rows // len(ours.scales),) * len(ours.scales)
-    return (rows // 3,) * 3 if name == "in_proj_weight" else (rows,)
-
-
-def _head(model: nn.Module, ids: Tensor) -> list[nn.Module]:
-    """The last nn.Linear to run, if it is as wide as the logits. A tied head may be no module."""
-    called: list[Any] = []
-    with quietly(model), ExitStack() as hooks:
-        for linear in (module for module in model.modules() if isinstance(module, nn.Linear)):
-            hooks.enter_context(linear.register_forward_hook(lambda module, *_: called.append(module)))
-        logits = model(ids)
-    return [module for module in called[-1:] if module.out_features == logits.shape[-1]]
+    return (rows // 3,) * 3 if name == "in_proj_weight" else ()

@@ -7,13 +7,15 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from ..schema import Section
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Depth = Annotated[int, Field(ge=1, le=2048)]
+"""Twice that of the deepest published Transformers. Building a model takes time before its memory runs out."""
 NonNegative = Annotated[float, Field(ge=0)]
 
 
 class Model(Section):
     dim: PositiveInt
     heads: PositiveInt
-    depth: PositiveInt
+    depth: Depth
     ff_dim: PositiveInt | None
     parameters: PositiveInt | None
     activation: Literal["relu", "gelu", "swiglu"]
@@ -39,6 +41,7 @@ class Optim(Section):
     betas: tuple[Fraction, Fraction]
     weight_decay: NonNegative
     clip: PositiveFloat | None
+    design_lr_scale: NonNegative
 
 
 class Trainer(Section):
@@ -46,9 +49,9 @@ class Trainer(Section):
     evaluations: PositiveInt
     diagnostics: bool
     accelerator: Literal["cpu", "cuda", "gpu"]
-    devices: PositiveInt
+    devices: Annotated[int, Field(ge=1, le=1024)]
     precision: Literal["32-true", "bf16-mixed"]
     compile: bool
-    threads: PositiveInt | None
+    threads: Annotated[int, Field(ge=1, le=1024)] | None
     checkpoint_seconds: NonNegative
     keep_checkpoints: bool

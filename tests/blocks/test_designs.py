@@ -5,7 +5,6 @@ import runpy
 import pandas as pd
 import pytest
 import torch
-import yaml
 from blocks.experiments.benchmark.model_costs import saved_bytes
 from blocks.experiments.diagnostics import BlockMonitor
 from blocks.experiments.trained import load_model
@@ -344,10 +343,9 @@ def test_the_lab_names_a_wrong_option(addnorm):
     assert "ordering.streams must be at least 1" in output
 
 
-def test_experiment_designs_is_compare_over_every_ordering():
-    assert settings_for("experiment=designs", "out=o") == settings_for("experiment=compare", "out=o")
-    grid = yaml.safe_load((ROOT / "configs/experiment/designs.yaml").read_text())["hydra"]["sweeper"]["params"]
-    assert grid["ordering"].split(",") == list(blocks.residual.NAMED) == EVERY_ORDERING
+def test_the_lab_has_an_option_for_every_ordering():
+    assert list(blocks.residual.NAMED) == EVERY_ORDERING
+    assert {path.stem for path in (ROOT / "configs/ordering").iterdir()} == set(EVERY_ORDERING)
 
 
 def test_the_lab_takes_the_rank_of_gated(addnorm):

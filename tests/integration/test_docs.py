@@ -46,7 +46,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 
 def command_marked(command):
-    has_a_large_grid = re.search("experiment=(designs|orderings|ablation)", command)
+    has_a_large_grid = re.search("experiment=(orderings|ablation)", command)
     return pytest.param(command, marks=[pytest.mark.rare] if has_a_large_grid else [])
 
 

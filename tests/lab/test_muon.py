@@ -7,6 +7,7 @@ import pytest
 import torch
 from blocks.experiments.command.assembly import build_model
 from blocks.experiments.errors import UserError
+from blocks.experiments.trained import load_model
 from blocks.experiments.training.learner import Learner
 from blocks.experiments.training.muon import CUBIC, LINEAR, QUINTIC, Muon, orthogonalized
 from blocks.experiments.training.optimizers import muon_with_adamw, sublayer_matrices
@@ -58,7 +59,8 @@ def test_with_fast_bfloat16_the_iteration_runs_in_it(device, monkeypatch):
 
 
 def named(model, matrices):
-    return {name: matrices[weight] for name, weight in model.named_parameters() if weight in matrices}
+    found = {name: matrices[weight] for name, weight in model.named_parameters() if weight in matrices}
+    return {name: tuple(map(len, packing.parts)) for name, packing in found.items()}
 
 
 @pytest.mark.parametrize("ordering", ["pre", *DESIGNS])
@@ -93,8 +95,72 @@ def test_the_head_of_a_users_model_is_told_from_a_matrix_of_its_shape(tied):
     assert named(model, sublayer_matrices(model, IDS)) == {f"layer.{name}": rows[name] for name in rows}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("heads", [1, 2])
+@pytest.mark.parametrize(
+    "family, packed",
+    [
+        ("llama", {}),
+        ("gptj", {}),
+        ("mixtral", {"gate_up_proj": (24, 24)}),
+        ("phi3", {"qkv_proj.weight": (16,) * 3, "gate_up_proj.weight": (24, 24)}),
+        ("gpt2", {"c_attn.weight": (16,) * 3}),
+        ("gpt_neox", {"query_key_value.weight": (16,) * 3}),
+    ],
+)
+def test_muon_takes_every_matrix_in_a_familys_blocks_and_splits_the_packed(family, packed, heads):
+    from blocks.experiments.huggingface import build
+
+    further = {"rotary_dim": 4} if family == "gptj" else {}
+    model = build(20, 8, 16, 2, "mhc", "", family, heads, 24, **further)
+    found = named(model, sublayer_matrices(model, IDS))
+    matrices = [name for name, own in model.named_parameters() if own.dim() > 1 and "rewiring" not in name]
+    assert list(found) == [name for name in matrices if ".layers." in name or ".h." in name]
+    for name, rows in found.items():
+        expected = next((own for end, own in packed.items() if name.endswith(end)), None)
+        assert rows == expected or (expected is None and len(rows) == 1), name
+
+
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_interleaved_matrices_of_experts_move_as_they_would_alone(by_columns):
+    start, gradient = torch.randn(2, 3, 10, 6)
+    packed = nn.Parameter(start.mT.contiguous() if by_columns else start.clone())
+    apart = [nn.Parameter(expert[first::2].clone()) for expert in start for first in (0, 1)]
+    packed.grad = gradient.mT.contiguous() if by_columns else gradient
+    for own, values in zip(apart, (expert[first::2] for expert in gradient for first in (0, 1)), strict=True):
+        own.grad = values.clone()
+    options = {"rows": [5, 5], "order": [0, 2, 4, 6, 8, 1, 3, 5, 7, 9], "by_columns": by_columns}
+    Muon([{"params": [packed], **options}], 0.1, 0.5).step()
+    Muon([{"params": apart, "rows": [5]}], 0.1, 0.5).step()
+    moved = packed.mT if by_columns else packed
+    assert_close([expert[first::2] for expert in moved for first in (0, 1)], apart)
+
+
+def test_a_run_records_muons_share(addnorm):
+    addnorm(*MUON, "out=run").succeeded()
+    model = load_model("run")[0]
+    sizes = [sum(own.numel() for own in module.parameters() if own.dim() > 1) for module in (model.stack, model)]
+    assert read_result("run")["muon_share"] == pytest.approx(sizes[0] / sizes[1])
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+def test_a_key_scales_the_rate_of_the_designs_own_parameters(addnorm, name):
+    def first_step(scale):
+        options = "ordering=ihc", f"optim.name={name}", f"optim.design_lr_scale={scale}", "trainer.max_steps=1"
+        addnorm(*MUON, *options, f"out=run{scale}").succeeded()
+        return load_model(f"run{scale}")[0].state_dict()
+
+    still, usual, fast = map(first_step, (0, 1, 3))
+    for key, values in still.items():
+        if ".design." in key:
+            assert_close(fast[key] - values, 3 * (usual[key] - values), rtol=1e-3, atol=2e-6)
+        else:
+            assert torch.equal(fast[key], values), key
+    assert not torch.equal(usual["stack.final_norm.design.weight"], still["stack.final_norm.design.weight"])
+
+
 def test_a_model_without_such_a_matrix_is_refused():
-    with pytest.raises(UserError, match="found no nn.Linear"):
+    with pytest.raises(UserError, match="found no weight"):
         muon_with_adamw(nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9)), settings_for(*MUON).optim, IDS)
 
 

@@ -1,6 +1,5 @@
 """A user's own architecture, arguments and logger, and the models that they trained."""
 
-import re
 import shutil
 import struct
 import sys
@@ -80,8 +79,10 @@ def test_the_manuals_llama_learns_and_loads(addnorm, mine, tmp_path):
         file.write("# edited")
     addnorm(*LLAMA, *HERE, *options, "ordering=pre").succeeded()
     assert pd.read_csv("sweep/runs.csv")["architecture.code"].nunique() == 2
-    with pytest.warns(UserWarning, match="architecture=llama has changed"):
-        load_model(tmp_path / "sweep" / runs.run[runs.architecture == "llama"].iloc[0])
+    folder = tmp_path / "sweep" / runs.run[runs.architecture == "llama"].iloc[0]
+    with pytest.raises(ValueError, match="architecture=llama has changed"):
+        load_model(folder)
+    assert load_model(folder, allow_edits=True)[1]
 
 
 @pytest.mark.slow
@@ -134,7 +135,7 @@ def test_a_causal_model_with_our_stack_passes_and_is_measured(addnorm, mine):
 
 
 @pytest.mark.rare
-def test_an_ordering_or_a_key_that_has_no_effect_is_named(addnorm, mine):
+def test_an_ordering_that_has_no_effect_is_named(addnorm, mine):
     sweep = [
         *mine,
         *HERE,
@@ -148,8 +149,6 @@ def test_an_ordering_or_a_key_that_has_no_effect_is_named(addnorm, mine):
     assert "had no effect: post/layer = pre/layer." in output
     assert "post/layer has the very same loss as pre/layer on every seed" in output
     assert "very same" not in addnorm(*sweep, "ordering=pre,post", "out=heeded").succeeded()
-    output = addnorm(*sweep, "model.ff_dim=8,16", "out=unused").succeeded()
-    assert re.search("had no effect: .*ff_dim=16.* = .*ff_dim=8", output)
 
 
 @pytest.mark.slow

@@ -6,6 +6,8 @@ import signal
 import sys
 from fractions import Fraction
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pandas as pd
 import pytest
@@ -13,6 +15,7 @@ import torch
 from blocks.experiments.command import grid
 from blocks.experiments.command.assembly import build_learner, build_model
 from blocks.experiments.command.launching import Launching
+from blocks.experiments.errors import UserError
 from blocks.experiments.store import files
 from blocks.experiments.training.learner import Learner
 from blocks.experiments.training.memory import least_training_bytes
@@ -56,6 +59,37 @@ def test_under_submitit_sigterm_saves_and_waits_for_the_requeue(addnorm, monkeyp
         signal.signal(signal.SIGTERM, earlier)
     assert [torch.load(path)["global_step"] for path in saved] == [2]
     assert not list(tmp_path.glob("sweep/*/result.json"))
+
+
+@pytest.mark.parametrize("requeues", [0, 1])
+def test_at_slurms_time_limit_a_run_saves_and_does_not_count_as_failed(addnorm, monkeypatch, tmp_path, requeues):
+    from submitit.core.job_environment import SignalHandler
+
+    requeued = []
+    job = SimpleNamespace(_timeout_min=0, _timeout_countdown=requeues, function=None)
+    handler = SignalHandler(SimpleNamespace(global_rank=0, _requeue=requeued.append), MagicMock(), job)
+    job.function = SimpleNamespace(checkpoint=None)
+    monkeypatch.setattr("submitit.core.job_environment._checkpoint", lambda *_: "")
+    earlier = signal.signal(signal.SIGUSR2, handler.checkpoint_and_try_requeue)
+    steps = before_step(monkeypatch, 1, lambda: os.kill(os.getpid(), signal.SIGUSR2))
+    try:
+        finished = addnorm("-m", *HERE)
+    finally:
+        signal.signal(signal.SIGUSR2, earlier)
+    assert requeued == [0] * requeues
+    assert finished.status == -1 if requeues else "To continue" in finished.refused()
+    assert not list(tmp_path.glob("sweep/*/result.json"))
+    addnorm("-m", *HERE).succeeded()
+    assert steps == list(range(6))
+
+
+@pytest.mark.parametrize("typed, expected", [([], 100), (["hydra.launcher.max_num_timeout=0"], 0)])
+def test_slurms_launcher_requeues_unless_it_is_told_not_to(addnorm, monkeypatch, typed, expected):
+    def executor(**options):
+        raise UserError(f"it would requeue {options['slurm_max_num_timeout']} times")
+
+    monkeypatch.setattr("submitit.AutoExecutor", executor)
+    assert f"requeue {expected} times" in addnorm("-m", *SINGLE, "hydra/launcher=submitit_slurm", *typed).refused()
 
 
 def test_an_exit_in_training_fails_only_its_own_run(addnorm, monkeypatch):

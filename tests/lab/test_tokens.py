@@ -62,15 +62,12 @@ def test_ids_are_read_as_they_are(tmp_path, name, content):
         ("a.npy", npy(IDS * 0), "one distinct id"),
         ("a.npy", npy(IDS << 30), "over the limit"),
         ("a.bin", IDS.astype("<u2").tobytes()[:-1], "cut short"),
-        ("a.bin", IDS.astype("<u4").tobytes(), "32-bit"),
-        ("a.bin", IDS.astype("<f4").tobytes(), "32-bit"),
-        ("a.bin", np.random.default_rng(0).normal(size=3000).astype("<f4").tobytes(), "32-bit"),
         ("a.bin", np.array([20240520, 1], "<i4").tobytes() + bytes(2000), "llm.c"),
         ("a.bin", b"", "is empty"),
         ("a.bin.gz", gzip.compress(IDS.tobytes()), "compressed with gzip"),
         ("a.txt.gz", gzip.compress(b"some text " * 99), "compressed with gzip"),
     ],
-    ids=range(18),
+    ids=range(15),
 )
 def test_a_bad_file_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
@@ -78,32 +75,24 @@ def test_a_bad_file_is_named(tmp_path, name, content, message):
         load_corpus(data(tmp_path / name))
 
 
-@pytest.mark.parametrize("written", ["uint16", "uint32", "int64"])
-@pytest.mark.parametrize(
-    "vocabulary, exponent", [(65, 1.1), (50257, 1.1), (128256, 1.01), (128256, 1.1), (262144, 1.5)]
-)
-def test_a_bin_is_read_at_its_own_width_only(tmp_path, written, vocabulary, exponent):
-    generator, size = np.random.default_rng(0), min(vocabulary, np.iinfo(written).max + 1)
-    ranks = (generator.zipf(exponent, 50000) - 1) % size
-    for number, sequence in enumerate([ranks, generator.permutation(size)[ranks], np.r_[[0] * 5000, ranks]]):
-        sequence.astype(written).tofile(path := tmp_path / f"{number}.bin")
-        assert load_corpus(data(path, dtype=written)).train[:].tolist() == sequence[: len(sequence) * 9 // 10].tolist()
-        for other in {"uint16", "uint32", "int64"} - {written}:
-            with pytest.raises(UserError, match=f"data.dtype is {other}.*data.dtype=uint{written[-2:]}"):
-                load_corpus(data(path, dtype=other))
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "int64"])
+@pytest.mark.parametrize("name, advice", [("a.bin", "nanoGPT writes data.dtype=uint16"), ("a.npy", "OLMo")])
+def test_a_file_without_a_header_needs_its_dtype(tmp_path, name, advice, dtype):
+    (IDS % 96).astype(dtype).tofile(path := tmp_path / name)
+    assert load_corpus(data(path, dtype=dtype)).train[:].tolist() == (IDS[:2700] % 96).tolist()
+    with pytest.raises(UserError, match=f"{name} has no header.*set data.dtype. {advice}"):
+        load_corpus(data(path, dtype=None))
 
 
-@pytest.mark.parametrize("keys, values", [(200, 10), (200, 2), (30000, 4), (50000, 100)])
-def test_ids_may_differ_at_even_and_odd_places(tmp_path, keys, values):
-    asked = np.random.default_rng(0).zipf(1.2, 20000) % keys
-    np.stack([asked, asked % values], 1).astype("<u2").tofile(tmp_path / "pairs.bin")
-    assert load_corpus(data(tmp_path / "pairs.bin")).train[:4:2].tolist() == asked[:2].tolist()
+def test_ids_that_look_like_text_are_ids_once_their_dtype_is_given(tmp_path):
+    (tmp_path / "a.bin").write_bytes(b"ab\r\n" * 50)
+    assert load_corpus(data(tmp_path / "a.bin", dtype="uint8")).train[:4].tolist() == [97, 98, 13, 10]
 
 
 @pytest.mark.parametrize("name", ["a.bin", "a.npy", "a.gz"])
 def test_valid_utf8_is_text_under_any_name(tmp_path, name):
     (tmp_path / name).write_bytes("ça va\n".encode() * 50)
-    assert load_corpus(data(tmp_path / name)).alphabet == "\n avç"
+    assert load_corpus(data(tmp_path / name, dtype=None)).alphabet == "\n avç"
 
 
 def test_ids_that_change_under_a_run_stop_it(tmp_path):
@@ -135,14 +124,19 @@ def test_a_held_out_text_may_have_other_characters(tmp_path):
 def test_a_sweep_on_ids_with_held_out_files(addnorm, tmp_path):
     for name, part in {"train.bin": IDS[:2000] % 200, "val.bin": IDS[2000:], "leak.bin": IDS[:500] % 200}.items():
         part.astype("<u2").tofile(name)
-    options = ["data.path=train.bin", "data.val_path=val.bin,leak.bin", "trainer.keep_checkpoints=true"]
+    options = [
+        "data.path=train.bin",
+        "data.val_path=val.bin,leak.bin",
+        "data.dtype=uint16",
+        "trainer.keep_checkpoints=true",
+    ]
     assert "About 100% of the held-out part of train.bin with leak.bin repeats" in addnorm(*HERE, *options).succeeded()
     runs = pd.read_csv("sweep/runs.csv")
     assert [label.partition("@")[0] for label in runs.held_out] == ["leak.bin", "val.bin"]
     model, alphabet = load_model(f"sweep/{runs.run[1]}")
     assert (model.head.out_features, alphabet) == (IDS[2000:].max() + 1, None)
     (tmp_path / "val.bin").rename("renamed.bin")
-    addnorm("-m", *HERE, "data.path=train.bin", "data.val_path=renamed.bin").succeeded()
+    addnorm("-m", *HERE, "data.path=train.bin", "data.val_path=renamed.bin", "data.dtype=uint16").succeeded()
     assert len(pd.read_csv("sweep/runs.csv")) == 2
 
 
