@@ -220,8 +220,8 @@ class SublayerWrapper(AwaitsScaling, Recorded):
         Args:
             state: What this wrapper is about to read. A stack's last wrapper also takes the state that it returned.
             function: Maps tokens `[..., dim]` to tokens of the same shape.
-            *earlier: States that earlier wrappers returned. The function gets the design's `summary` of each, as
-                further arguments.
+            *earlier: States that earlier wrappers returned. The function gets the design's `summary` of each as a
+                further argument, and plain tokens as they are.
 
         Examples:
             >>> first, second = (blocks.SublayerWrapper(64, "mhc", layer=0, depth=1, sublayer=n) for n in (0, 1))
@@ -231,7 +231,7 @@ class SublayerWrapper(AwaitsScaling, Recorded):
         """
         if (design := self.design) is None or getattr(design, "is_first", False):
             return function(state, *earlier)
-        summaries = [design.summary(own) for own in earlier]
+        summaries = [design.summary(own) if own.dim() == state.dim() else own for own in earlier]
         return design.each_stream(state, lambda tokens: function(tokens, *summaries))
 
     def _weighted(self, branch: Tensor, x: Tensor, gate: Tensor | None) -> Tensor:

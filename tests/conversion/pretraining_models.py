@@ -100,6 +100,7 @@ class Speedrun(Chat):
             x = block(x, x0, weights[number], self.values[str(number)](ids), self.turn[:, : ids.size(1)])
             if number < DEPTH // 2:
                 skips.append(x)
+        x -= self.back * x0
         return self.lm_head(rms(x))
 
 

@@ -398,7 +398,7 @@ def returns_the_branch(block, x):
 @pytest.mark.parametrize(
     "build, ordering, reason",
     [
-        (lambda: GPT(scaled_residual), "post", "adds no branch"),
+        (lambda: GPT(scaled_residual), "post", "scales the stream that it adds a branch to"),
         (lambda: GPT(takes_a_share), "post", "adds no branch"),
         (lambda: GPT(returns_the_branch), "post", "first result is not its first argument with branches added"),
         (lambda: GPT(reads_twice), "post", "both through a norm and directly"),

@@ -43,15 +43,19 @@ def by_hand(model, ordering, norm):
     outputs = []
     for number, block in enumerate(model.transformer.h):
         first, second = steps[2 * number : 2 * number + 2]
-        if isinstance(model, Speedrun) and number >= 2:
-            x = first.each_stream(x, lambda x, skip: x + model.back * skip, outputs[3 - number])
+        if isinstance(model, Speedrun) and number == 2:  # The skip is x itself.
+            x = first.each_stream(x, lambda x: x + model.back * x)
+        if isinstance(model, Speedrun) and number == 3:
+            x = first.each_stream(x, lambda x, skip: x + model.back * skip, outputs[0])
         x = first.each_stream(x, lambda x, n=number: model.keep[n] * x + model.again[n] * x0)
         arguments = {"values": model.values[str(number)](IDS), "turn": model.turn[:, :7]}
         gate = block.rewiring.gate
         x = first(x, lambda x, block=block, own=arguments: block.attn.forward(x, **own), gate=gate)
         outputs.append(x := second(x, block.mlp.forward, gate=gate))
     x = x if last.end is None else last.end(x) * last.end_scale
-    if not isinstance(model, Speedrun):
+    if isinstance(model, Speedrun):
+        x = x - model.back * x0
+    else:
         x = x - model.back * (outputs[1] if last.end is None else outputs[1].mean(-2))
     x = model.lm_head(norm(x) if steps[-1].ordering.final_norm else x)
     return x if isinstance(model, Speedrun) else 15 * torch.tanh(x / 15)
@@ -73,7 +77,7 @@ def test_each_stream_scales_every_stream_and_adds_tokens_and_summaries_to_each(o
     state, skip = torch.randn(2, *shape)
     assert torch.equal(first.each_stream(x0, lambda x: x.roll(1, 0)), x0.roll(1, 0))
     added = x0 - skip if ordering == "pre" else (x0 - skip.mean(2))[:, :, None]
-    assert_close(second.each_stream(state, lambda x, skip: 2 * x + x0 - skip, skip), 2 * state + added)
+    assert_close(second.each_stream(state, lambda x, skip, x0: 2 * x + x0 - skip, skip, x0), 2 * state + added)
 
 
 def test_attnres_refuses_arithmetic_and_says_why():
@@ -108,6 +112,13 @@ def test_any_spelling_of_arithmetic_reaches_each_stream(between):
 def test_anything_else_reads_the_summary():
     plain = GPT(between=lambda x: x * x.sigmoid() + 1 / (2 + x.square()))
     assert_close(rewired(plain, "ihc")(IDS), plain(IDS), rtol=2e-3, atol=2e-3)
+
+
+def test_the_order_of_two_operands_from_one_block_does_not_matter():
+    model = disturb(rewired(GPT(between=lambda x: 0.9 * x + 0.1 * x), "mhc"))
+    expected = model(IDS)
+    for model.between in lambda x: 0.1 * x + 0.9 * x, lambda x: x:
+        assert_close(model(IDS), expected, **CLOSE)
 
 
 class TwoHalves(GPT):
@@ -232,6 +243,49 @@ def test_a_function_on_a_branch_stays_or_is_refused():
 def test_what_cannot_be_followed_is_refused(wiring, reason):
     with pytest.raises(ValueError, match=f"Cannot rewire h.0: .*{reason}"):
         rewired(Encoder(wiring), "post")
+
+
+@pytest.mark.parametrize("ordering", ["post", "rezero", "ihc"])
+def test_adding_to_an_input_that_nothing_has_read_is_no_step(ordering):
+    def in_place(block, x):
+        x += SHIFT
+        return pre(block, 2 * x)
+
+    scaled = Encoder(lambda block, x: pre(block, 2 * x + 2 * SHIFT))
+    expected = disturb_gates(rewired(scaled, ordering))(IDS)
+    for wiring in lambda block, x: pre(block, 2 * (x + SHIFT)), in_place:
+        for block in scaled.h:
+            block.wiring = wiring
+        assert_close(disturb_gates(rewired(scaled, ordering))(IDS), expected, **CLOSE)
+
+
+def test_one_block_that_cannot_be_followed_is_not_left_out():
+    model = Encoder(pre)
+    model.h[1].wiring = lambda block, x: pre(block, x.tanh())
+    with pytest.raises(ValueError, match="Cannot rewire h.1"):
+        rewired(model, "post")
+
+
+@pytest.mark.parametrize("ordering, norm", [("post", None), ("pre", "dyt")])
+def test_the_final_function_gives_way_on_a_path_that_only_training_takes(ordering, norm):
+    class Chunked(Encoder):
+        def forward(self, ids):
+            x = self.h[2](self.h[1](self.h[0](self.wte(ids))))
+            pieces = (
+                torch.where(ids[..., None] >= 0, x, 0).unsqueeze(0).squeeze(0).chunk(2, 1) if self.training else [x]
+            )
+            return torch.cat([F.rms_norm(piece, [DIM], self.gain) for piece in pieces], 1)
+
+    model = rewired(Chunked(pre), ordering, norm=norm)
+    expected, model.training = results(model), True
+    assert_close(results(model), expected, **CLOSE)
+
+
+def test_a_final_norm_that_the_embedding_shares_is_refused():
+    model = GPT()
+    model.transformer.wte = nn.Sequential(model.transformer.wte, model.transformer.ln_f)
+    with pytest.raises(ValueError, match="also runs ahead of the blocks"):
+        rewired(model, "post")
 
 
 def test_a_final_function_that_cannot_be_told_is_asked_about():
@@ -359,6 +413,12 @@ def test_weights_that_are_zero_hide_neither_a_change_nor_a_wrong_wiring(caplog):
         nn.init.zeros_(block.mlp.weight)
     with pytest.raises(ValueError, match="differs from the old one"):
         rewired(plain, "post")
+
+
+def test_autocast_keeps_no_stand_in():
+    plain = Chat()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(rewired(plain, "pre")(IDS), plain(IDS))
 
 
 def on_meta(build, *arguments):

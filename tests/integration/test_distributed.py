@@ -305,7 +305,7 @@ def check_pretraining(rank, folder, stage, backend, *cases):
         ("aot_eager", ["Titan-ihc"]),
         pytest.param("inductor", ["Titan-mhc", "Titan-ihc"], marks=pytest.mark.rare),
         pytest.param(
-            "aot_eager", ["Chat-mhc", "Speedrun-ihc", "Chat-ihc-dyt", "Titan-pre-dyt"], marks=pytest.mark.rare
+            "aot_eager", ["Chat-mhc", "Speedrun-ihc", "Speedrun-ihc-dyt", "Titan-pre-dyt"], marks=pytest.mark.rare
         ),
     ],
 )

@@ -7,18 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from ...calls import first_of, with_first
 from ...kernels.private import is_in_subgraph, without_subclasses
 from .disguise import Disguised, disguised, held, itself, replaced, replaced_in_output
 from .hooks import OfBlock
 from .norm_functions import NormFunction, called, matches, one_token_like
-from .operations import ARITHMETIC, KEEPING, RECORDS
+from .operations import MATRIX_PRODUCTS, RECORDS
 from .plan import Origin
 from .state import State, tokens_of
-
-FOLLOWED = ARITHMETIC | KEEPING | {F.dropout, Tensor.detach}
 
 
 class NewEnd(OfBlock):
@@ -45,27 +42,44 @@ class NewEnd(OfBlock):
 
 
 class Last(Disguised):
-    """The output of a stack's last block, on its way to the function that is the model's final norm."""
+    """The output of a stack's last block, on its way to the function that is the model's final norm.
+
+    Training may take it another way than the example did, so it is followed through all that leaves it tokens.
+    """
 
     end: NewEnd
+    plain: Tensor
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if function is Tensor.register_hook and args[0].plain.requires_grad:  # A change in place would drop a view's.
+            return args[0].plain.register_hook(*args[1:], **kwargs)
         if function in RECORDS:
             with without_subclasses():
                 return function(*replaced(args, Last, itself), **replaced(kwargs, Last, itself))
-        ends = [own.end for own in args if isinstance(own, Last)]
-        args, kwargs = replaced(replaced((args, kwargs), Last, held), State, tokens_of)
-        if ends and (norm := called(function, args, kwargs)) is not None and matches(ends[0].function, norm):
-            return ends[0].normalized(args[0], function(one_token_like(args[0]), *args[1:], **kwargs).dtype)
+        used: list[tuple[NewEnd, int]] = []
+
+        def plain(last: Last) -> Tensor:
+            tokens = held(last)
+            used.append((last.end, tokens.shape[-1]))
+            return tokens
+
+        args, kwargs = replaced(replaced((args, kwargs), Last, plain), State, tokens_of)
+        (end, dim), norm = used[0], called(function, args, kwargs)
+        if norm is not None and matches(end.function, norm):
+            return end.normalized(args[0], function(one_token_like(args[0]), *args[1:], **kwargs).dtype)
         result = function(*args, **kwargs)
-        return _last(result, ends[0]) if ends and function in FOLLOWED and result.is_floating_point() else result
+        if function in MATRIX_PRODUCTS:
+            return result
+        return replaced(
+            result, Tensor, lambda own: _last(own, end) if own.is_floating_point() and own.shape[-1:] == (dim,) else own
+        )
 
 
 def _last(tokens: Tensor, end: NewEnd) -> Last:
     last = disguised(tokens, Last)
-    last.end = end
+    last.end, last.plain = end, tokens
     return last
 
 

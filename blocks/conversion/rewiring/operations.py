@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 
 def _named(names: str) -> set[Any]:
@@ -25,6 +26,7 @@ SUMS = ADDITIONS | _named("sub subtract rsub") | _in_place("sub subtract")
 PRODUCTS = _named("mul multiply") | _in_place("mul multiply")
 QUOTIENTS = (_named("div divide true_divide truediv") | _in_place("div truediv")) - {Tensor.__rdiv__}
 ARITHMETIC = SUMS | PRODUCTS | QUOTIENTS | _named("neg lerp addcmul")
+MATRIX_PRODUCTS = _named("matmul mm bmm addmm einsum") | {F.linear}
 # These leave the tokens and their order as they are, so their result is still the stream.
 CASTS = {Tensor.to, Tensor.type_as, Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.contiguous, Tensor.clone}
 RESHAPES = {Tensor.view, Tensor.view_as, Tensor.reshape, Tensor.reshape_as, torch.reshape, Tensor.flatten}

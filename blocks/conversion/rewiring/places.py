@@ -39,16 +39,16 @@ class Entering(Place):
     def __init__(self, rewiring: "Rewiring", state: Tensor, arithmetic: int) -> None:
         self.rewiring, self.state, self.arithmetic = rewiring, state, arithmetic
 
-    def takes_arithmetic(self, is_addition: bool) -> bool:
+    def takes_arithmetic(self) -> bool:
         return True
 
-    def change(self, stream: Stream, function: Callable[[Tensor], Tensor]) -> Tensor:
+    def change(self, stream: Stream, function: Callable[[Tensor], Tensor], is_addition: bool) -> Tensor:
         design, has_a_state = self.rewiring.design, self.rewiring.continues_a_state
         state = design.each_stream(self.state, function) if has_a_state else function(self.state)
         return entering(self.rewiring, state, self.arithmetic - 1)
 
     def add(self, stream: Stream, branch: Tensor) -> Tensor:
-        raise RuntimeError(OTHER_PATH.format(name=self.rewiring.name, what="it added to its input in place"))
+        raise RuntimeError(OTHER_PATH.format(name=self.rewiring.name, what="it added a branch too early"))
 
     def carry(self, plain: Tensor) -> Tensor:
         return stream_at(Entering(self.rewiring, self.state.to(plain.device, plain.dtype), self.arithmetic), plain)

@@ -113,6 +113,10 @@ def _end(
         return
     norms = _final_norms(plan, trace, chosen)
     for own in norms:
+        if isinstance(own, str) and own in trace.ahead:
+            raise Refusal(
+                last, f"its final norm {own} has to give way, but also runs ahead of the blocks. Use two modules"
+            )
         if isinstance(own, NormFunction):
             installation.take_over_function(own, last, origin, is_wanted)
         elif is_wanted:
@@ -173,7 +177,7 @@ def _found(model: nn.Module, run: Callable[[], Any]) -> list[list[str]]:
     stacks = finding.candidates(model)
     if others := finding.without_norm_modules(model, stacks):
         trace = _traced(model, others, run)
-        stacks += filter(None, ([name for name in stack if trace.has_a_norm_function(name)] for stack in others))
+        stacks += filter(None, ([name for name in stack if name in trace.with_functions] for stack in others))
     return stacks
 
 

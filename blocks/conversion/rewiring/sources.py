@@ -35,8 +35,8 @@ class Sources(TorchFunctionMode):
         self._names = WeakIdKeyDictionary(
             {own: name for name, own in (*model.named_parameters(), *model.named_buffers())}
         )
-        self.finished: list[str] = []
-        """The blocks that have run, or none while one is running."""
+        self.last_block: str | None = None
+        """The block that has just returned, until a module with a matrix runs."""
 
     def of(self, tensor: Tensor) -> Source:
         return self._known.get(without_streams(tensor), Source())
@@ -73,10 +73,8 @@ class Sources(TorchFunctionMode):
             for tensor, factor in [args, args[::-1]][: 2 if function in PRODUCTS else 1]:
                 if isinstance(tensor, Tensor) and tensor.shape == result.shape and _is_shared_by_tokens(factor):
                     return self.of(tensor).then(SCALES if isinstance(factor, Tensor) or factor != 1 else "")
-        if function in SUMS and self.finished:
-            blocks = [self.of(tensor).module for tensor in tensors]
-            if self.finished[-1] in blocks and all(block in self.finished for block in blocks):
-                return Source(self.finished[-1])  # As when a middle block's output is subtracted.
+        if function in SUMS and self.last_block and any(self.of(own).module == self.last_block for own in tensors):
+            return Source(self.last_block)  # As when a middle block's output is subtracted.
         if function in REARRANGING and any(self.of(tensor).tail == DROPS for tensor in tensors):
             return Source(None, DROPS)
         return Source()

@@ -43,6 +43,8 @@ class StandIns:
         with ExitStack() as undo:
             if self.is_meta or self.zeros:  # The model must not keep what it computes from them, such as a cache.
                 undo.enter_context(_left_as_it_was(self.model))
+                torch.clear_autocast_cache()
+                undo.callback(torch.clear_autocast_cache)
             for seed, weight in enumerate(self.zeros):
                 undo.callback(setattr, weight, "data", weight.data)
                 weight.data = _random(weight.shape, weight.dtype, seed).to(weight.device)

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from ...design import has_streams
 from ...kernels.private import is_in_subgraph, without_subclasses
+from ...streams import Streams
 from .disguise import Disguised, disguised, held, itself, replaced, replaced_in_output
-from .operations import IN_PLACE, RECORDS, affine_operands, as_function_of
+from .operations import IN_PLACE, RECORDS, SUMS, affine_operands, as_function_of
 
 _MOVES = "to type_as float half bfloat16 double cpu cuda contiguous clone detach requires_grad_"
 MOVES = {getattr(Tensor, name) for name in _MOVES.split()}
@@ -64,22 +65,34 @@ class State(Disguised):
         result = function(*tokens, **options)
         if place is None or isinstance(result, Disguised) or result.shape != tokens[place].shape:
             return result
-        state = args[place].maker.design.each_stream(
-            state_of(args[place]), as_function_of(place, function, tokens, options)
-        )
+        if function in SUMS and _are_alike(*args):  # Neither is a skip, so each stream is added to its like.
+            state = function(*map(state_of, args), **kwargs)
+        else:
+            change = as_function_of(place, function, tokens, options)
+            state = args[place].maker.design.each_stream(state_of(args[place]), change)
         return _beside(state, result, args[place].maker, is_derived=True)
 
 
 def _place_of_the_stream(function: Any, args: Any, kwargs: Any) -> int | None:
     """Which operand of arithmetic keeps its streams. That is the latest state, so a skip adds only its summary."""
-    found, latest = None, (-1, -1, False)
+    found, latest = None, (-1, -1)
     for place in affine_operands(function, args, kwargs):
         own = args[place]
-        if isinstance(own, State) and has_streams(own.maker.design) and not _was_changed(own):
-            rank: Any = (*own.maker.turn, not own.is_derived)  # In `w * skip + x`, the skip may be x itself.
-            if rank > latest:
-                found, latest = place, rank
+        if (
+            isinstance(own, State)
+            and has_streams(own.maker.design)
+            and not _was_changed(own)
+            and own.maker.turn > latest
+        ):
+            found, latest = place, own.maker.turn
     return found
+
+
+def _are_alike(*operands: Any) -> bool:
+    """Whether they are all states that come from one block, and hold nothing but streams."""
+    if not all(isinstance(own, State) and not _was_changed(own) for own in operands):
+        return False
+    return all(own.maker is operands[0].maker for own in operands) and isinstance(operands[0].maker.design, Streams)
 
 
 def carrying(state: Tensor, maker: Any) -> Tensor:

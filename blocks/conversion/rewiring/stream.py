@@ -22,11 +22,11 @@ class Place:
         """The result of `stream + branch`."""
         raise NotImplementedError
 
-    def takes_arithmetic(self, is_addition: bool) -> bool:
+    def takes_arithmetic(self) -> bool:
         """Whether the block may be changing its input here, as by `a * x + b * x0`, ahead of its first step."""
         return False
 
-    def change(self, stream: "Stream", function: Callable[[Tensor], Tensor]) -> Tensor:
+    def change(self, stream: "Stream", function: Callable[[Tensor], Tensor], is_addition: bool) -> Tensor:
         """The result of such arithmetic."""
         raise NotImplementedError
 
@@ -60,9 +60,10 @@ class Stream(Disguised):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        for place in affine_operands(function, args, kwargs):
-            if isinstance(args[place], Stream) and args[place].place.takes_arithmetic(function in ADDITIONS):
-                return _changed(place, function, args, kwargs)
+        operation = Tensor.add if function in ADDITIONS and function in IN_PLACE else function
+        for place in affine_operands(operation, args, kwargs):
+            if isinstance(args[place], Stream) and args[place].place.takes_arithmetic():
+                return _changed(place, operation, args, kwargs)
         if function in ADDITIONS and len(args) == 2 and not kwargs:
             stream, branch = args if isinstance(args[0], Stream) else reversed(args)
             if isinstance(branch, Tensor) and _broadcasts(without_streams(branch).shape, stream.plain.shape):
@@ -94,7 +95,8 @@ def _changed(place: int, function: Any, args: Any, kwargs: Any) -> Tensor:
     others = without_streams(([*args[:place], None, *args[place + 1 :]], kwargs), used)
     for other in used:
         other.place.note(reads_values=True)
-    return stream.place.change(stream, as_function_of(place, function, *replaced(others, State, tokens_of)))
+    change = as_function_of(place, function, *replaced(others, State, tokens_of))
+    return stream.place.change(stream, change, is_addition=function in ADDITIONS and not kwargs)
 
 
 def stream_at(place: Place, plain: Tensor) -> Stream:

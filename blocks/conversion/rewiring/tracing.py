@@ -72,14 +72,14 @@ class Version(Place):
         other.note(reads_values=True)
         return own.child(total, branch=Source())
 
-    def takes_arithmetic(self, is_addition: bool) -> bool:
-        """An addition to the input itself is a step."""
-        return self.is_input and not (self.is_read or self.children or (is_addition and self.parent is None))
+    def takes_arithmetic(self) -> bool:
+        """What is added before anything has read the stream is no sublayer's output."""
+        return self.is_input and not (self.is_read or self.children)
 
-    def change(self, stream: Stream, function: Callable[[Tensor], Tensor]) -> Tensor:
+    def change(self, stream: Stream, function: Callable[[Tensor], Tensor], is_addition: bool) -> Tensor:
         result = function(stream.plain)
         if result.shape == stream.plain.shape:
-            return self.child(result, is_input=True)
+            return self.child(result, is_input=True, branch=Source() if is_addition else None)
         self.note(reads_values=True)
         return result
 
@@ -120,6 +120,11 @@ class Trace:
         self.order: list[str] = []
         self.norms: dict[str, nn.Module] = {}
         """The modules that ran on one tensor, and returned one like it."""
+        self.ahead: set[Norm] = set()
+        """The norms that ran before any block did."""
+        self.with_functions: set[str] = set()
+        """The blocks that called a norm function."""
+        self._running: list[str] = []
         self.runs, self._sources = Counter[str](), Sources(model, self._run_function)
         self._norm_inputs: list[Version | None] = []
         self._last: tuple[str, Call] | None = None
@@ -138,6 +143,8 @@ class Trace:
 
     def _after_module(self, name: str, module: nn.Module, args: Any, result: Any) -> None:
         self.runs[name] += 1
+        if any(weight.dim() > 1 for weight in module.parameters(recurse=False)):
+            self._sources.last_block = None
         output = first_of(result)
         if isinstance(output, Tensor) and not isinstance(output, Stream):
             source = self._sources.of(output)
@@ -159,7 +166,11 @@ class Trace:
     def _run_function(self, norm: NormFunction, x: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
         if self._norm_inputs:  # A norm module is calling it.
             return compute(x)
-        return self._normalized(norm, self._version_of(x), x, compute(without_streams(x)))
+        self.with_functions.update(self._running)
+        output = self._normalized(norm, self._version_of(x), x, compute(without_streams(x)))
+        if not self._running:  # Should a block add this, as it may the embedding, that is no norm of its branch.
+            self._sources.set(output, Source())
+        return output
 
     def _after_norm(self, name: str, norm: nn.Module, args: Any, output: Any) -> Any:
         version = self._norm_inputs.pop()
@@ -172,6 +183,8 @@ class Trace:
         return self._normalized(name, version, args[0], output)
 
     def _normalized(self, name: Norm, version: Version, x: Tensor, output: Tensor) -> Tensor:
+        if not self.order:
+            self.ahead.add(name)
         if self._last is not None:
             block, call = self._last
             if call.output is not None and output.shape[-1] == call.output.shape[-1]:
@@ -183,7 +196,8 @@ class Trace:
 
     def _enter(self, name: str, block: nn.Module, args: Any, kwargs: Any) -> Any:
         self.order.append(name)
-        self._last, self._sources.finished = None, []
+        self._running.append(name)
+        self._last = self._sources.last_block = None
         given = args[0] if args else kwargs.get(input_name(block))
         if not isinstance(given, Tensor):
             self.calls[name].append(Call(Version(self._sources), Version(self._sources), given))
@@ -194,7 +208,7 @@ class Trace:
         return ((stream, *args[1:]), kwargs) if args else (args, kwargs | {input_name(block): stream})
 
     def _leave(self, name: str, block: nn.Module, args: Any, result: Any) -> Any:
-        call, output = self.calls[name][-1], first_of(result)
+        call, output = self.calls[self._running.pop()][-1], first_of(result)
         if not isinstance(output, Stream):
             call.returns_it_later = isinstance(result, (tuple, list)) and any(isinstance(own, Stream) for own in result)
             return None
@@ -205,18 +219,13 @@ class Trace:
         for other in others:
             other.place.note(reads_values=True)
         call.start.is_closed, self._last = True, (name, call)
-        self._sources.finished = list(self.order)
+        self._sources.last_block = name
         self._sources.set(output.plain, Source(name))
         return with_first(result, call.result.stream(output.plain))
 
     def adds_to_its_input(self, block: str) -> bool:
         """Whether the block looks like a residual one at all, be it one that we can rewire or not."""
         return any(_has_a_sum(call.start) for call in self.calls[block])
-
-    def has_a_norm_function(self, block: str) -> bool:
-        ways = [call.end.lineage() for call in self.calls[block] if call.end is not None]
-        found = [own for way in ways for version in way for own in version.children]
-        return any(isinstance(own.norm or (own.branch and own.branch.module), NormFunction) for own in found)
 
     def plan(self, blocks: list[str]) -> Plan:
         """The plan of these blocks as one stack, or a `Refusal`."""
