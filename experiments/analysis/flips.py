@@ -22,6 +22,8 @@ def find_flips(study: Study, summary: list[SummaryRow]) -> dict[tuple[str, ...],
 
     The gap must be distinguishable in both.
     """
+    if len(study.settings) < 2:
+        return {}
     gaps, values = statistics.distinguishable_gaps(frame(study.compared), summary), study.settings
     by_keys: dict[tuple[str, ...], list[Flip]] = {}
     for first, second in itertools.combinations(gaps, 2):

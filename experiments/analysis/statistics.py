@@ -2,7 +2,6 @@
 
 import bisect
 import functools
-import itertools
 import math
 import re
 from typing import Any
@@ -223,8 +222,18 @@ def distinguishable_gaps(runs: pd.DataFrame, summary: list[SummaryRow]) -> dict[
     scores = _scores(runs)
     gaps: dict[str, dict[tuple[str, str], float]] = {row.setting: {} for row in summary}
     for setting, rows in by_setting([row for row in summary if row.learned == row.runs]).items():
-        for one, other in itertools.permutations(rows, 2):
-            lead = _paired(scores[setting, other.variant, other.lr], scores[setting, one.variant, one.lr])
-            if len(lead) > 1 and lead.mean() > 0 and _p_value(lead) <= bar:
-                gaps[setting][one.variant, other.variant] = lead.mean()
+        table = pd.DataFrame([scores[setting, row.variant, row.lr] for row in rows]).to_numpy()  # NaN for no run.
+        for one, own in zip(rows, table, strict=True):
+            lead, p = _paired_with_each(table - own)
+            for other in np.flatnonzero((lead > 0) & (p <= bar)):
+                gaps[setting][one.variant, rows[other].variant] = lead[other]
     return gaps
+
+
+def _paired_with_each(differences: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's mean and p-value, over the seeds that it has. With fewer than two, the p-value is NaN."""
+    seeds = np.isfinite(differences).sum(1)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        mean = np.nansum(differences, 1) / seeds
+        error = np.sqrt(np.nansum((differences - mean[:, None]) ** 2, 1) / (seeds - 1) / seeds)
+        return mean, 2 * special.stdtr(seeds - 1, -np.abs(mean) / error)

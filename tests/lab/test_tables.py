@@ -50,7 +50,7 @@ def test_the_statistics_are_scipys(addnorm, tmp_path):
 @pytest.mark.figures
 def test_each_variant_is_taken_at_its_best_rate(addnorm):
     high = TABLE.assign(lr=0.01, val_loss=TABLE.val_loss.where(TABLE.index != 0) - 0.2)
-    pd.concat([TABLE.assign(lr=0.001), high]).assign(note="x").to_csv("my runs (1).csv", index=False)
+    pd.concat([TABLE.assign(lr=0.001), high]).assign(note="x").to_csv("my runs (1).csv", index=False, na_rep="nan")
     output = addnorm(*REPORT, "report.baseline=pre").succeeded()
     assert list(pd.read_csv("stats/summary.csv").sort_values("variant").lr) == [0.01, 0.01, 0.001]
     assert "1 of 24 runs have no finite loss (line 14)" in output
@@ -91,6 +91,8 @@ def test_names_that_split_a_variant(tmp_path):
     assert notes(read(tmp_path, clean)) == []
     (note,) = notes(read(tmp_path, clean.replace("pre", "PRE", 1) + "Total,18,24.8\n"))
     assert "have one run" in note and "PRE, Total" in note
+    (note,) = notes(read(tmp_path, clean.replace("pre", "Pre", 2)))
+    assert "nearly the same" in note and "Pre and pre" in note
 
 
 def test_the_table_is_never_replaced_by_its_report(addnorm, tmp_path):
@@ -111,8 +113,14 @@ def test_the_table_is_never_replaced_by_its_report(addnorm, tmp_path):
         TABLE.astype({"seed": float}).to_csv(index=False, quoting=1),
         "My runs,,\n,,\n" + TABLE.to_csv(index=False) + ",,\n\n",
         TABLE.rename(columns={"variant": " Variant ", "val_loss": "Val Loss"}).iloc[:, ::-1].to_csv(),
+        TABLE.assign(notes='restarted,\nsee "log" 2').to_csv(index=False),
+        TABLE.assign(notes="one\ntwo").iloc[:, ::-1].to_csv(index=False),
+        TABLE[:6].to_csv(index=False) + TABLE[6:].to_csv(index=False),
+        TABLE.to_csv(index=False, sep=";", decimal=",", float_format="%.3f"),
+        TABLE.to_csv(index=False, sep="\t", float_format="%.3f"),
+        TABLE.assign(lr=0.001).to_csv(index=False, sep="\t", decimal=",", float_format="%.3f"),
     ],
-    ids=range(7),
+    ids=range(13),
 )
 def test_a_file_as_a_spreadsheet_saves_it(tmp_path, content):
     runs = frame(read(tmp_path, content).runs)
@@ -138,16 +146,58 @@ def test_a_file_as_a_spreadsheet_saves_it(tmp_path, content):
         (TABLE.to_csv().encode("utf-16"), "not UTF-8.*report.encoding=utf-16"),
         (TABLE.to_csv().encode("cp1252"), "not UTF-8.*report.encoding=cp1252"),
         ("variant,seed,val_loss\na,0.5,2\n", "seed is '0.5', not a whole"),
+        ("variant\tseed\tval_loss\na\t0\t950\na\t1\t1,050\n", "line 3: val_loss is '1,050', which may mean"),
+        ("variant\tseed\tval_loss\na\t0\t1,150\na\t1\t1,050\n", "line 2: val_loss is '1,150', which may mean"),
+        ("variant;seed;val_loss\na;0;950\na;1;1.050\n", "line 3: val_loss is '1.050', which may mean"),
+        ("variant;seed;val_loss\na;0;950.5\na;1;1,050\n", "line 3: val_loss is '1,050', which may mean"),
+        ("variant;seed;val_loss\na;999;2,5\na;1.000;2,5\n", "line 3: seed is '1.000', which may mean"),
+        ("variant,seed,val_loss,notes\na,0,950.5,\na,1,1,050.5,\n", "line 3: val_loss may be 1 or 1,050.5"),
+        ("variant,seed,val_loss,notes\na,0,2,31\n", "line 2: val_loss may be 2 or 2,31"),
+        ("a,0,2.1\nvariant,seed,val_loss\na,1,2.2\n", "line 1: a run stands above the header"),
+        ('variant,seed,val_loss,"notes\na,0,2.1,5"\na,1,2.2,\n', "line 1: a quote opens"),
+        ('variant,seed,val_loss,notes\na,0,2.1,"' + "x" * 200_000, "line 2: .*quote"),
     ],
-    ids=range(15),
+    ids=range(25),
 )
 def test_a_bad_table_is_named(tmp_path, content, message):
     with pytest.raises(UserError, match=f"mine.csv.*{message}"):
         read(tmp_path, content)
 
 
-@pytest.mark.parametrize("missing", ["", "NA", "N/A", "#N/A", "null", "None", "NaN", "<NA>", "-inf"])
-def test_the_usual_spellings_of_a_missing_loss_and_a_whole_seed(tmp_path, missing):
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("place", range(4))
+@pytest.mark.parametrize("later", ["fine", '"again', 'disk 5"'])
+def test_a_stray_quote_drops_no_run(tmp_path, separator, place, later):
+    rows = [["variant", "seed", "val_loss"], *(["a", str(seed), "2.5"] for seed in range(5))]
+    for row, note in zip(rows, ["notes", "fine", '"restarted', "fine", later, "fine"], strict=True):
+        row.insert(place, note)
+    with pytest.raises(UserError, match="line 3: a quote opens"):
+        read(tmp_path, "\n".join(map(separator.join, rows)))
+
+
+@pytest.mark.parametrize("missing", ["", "NA", "N/A", "#N/A", "null", "None", "<NA>", "-"])
+def test_a_missing_loss_is_no_divergence(tmp_path, missing):
+    with pytest.raises(UserError, match=r"line 3: val_loss is .* write nan if the run diverged"):
+        read(tmp_path, f"variant,seed,val_loss\na,0,2\na,1,{missing}\n")
+
+
+@pytest.mark.parametrize(
+    "limit, most, message",
+    [
+        ("from_table.MOST_CHARACTERS", len(TABLE.to_csv(index=False)), "characters"),
+        ("table_rows.MOST_RUNS", 12, "runs"),
+        ("from_table.MOST_VARIANTS", 3, "variants"),
+    ],
+)
+def test_a_table_beyond_a_limit_is_refused(tmp_path, monkeypatch, limit, most, message):
+    monkeypatch.setattr(f"blocks.experiments.analysis.{limit}", most)
+    assert len(read(tmp_path, TABLE.to_csv(index=False)).runs) == 12
+    with pytest.raises(UserError, match=f"{message}, .* the limit"):
+        read(tmp_path, TABLE.to_csv(index=False) + "other,0,2.0\n")
+
+
+@pytest.mark.parametrize("missing", ["nan", "NaN", "inf", "Infinity", "-inf"])
+def test_the_usual_spellings_of_a_diverged_loss_and_a_whole_seed(tmp_path, missing):
     runs = read(tmp_path, f"variant,seed,val_loss\nNone,1e3,{missing}\nNone,3.000,2\nNone,{2**60 + 1},2\n").runs
     assert [(run.seed, run.status) for run in runs] == [(3, "learned"), (1000, "diverged"), (2**60 + 1, "learned")]
     assert {run.variant for run in runs} == {"None"}
