@@ -105,6 +105,7 @@ def _records(
             frequency_loss=_number(result.frequency_loss),
             seconds=result.seconds,
             parameters=result.parameters,
+            muon_share=result.muon_share,
             max_steps=result.settings["trainer"]["max_steps"],
             error=result.error,
             role=_role(entry, plan),
@@ -125,6 +126,7 @@ def _records(
             tables=entry.run.tables,
         )
         flat = names.flattened(result.settings)
+        record.settings = flat | {"data.path": result.data_path, "data.val_path": result.val_path}
         record.columns = _columns(record, flat, _setting_values(flat, named, file_names), entry.run.folder, out)
         record.columns |= {key: flat.get(key) for key in tuned if key not in named}
         records.append(record)

@@ -35,6 +35,7 @@ class RunRecord:
     frequency_loss: float = nan
     seconds: float = nan
     parameters: int | None = None
+    muon_share: float | None = None
     max_steps: int = 0
     error: str | None = None
 
@@ -53,6 +54,8 @@ class RunRecord:
 
     arguments: list[str] = field(default_factory=list)
     """The overrides that made the run."""
+    settings: Values = field(default_factory=dict)
+    """All of them, as it was trained."""
     setting_values: Values = field(default_factory=dict)
     variant_values: Values = field(default_factory=dict)
     text_key: str = ""

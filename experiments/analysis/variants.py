@@ -50,11 +50,11 @@ class Variant:
 
     def answers_to(self, label: str) -> bool:
         """Whether that is its name, with any of its details and compared values in brackets."""
-        name, parts = _split(label)
-        return label == self.name or (name == self.name and set(parts) <= set(self.every_part()))
+        parts = _parts(label, self.name)
+        return parts is not None and set(parts) <= set(self.every_part())
 
     def every_part(self) -> list[str]:
-        return _split(self.label(dict(self.details)))[1]
+        return _parts(self.label(dict(self.details)), self.name) or []
 
     @property
     def options(self) -> Values:
@@ -62,9 +62,11 @@ class Variant:
         return {key: value for key, value in self.details if key not in CODE and "._" not in key}
 
 
-def _split(label: str) -> tuple[str, list[str]]:
-    name, bracket, rest = label.partition("[")
-    return name, rest.removesuffix("]").split(",") if bracket else []
+def _parts(label: str, name: str) -> list[str] | None:
+    """What a label has in brackets after that name, which may hold brackets itself. None if it has another name."""
+    if label.startswith(f"{name}["):
+        return label.removeprefix(f"{name}[").removesuffix("]").split(",")
+    return [] if label == name else None
 
 
 def labels(variants: Iterable[Variant]) -> dict[Variant, str]:
@@ -118,9 +120,9 @@ def choose_baseline(wanted: str | None, newest_first: list[Variant], plan: Plan)
 
 def stored_baseline(stored: str, variants: list[Variant]) -> str:
     """One of a sweep's own baselines. If other keys are compared now, the values of the earlier ones go."""
-    name, parts = _split(stored)
+    name = max((own.name for own in variants if _parts(stored, own.name) is not None), key=len, default=stored)
     known = {part for variant in variants if variant.name == name for part in variant.every_part()}
-    kept = [part for part in parts if part in known]
+    kept = [part for part in _parts(stored, name) or [] if part in known]
     return f"{name}[{','.join(kept)}]" if kept else name
 
 

@@ -138,7 +138,7 @@ class Sweep(Sweeper):
     def _choose_baselines(
         self, typed: list[str], candidates: list[Variant], by_job: dict[str, Variant], stored: Plan
     ) -> Variant:
-        """Returns the first. The plan gets their options too, so that no variant of a later command is taken for one."""
+        """Returns the first. The plan gets their options too, so that no later variant is taken for one."""
         listing = Plan(
             variants=list(dict.fromkeys([*stored.variants, *self.plan.variants])),
             first_values=self.plan.first_values | stored.first_values,

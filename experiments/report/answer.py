@@ -136,7 +136,7 @@ def _scope(rows: list[SummaryRow], detectable: list[float], places: int) -> str:
     reach = f"The test finds a true difference of {size} nats 80% of the time, and a smaller one less often."
     if not any(row.lr for row in rows):
         return reach
-    rates = ", ".join(f"{row.variant} {row.lr:g}" for row in rows)
+    rates = some([f"{row.variant} {row.lr:g}" for row in rows], shown=30)
     how = "was best on the seeds that score it" if any(row.rates > 1 for row in rows) else "it was given"
     if all(row.is_tuned for row in rows):
         how = "the pilot chose on other seeds"
@@ -152,6 +152,8 @@ def _facts(row: SummaryRow, has_pairs: bool) -> Iterator[str]:
         yield f"beats the counts of pairs at learning rates from {row.lowest_lr:g} to {row.highest_lr:g}{_untried(row)}"
     if pd.notna(row.parameters):
         yield f"has {row.parameters:,} parameters"
+    if row.example.muon_share is not None:
+        yield f"trains {row.example.muon_share:.0%} of its matrices' weights with Muon"
     if pd.notna(row.seconds):
         yield f"takes {row.seconds:.1f} seconds a run"
 

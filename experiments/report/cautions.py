@@ -6,6 +6,7 @@ Each says what is the matter, and ends in something to type.
 import math
 import re
 import shlex
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 
@@ -56,11 +57,17 @@ def _about_the_table(study: Study, facts: TableFacts) -> Iterator[str]:
         yield _caution(
             matter, "To take one as the rate, or likewise as the variant", _key("report.columns", "{lr:COLUMN}")
         )
-    if lone := [name for name, count in Counter(run.variant for run in study.runs).items() if count == 1]:
-        matter = f"These variants have one run: {some(lone)}."
+    if lone := {name for name, count in Counter(run.variant for run in study.runs).items() if count == 1}:
+        matter = f"These variants have one run: {some(sorted(lone))}."
         yield _caution(
             matter, "If one is a misspelt name or a row of totals, correct it and read the file again", again
         )
+    spellings: dict[str, list[str]] = {}
+    for name in dict.fromkeys(run.variant for run in study.runs):
+        spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().strip(".,"), []).append(name)
+    if alike := [" and ".join(own) for own in spellings.values() if len(own) > 1 and lone.isdisjoint(own)]:
+        matter = f"These names are nearly the same, but count as different variants: {some(alike, '; ')}."
+        yield _caution(matter, "If one is misspelt, correct it and read the file again", again)
     if lines := [f"line {line}" for line in facts.diverged_lines]:
         matter = (
             f"{len(lines)} of {len(study.runs)} runs have no finite loss ({some(lines)}). Each counts as diverged, and "
@@ -69,7 +76,7 @@ def _about_the_table(study: Study, facts: TableFacts) -> Iterator[str]:
         yield _caution(matter, "If a run is only unfinished, delete its row and read the file again", again)
     if facts.has_guessed_baseline:
         other = next((run.variant for run in study.runs if run.variant != study.baseline), "NAME")
-        matter = f"The baseline is {study.baseline}, which sorts first."
+        matter = f"The baseline is {study.baseline}, since none was named."
         yield _caution(matter, "To choose another", _key("report.baseline", other))
 
 

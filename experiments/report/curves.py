@@ -1,13 +1,14 @@
-"""The figures of how each variant trained: its loss, its first updates, and what its blocks did."""
+"""The figures of how each variant trained: its losses, its first updates, and what its blocks did."""
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from ..analysis.records import RunRecord
 from ..store.runs import TABLES
-from .canvas import Styles, grid_of_panels, legend
+from .canvas import Styles, grid_of_panels, legend, wrapped
 
 BLOCK_MEASURES = {"variance": "stream variance", "grad_norm": "gradient norm", "angular_distance": "angular distance"}
 FINAL_MEASURES = {
@@ -20,7 +21,9 @@ FINAL_MEASURES = {
 def training(runs: list[RunRecord], styles: Styles) -> Figure | None:
     if not (tables := _tables(runs, "metrics.csv")):
         return None
-    figure, (losses, changes) = grid_of_panels(2, 3.8)
+    figure = Figure((10, 7), layout="constrained")
+    panels = figure.subplot_mosaic("VV;TU")
+    validation, losses, changes = panels["V"], panels["T"], panels["U"]
     later = []
     for variant, metrics in tables.items():
         means = metrics.groupby("step").mean().replace(np.inf, np.nan)
@@ -31,10 +34,40 @@ def training(runs: list[RunRecord], styles: Styles) -> Figure | None:
     if later and max(later) > min(later):  # The first fall is alike for all, and would flatten the rest.
         pad = (max(later) - min(later)) / 20
         losses.set_ylim(min(later) - pad, max(later) + pad)
+    _validation(validation, tables, styles)
     losses.set(xlabel="step", ylabel="training loss (nats)", title="Training loss")
     changes.set(xlabel="updates", ylabel="RMS change of the output", title="The first updates")
-    legend(figure, styles)
+    for panel in panels.values():
+        panel.grid(alpha=0.25)
+    legend(figure, {variant: styles[variant] for variant in tables})
     return figure
+
+
+def _validation(panel: Axes, tables: dict[str, pd.DataFrame], styles: Styles) -> None:
+    """Without the loss before training, which would flatten the rest."""
+    by_step = {}
+    for variant, metrics in tables.items():
+        scored = metrics[(metrics.step > 0) & np.isfinite(metrics.val_loss)]
+        by_step[variant] = scored.groupby("step").val_loss.agg(["mean", "min", "max"])
+    has_curves = any(len(losses) > 1 for losses in by_step.values())
+    for place, (variant, losses) in enumerate(by_step.items()):
+        colour = styles[variant]["color"]
+        if has_curves:
+            panel.plot(losses["mean"], **styles[variant])
+            panel.fill_between(losses.index, losses["min"], losses["max"], color=colour, alpha=0.2, linewidth=0)
+        else:  # One validation each, so the variants stand side by side.
+            panel.plot([place] * len(losses), losses["mean"], **styles[variant] | {"markersize": 7})
+            panel.vlines([place] * len(losses), losses["min"], losses["max"], color=colour)
+    moment = "" if has_curves else " at the last step"
+    panel.set(ylabel="validation loss (nats)", title=f"Validation loss{moment}: the mean, and the range over the seeds")
+    if has_curves:
+        panel.set_xlabel("step")
+    else:
+        names = [wrapped(variant, 24) for variant in by_step]
+        panel.set_xticks(
+            range(len(names)), names, rotation=0 if len(names) < 6 else 30, ha="center" if len(names) < 6 else "right"
+        )
+        panel.set_xlim(-0.5, len(names) - 0.5)
 
 
 def blocks(runs: list[RunRecord], styles: Styles) -> Figure | None:

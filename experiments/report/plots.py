@@ -8,9 +8,8 @@ from collections.abc import Iterator
 
 import pandas as pd
 from matplotlib.artist import Artist
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from ..analysis import roles
 from ..analysis.records import SummaryRow, by_setting, frame
@@ -18,16 +17,18 @@ from ..analysis.statistics import cells, scored, searched_runs
 from ..analysis.study import Study
 from ..analysis.yardsticks import Yardsticks
 from ..display import listed, literal
+from .answer import YARDSTICKS
 from .canvas import AT_THE_EDGE, Style, Styles, grid_of_panels, legend, mark, styles_for, title
 
 LOSS = "validation loss (nats)"
 MOST_SHORT_LINES = 6  # More lines of two points only cross. The figure of differences shows them better.
+YARDSTICK_LINES = {"one_block": "-.", "triples": "--", "pairs": ":", "frequencies": (0, (1, 4))}
 SPREAD = "standard deviation over seeds"
 
 
 def loss_against_rate(study: Study, yardsticks: Yardsticks, styles: Styles, most: int) -> Figure:
     """A panel for each setting: lines are means over seeds, faint dots single runs, and rings tested means."""
-    runs = frame(study.compared)
+    runs = frame([run for run in study.compared if run.variant in styles])
     runs = scored(runs[runs.setting.isin(runs.setting.unique()[:most])])
     searched = searched_runs(runs)
     tested = cells(runs[(runs.role == "test") & (runs.lr == runs.chosen_lr)])
@@ -35,6 +36,9 @@ def loss_against_rate(study: Study, yardsticks: Yardsticks, styles: Styles, most
     best = means.sort_values("loss").drop_duplicates(["setting", "variant"])
     bottom, top = _loss_limits(pd.concat([searched.score, tested.loss]), best)
     figure, panels = grid_of_panels(runs.setting.nunique(), 4.2, sharey=True)
+    marks = {"single run": mark(".", alpha=0.3), **_above_the_top(means.loss, top)}
+    if len(tested):
+        marks["mean of the tested seeds"] = mark("o", fillstyle="none", markersize=10)
     for panel, setting in zip(panels, runs.setting.unique(), strict=True):
         for variant, own in means[means.setting == setting].groupby("variant"):
             colour = styles[variant]["color"]
@@ -46,17 +50,20 @@ def loss_against_rate(study: Study, yardsticks: Yardsticks, styles: Styles, most
         for cell in tested[tested.setting == setting].itertuples():
             panel.plot(cell.lr, cell.loss, "o", color=styles[cell.variant]["color"], fillstyle="none", markersize=10)
         panel.set(xscale="log", xlabel="learning rate", ylabel=LOSS, ylim=(bottom, top))
-        _yardstick_lines(panel, yardsticks.get(setting, {}))
+        for name, loss in yardsticks.get(setting, {}).items():
+            if bottom < loss < top:  # Named in the legend, where no point can lie under the name.
+                label = (
+                    f"{study.with_one_block[setting].variant} with one block"
+                    if name == "one_block"
+                    else YARDSTICKS[name]
+                )
+                marks[label] = mark(linestyle=YARDSTICK_LINES[name], linewidth=1)
+                panel.axhline(loss, color="dimgrey", linestyle=YARDSTICK_LINES[name], linewidth=1)
         rates = sorted(runs.lr[runs.setting == setting].unique())
         rates = rates[:: math.ceil(len(rates) / 8)]
         panel.set_xticks(rates, [f"{rate:.3g}" for rate in rates])
         panel.minorticks_off()
         title(panel, roles.spelt_out(study.settings[setting]))
-    marks = {"single run": mark(".", alpha=0.3), **_above_the_top(means.loss, top)}
-    if len(tested):
-        marks["mean of the tested seeds"] = mark("o", fillstyle="none", markersize=10)
-    if any(bottom < loss < top for setting in runs.setting.unique() for loss in yardsticks.get(setting, {}).values()):
-        marks["a simpler model"] = mark(linestyle=":")
     title(figure, f"{'Pilot' if len(tested) else 'Mean validation'} loss by learning rate")
     legend(figure, styles, marks)
     return figure
@@ -77,15 +84,6 @@ def _loss_limits(scores: pd.Series, best: pd.DataFrame) -> tuple[float, float]:
     return lowest - pad, top + pad
 
 
-def _yardstick_lines(panel: Axes, yardsticks: dict[str, float]) -> None:
-    bottom, top = panel.get_ylim()
-    for name, loss in yardsticks.items():
-        if bottom < loss < top:
-            panel.axhline(loss, color="grey", linestyle=":")
-            place = panel.get_yaxis_transform()
-            panel.text(0.99, loss, name.replace("_", " "), transform=place, ha="right", va="bottom", color="dimgrey")
-
-
 def loss_against_costs(study: Study, summary: list[SummaryRow], styles: Styles, most: int) -> Figure | None:
     """For each setting, the loss against the number of parameters and against the time of a run."""
     measured = by_setting([row for row in summary if row.parameters and row.learned == row.runs])
@@ -97,9 +95,10 @@ def loss_against_costs(study: Study, summary: list[SummaryRow], styles: Styles, 
             for row in rows:
                 style: Style = styles[row.variant] | {"markersize": 6}
                 panel.errorbar(getattr(row, cost), row.loss, 0 if math.isnan(row.spread) else row.spread, **style)
-            panel.set(xlabel=label, ylabel=LOSS, xlim=(0, 1.1 * max(getattr(row, cost) for row in rows)))
+            panel.set(xlabel=label, ylabel=LOSS, xmargin=0.1)
             title(panel, roles.spelt_out(study.settings[rows[0].setting]))
-        by_size.xaxis.set_major_formatter(EngFormatter(sep=""))
+        by_size.xaxis.set(major_locator=MaxNLocator(5, integer=True), major_formatter=StrMethodFormatter("{x:,.0f}"))
+        by_time.set_xlim(0, 1.1 * max(row.seconds for row in rows))  # Times are rough, so small gaps should look small.
     title(figure, "Mean validation loss by size and by time")
     shown = {row.variant for rows in grouped for row in rows}
     dots = {name: style | {"linestyle": "", "markersize": 6} for name, style in styles.items() if name in shown}

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from ..analysis import statistics
-from ..analysis.records import SummaryRow, by_baseline, by_setting, frame
+from ..analysis import roles, statistics
+from ..analysis.records import RunRecord, SummaryRow, by_baseline, by_setting, every_comparison, frame
 from ..analysis.study import Study
 from ..analysis.yardsticks import Yardsticks
-from . import answer
+from . import answer, paper
+from .recipe import recipe
 
+MOST_RATES = 24  # A random search gives each run a rate of its own, and a table of those would be nearly empty.
 HEADER = [
     "variant",
     "rate",
@@ -31,6 +33,8 @@ class Section:
     costs: list[str]
     rows: dict[str, list[list[str]]]
     """By baseline, under `HEADER`."""
+    recipe: str
+    for_a_paper: paper.Table | None
     grid_title: str
     grid_header: list[str]
     grid: list[list[str]]
@@ -44,22 +48,30 @@ def for_each_setting(study: Study, summary: list[SummaryRow], yardsticks: Yardst
         text = f"{_number(cell.loss, places)} ({cell.learned} of {cell.runs})"
         grids[cell.setting].setdefault(cell.variant, {})[cell.lr] = text
     tested = {(row.setting, row.variant) for row in summary}
-    waiting = [run for run in runs if (run.setting, run.variant) not in tested]
+    waiting: dict[str, list[RunRecord]] = {}
+    for run in runs:
+        if (run.setting, run.variant) not in tested:
+            waiting.setdefault(run.setting, []).append(run)
+    comparisons = sum(row.is_tested for row in every_comparison(summary))
     with_pilots, sections = {run.setting for run in runs if run.role == "pilot"}, []
     for setting, grid in grids.items():
         rows, own = rows_of.get(setting, []), yardsticks.get(setting, {})
         rates = sorted({rate for cells in grid.values() for rate in cells})
         loss_name = "Mean pilot loss" if setting in with_pilots else "Mean loss"
+        shown = grid if study.has_rates and len(rates) <= MOST_RATES else {}
+        caption, swept = recipe(rows, comparisons, margin), roles.spelt_out(study.settings[setting])
         section = Section(
             setting=setting,
             verdicts=answer.verdicts(rows, margin) + answer.simpler_models(own, _with_one_block(study, setting)),
             costs=answer.costs(rows, own),
             rows={name: [_row(row, places) for row in against] for name, against in by_baseline(rows).items()},
+            recipe=caption,
+            for_a_paper=paper.table(rows, swept, caption, places) if rows else None,
             grid_title=f"{loss_name} at each learning rate (in brackets, how many of the runs learned)",
             grid_header=["variant", *(f"{rate:g}" for rate in rates)],
-            grid=[[name, *(cells.get(rate, "") for rate in rates)] for name, cells in grid.items() if study.has_rates],
+            grid=[[name, *(cells.get(rate, "") for rate in rates)] for name, cells in shown.items()],
         )
-        section.verdicts += answer.still_in_the_pilot([run for run in waiting if run.setting == setting])
+        section.verdicts += answer.still_in_the_pilot(waiting.get(setting, []))
         sections.append(section)
     return sections
 

@@ -27,10 +27,18 @@ TASK_FILES = {
     "benchmark": ["benchmark.csv", "benchmark.png"],
 }
 DETAILED = 4  # A figure takes about a second and 100 kB, so only the first settings get their own.
+FIGURES = [
+    "differences",
+    "loss_vs_lr",
+    "loss_vs_cost",
+    "loss_vs_*.*",
+    f"curves_[1-{DETAILED}]",
+    f"blocks_[1-{DETAILED}]",
+]
 REPORT_FILES = [
-    *("runs.csv", "summary.csv", "comparisons.csv", "yardsticks.csv", "report.html"),
-    *("differences.png", "differences.svg", "loss_vs_lr.png", "loss_vs_lr.svg", "loss_vs_cost.svg"),
-    *("loss_vs_*.*.svg", f"curves_[1-{DETAILED}].svg", f"blocks_[1-{DETAILED}].svg"),
+    *("runs.csv", "summary.csv", "comparisons.csv", "yardsticks.csv", "table.tex", "table.md", "report.html"),
+    *("differences.png", "loss_vs_lr.png"),
+    *(f"{figure}.{kind}" for figure in FIGURES for kind in ("svg", "pdf")),
 ]
 CHECKSUMS = "checksums.json"
 _JSON_START, _HEADER = b'{\n "format": ', "# addnorm run "

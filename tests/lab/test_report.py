@@ -89,7 +89,7 @@ def test_a_large_sweeps_report_stays_small(tmp_path):
 @pytest.mark.slow
 @pytest.mark.figures
 def test_a_sweep_in_which_every_run_failed_has_a_report(addnorm, tmp_path):
-    output = addnorm(*HERE, "ordering=pre,post", "model.depth=50000000,60000000").refused()
+    output = addnorm(*HERE, "ordering=pre,post", "model.dim=4000000,8000000").refused()
     assert "pre/layer is untested: 1 of 1 runs ended in an error." in output
     assert "No variant learned" not in output
     assert (tmp_path / "sweep/report.html").exists()
