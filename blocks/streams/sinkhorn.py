@@ -12,21 +12,23 @@ from ..kernels.steps import gradients_of
 
 def sinkhorn(logits: Tensor, e: float, rounds: int) -> Tensor:
     """A positive matrix whose columns sum to 1, and whose rows nearly do."""
-    mix = (logits.softmax(-1) + e).movedim((-2, -1), (0, 1)).contiguous()  # Sums are quickest with the tokens last.
-    mix = _balanced(mix, e, rounds) if why_reference_only(mix) else _Balanced.apply(mix, e, rounds)
-    return mix.movedim((0, 1), (-2, -1))
+    mix = logits.softmax(-1) + e
+    if why_reference_only(mix):
+        return _balanced(mix, e, rounds, first_axis=-2)
+    tokens_last = mix.movedim((-2, -1), (0, 1)).contiguous()  # Eager sums are quicker so, and compiled ones slower.
+    return _Balanced.apply(tokens_last, e, rounds).movedim((0, 1), (-2, -1))
 
 
-def _divisions(mix: Tensor, e: float, rounds: int) -> Iterator[tuple[Tensor, Tensor]]:
+def _divisions(mix: Tensor, e: float, rounds: int, first_axis: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
     """Each result and its divisor. Columns come first, and rows take turns with them."""
     for division in range(2 * rounds - 1):
-        divisor = mix.sum(division % 2, keepdim=True) + e
+        divisor = mix.sum(first_axis + division % 2, keepdim=True) + e
         mix = mix / divisor
         yield mix, divisor
 
 
-def _balanced(mix: Tensor, e: float, rounds: int) -> Tensor:
-    return list(_divisions(mix, e, rounds))[-1][0]
+def _balanced(mix: Tensor, e: float, rounds: int, first_axis: int = 0) -> Tensor:
+    return list(_divisions(mix, e, rounds, first_axis))[-1][0]
 
 
 class _Balanced(torch.autograd.Function):

@@ -1,6 +1,7 @@
 """What each residual design costs: a training step's time over pre-LN's, and the memory that it keeps."""
 
 import importlib.util
+import math
 from typing import Any
 
 import torch
@@ -16,25 +17,30 @@ from .processes import in_fresh_process
 from .speed import verify
 from .timing import median_seconds
 
-BATCH, TOKENS = 16, 32
+# Sequences, and the tokens of each.
+BATCHES = {"cpu": (16, 32), "cuda": (4, 1024)}
 # (design, width, heads, blocks)
 CELLS = [
     ("hc", 32, 2, 4),
     ("hc", 256, 4, 4),
     ("mhc", 32, 2, 4),
     ("mhc", 256, 4, 4),
+    ("ihc", 32, 2, 4),
+    ("ihc", 256, 4, 4),
     ("attnres", 32, 2, 12),
     ("attnres", 256, 4, 4),
     ("gated", 32, 2, 4),
     ("gated", 256, 4, 4),
 ]
+GPU_CELLS = [(design, 1024, 16, 4) for design in ("hc", "mhc", "ihc", "attnres", "gated")]
 ENTRANTS = ("ours", "tensor operations", "compiled", "transformers")
 
 
 def run(grid: Benchmark, with_others: bool = True) -> list[dict[str, Any]]:
     """A row for each cell and entrant, `pre` among them. A CPU uses one core, as a run in a sweep does."""
-    rows = in_fresh_process(_measure_all, grid, CELLS, with_others, threads=1)
-    _print(rows)
+    kind = torch.device(grid.device).type
+    rows = in_fresh_process(_measure_all, grid, CELLS if kind == "cpu" else GPU_CELLS, with_others, threads=1)
+    _print(rows, math.prod(BATCHES[kind]))
     return rows
 
 
@@ -46,7 +52,7 @@ def _measure(
     grid: Benchmark, with_others: bool, design: str, width: int, heads: int, depth: int
 ) -> list[dict[str, Any]]:
     device = torch.device(grid.device)
-    x = torch.randn(BATCH, TOKENS, width, device=device, requires_grad=True)
+    x = torch.randn(*BATCHES[device.type], width, device=device, requires_grad=True)
     ours = TransformerStack(width, heads, depth, design, causal=True, device=device)
     for parameter in ours.parameters():  # As they start, the designs would pass the check with any wiring.
         parameter.detach().add_(torch.randn_like(parameter), alpha=0.02)
@@ -83,7 +89,7 @@ def _measure(
     return [cell | {"entrant": name, "seconds": seconds[name], "kept_bytes": kept[name]} for name in stacks]
 
 
-def _print(rows: list[dict[str, Any]]) -> None:
+def _print(rows: list[dict[str, Any]], tokens: int) -> None:
     cells: dict[tuple[Any, ...], dict[str, Any]] = {}
     for row in rows:
         cells.setdefault((row["design"], row["width"], row["blocks"]), {})[row["entrant"]] = row
@@ -98,4 +104,4 @@ def _print(rows: list[dict[str, Any]]) -> None:
             ratios = [f"{entrants[name][measure] / pre:.2f}" if name in entrants else "" for name in shown]
             table.append([*map(str, cell), f"{pre / size:.1f}", *ratios])
         header = ["design", "width", "blocks", f"pre ({unit})", *shown]
-        print_table(f"{title} over pre-LN's, for {BATCH * TOKENS} float32 tokens", header, table)
+        print_table(f"{title} over pre-LN's, for {tokens} float32 tokens", header, table)
