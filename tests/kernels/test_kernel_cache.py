@@ -82,6 +82,34 @@ def test_equal_names_of_dtypes_find_one_cached_kernel(compile_and_call, capsys):
         assert ("data saved" in capsys.readouterr().out) == is_saved
 
 
+def test_a_closure_that_differs_between_processes_finds_its_cached_kernel(compile_and_call, capsys):
+    def store_with(salt):
+        def store(out):
+            out[0] = salt - salt
+
+        return store
+
+    for salt, is_saved in (1, True), (2, False):
+        compiler.compiled(store_with(salt), "salted", numba.types.CPointer(numba.int64))
+        assert ("data saved" in capsys.readouterr().out) == is_saved
+
+
+@pytest.mark.slow
+def test_a_second_process_compiles_nothing_and_gives_the_same_bits(tmp_path):
+    code = """
+    import torch, blocks
+    from helpers import disturb
+    torch.manual_seed(0)
+    stack, x = disturb(blocks.TransformerStack(20, 2, 2, "mhc")), torch.randn(2, 9, 20, requires_grad=True)
+    y = stack(x)
+    print("bits", y.tolist(), torch.autograd.grad(y.sin().sum(), x)[0].tolist())
+    """
+    cold, warm = (run_python(code, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1") for _ in range(2))
+    assert "data saved" in cold
+    assert "data saved" not in warm
+    assert cold.partition("bits ")[2].splitlines()[0] == warm.partition("bits ")[2].splitlines()[0]
+
+
 def test_without_a_writable_cache(compile_and_call, tmp_path, monkeypatch):
     # Root can write anywhere, so the only permitted folder is put below a file.
     (tmp_path / "file").touch()

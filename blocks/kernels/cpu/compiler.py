@@ -13,7 +13,7 @@ from typing import Any
 import llvmlite
 import numba
 
-from .pipeline import Pipeline, cache_folder, processor
+from .pipeline import c_function, cache_folder, processor
 
 
 def compiled(function: Callable[..., None], name: str, *argument_types: Any) -> int:
@@ -21,12 +21,12 @@ def compiled(function: Callable[..., None], name: str, *argument_types: Any) -> 
     # Numba numbers the cache files of one name without a lock, so processes that compile different kernels could
     # swap them. It also watches only the function's own source file. A name of its own for each solves both.
     function.__qualname__ = f"{name}_{_fingerprint()}"
-    build = functools.partial(numba.cfunc, numba.void(*argument_types), error_model="numpy", pipeline_class=Pipeline)
+    build = functools.partial(c_function, argument_types=argument_types)
     try:
-        result = _through_cache(function, build(cache=True))
+        result = _through_cache(function, functools.partial(build, cache=True))
     except Exception:  # Whatever is wrong with the cache. A fault of the function itself is raised again.
         _say_why_it_waits()
-        result = build()(function)
+        result = build(function, cache=False)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(result))
     return result.address
 
@@ -36,9 +36,7 @@ def kernel_address(build: Callable[..., Any], record: Any, *dtypes: str) -> int:
     """The kernel for these dtypes, as `torch_parallel_for` calls it: with a range, and a pointer to its record."""
     arguments = numba.typeof(record(*(field() for field in typing.get_type_hints(record).values())))
     name = "_".join([build.__name__, *dtypes])
-    # Numba's key holds a pickle of the closure, which differs by whether equal strings are one object.
-    kernel = build(*map(sys.intern, dtypes))
-    return compiled(kernel, name, numba.int64, numba.int64, numba.types.CPointer(arguments))
+    return compiled(build(*dtypes), name, numba.int64, numba.int64, numba.types.CPointer(arguments))
 
 
 def _through_cache(function: Callable[..., None], build: Callable[..., Any]) -> Any:

@@ -1,8 +1,8 @@
 """A short way through Numba, which more than halves the time that a kernel takes to compile.
 
-Numba would take each helper through two dozen passes, optimize it, and turn it into machine code that
-nobody calls. Here a helper only becomes LLVM code, and is optimized as a part of its kernel. The
-passes that are left out serve arrays, reference counts, inner functions and `with`, so a kernel can use none of those.
+Numba would take each helper through two dozen passes, optimize it with all that it calls, and turn it into machine code
+that nobody runs. Here a helper only becomes LLVM code, which its kernel links in.
+The passes that are left out serve arrays, reference counts, inner functions and `with`, which no kernel can use.
 
 Only this file uses Numba's internals. If they change, `auto` warns and falls back to tensor operations.
 """
@@ -13,7 +13,17 @@ from pathlib import Path
 from typing import Any
 
 from numba import types
-from numba.core import cgutils, codegen, compiler, compiler_machinery, lowering, registry, typed_passes, untyped_passes
+from numba.core import (
+    ccallback,
+    cgutils,
+    codegen,
+    compiler,
+    compiler_machinery,
+    lowering,
+    registry,
+    typed_passes,
+    untyped_passes,
+)
 from numba.core.caching import FunctionCache
 from numba.extending import lower_builtin, type_callable
 
@@ -36,7 +46,7 @@ def _callable_by_kernels(function: Callable[..., Any], is_inlined: bool) -> Call
         flags.forceinline, flags.error_model = is_inlined, "numpy"
         typing, target = registry.cpu_target.typing_context, registry.cpu_target.target_context
         library = _Helper(target.codegen(), function.__qualname__)
-        return compiler.compile_extra(typing, target, function, arguments, None, flags, {}, library, Pipeline)
+        return compiler.compile_extra(typing, target, function, arguments, None, flags, {}, library, _Pipeline)
 
     @functools.wraps(function)
     def signature_for(*arguments: Any) -> Any:
@@ -62,7 +72,22 @@ def cache_folder(function: Callable[..., Any]) -> Path:
     return Path(FunctionCache(function).cache_path)
 
 
-class Pipeline(compiler.CompilerBase):
+def c_function(function: Callable[..., None], argument_types: tuple[Any, ...], cache: bool) -> Any:
+    """What `numba.cfunc` gives. The cache takes functions of the same qualified name to be the same."""
+    result = ccallback.CFunc(function, (argument_types, types.void), {}, {"error_model": "numpy"}, _Pipeline)
+    if cache:
+        result._cache = _CacheByName(function)
+    result.compile()
+    return result
+
+
+class _CacheByName(FunctionCache):
+    def _index_key(self, sig: Any, codegen: Any) -> Any:
+        """Numba's key holds a pickle of the closure, which can differ in each process."""
+        return sig
+
+
+class _Pipeline(compiler.CompilerBase):
     def define_pipelines(self) -> list[Any]:
         manager = compiler_machinery.PassManager("addnorm")
         manager.add_pass(_AllPasses)
@@ -151,7 +176,7 @@ class _LoweringPass(typed_passes.NativeLowering):
 
 
 class _Helper(codegen.JITCodeLibrary):
-    """LLVM code as it was written, with a list of the code that it calls."""
+    """The LLVM code of one function, with a list of the code that it calls."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -159,9 +184,6 @@ class _Helper(codegen.JITCodeLibrary):
 
     def add_linking_library(self, library: Any) -> None:
         self.callees |= {library: None} | getattr(library, "callees", {})
-
-    def _optimize_functions(self, module: Any) -> None:
-        pass
 
     def finalize(self) -> None:
         self._finalized = True
