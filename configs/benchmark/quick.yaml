@@ -1,4 +1,4 @@
-tables: [norms]
+tables: [norms, compiling, first_call]
 device: cpu
 shapes: [[1, 768], [512, 768], [4096, 768]]
 dtypes: [float32]

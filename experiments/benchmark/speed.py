@@ -47,14 +47,9 @@ def measure_grid(grid: Benchmark, allocator: str) -> list[dict[str, Any]]:
 
 def _measure_cell(grid: Benchmark, operation: str, dtype: str, shape: tuple[int, int], backward: bool) -> list[Any]:
     device = torch.device(grid.device)
-    draw = functools.partial(torch.randn, dtype=getattr(torch, dtype), device=device)
-    tensors = {"x": draw(shape), "s": draw(shape), "w": 1 + 0.1 * draw(shape[1]), "b": 0.1 * draw(shape[1])}
-    x, s, upstream = tensors["x"].detach(), tensors["s"].detach(), draw(shape)
-    arguments = [tensors[name].requires_grad_(backward) for name in ARGUMENTS[operation]]
-
-    def with_backward(entrant: Entrant, arguments: list[Tensor], upstream: Tensor) -> tuple[Tensor, ...]:
-        y = entrant(*arguments)
-        return y, *torch.autograd.grad(y, arguments, upstream)
+    arguments = random_arguments(operation, shape, getattr(torch, dtype), device, backward)
+    x, upstream = arguments[0].detach(), torch.randn_like(arguments[0])
+    s = arguments[1].detach() if "s" in ARGUMENTS[operation] else torch.randn_like(x)
 
     entrants = _entrants(operation, device, grid.compile)
     if backward and device.type == "cpu":  # The gains are near 1, so the output gives the input back.
@@ -87,6 +82,19 @@ def _measure_cell(grid: Benchmark, operation: str, dtype: str, shape: tuple[int,
         cell | {"entrant": name, "seconds": seconds, "bytes_per_second": moved[name] * x.nbytes / seconds}
         for name, seconds in median_seconds(calls, grid.rounds, device).items()
     ]
+
+
+def random_arguments(
+    operation: str, shape: tuple[int, int], dtype: torch.dtype, device: torch.device, backward: bool
+) -> list[Tensor]:
+    draw = functools.partial(torch.randn, dtype=dtype, device=device)
+    tensors = {"x": draw(shape), "s": draw(shape), "w": 1 + 0.1 * draw(shape[1]), "b": 0.1 * draw(shape[1])}
+    return [tensors[name].requires_grad_(backward) for name in ARGUMENTS[operation]]
+
+
+def with_backward(entrant: Entrant, arguments: list[Tensor], upstream: Tensor) -> tuple[Tensor, ...]:
+    y = entrant(*arguments)
+    return y, *torch.autograd.grad(y, arguments, upstream)
 
 
 def verify(name: str, found: Any, expected: Any) -> None:

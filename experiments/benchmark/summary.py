@@ -19,13 +19,15 @@ from ..display import png, print_table
 from ..errors import UserError
 from ..settings import Benchmark, BenchmarkSettings
 from ..store import files, ownership
-from . import converting, designs, model_costs, rewiring, rivals, verdicts
+from . import compiling, converting, counting, designs, first_call, model_costs, rewiring, rivals, verdicts
 from .accuracy import Norm, hard_tokens, parameter_errors, token_errors
 from .processes import HAS_GLIBC, in_fresh_process
 from .speed import EFFICIENT, EPS, OURS, PYTORCH, measure_grid
 
 CELL = ["allocator", "operation", "direction", "dtype", "tokens", "width"]
 OTHER_TABLES: dict[str, Callable[[Benchmark], Any]] = {
+    "compiling": compiling.run,
+    "first_call": first_call.run,
     "designs": designs.run,
     "converting": converting.run,
     "rewiring": rewiring.run,
@@ -45,6 +47,8 @@ def run(settings: BenchmarkSettings, folder: Path) -> None:
     if "norms" in grid.tables:
         result |= _norms(grid, hardware, folder)
     result |= {name: measure(grid) for name, measure in OTHER_TABLES.items() if name in grid.tables}
+    if {"norms", "designs"} & set(grid.tables):
+        result["counts"] = counting.run()
     if left_out := [f"benchmark={name}" for name in OTHER_TABLES if name not in grid.tables]:
         print(f"Further tables: {', '.join(left_out)}.")
     files.write_result(folder, result)

@@ -160,11 +160,13 @@ def test_benchmark(addnorm, monkeypatch):
     monkeypatch.setattr("blocks.experiments.benchmark.model_costs.SIZES", [(2, 4, 16, 2)])
     monkeypatch.setattr("blocks.experiments.benchmark.rivals.SIZES", [(16, 2)])
     monkeypatch.setattr("blocks.experiments.benchmark.designs.CELLS", [("hc", 16, 2, 1)])
+    monkeypatch.setattr("blocks.experiments.benchmark.counting.WITH_LIGER", ())  # Liger takes long to import.
     grid = [
         "shapes=[[1,32],[8,32]]",
         "compile=false",
         "rounds=1",
         "processes=2",
+        "tables=[norms]",
         "operations=[post_norm_residual,rms_norm]",
     ]
     addnorm("experiment=benchmark", *(f"benchmark.{option}" for option in grid), "out=speed").succeeded()
@@ -174,6 +176,7 @@ def test_benchmark(addnorm, monkeypatch):
     assert "forward+backward, memory_efficient" in {row["direction"] for row in result["means"]}
     assert [row["rival"] for row in result["rivals"]] == ["nn.TransformerEncoder", "transformers' Llama"]
     assert [row["entrant"] for row in result["designs"]] == ["ours", "pre"]
+    assert [row["launches"] for row in result["counts"] if row["design"] == "pre"] == [2]
     assert max(row["ours"] for row in result["accuracy"]) <= 8
     assert result["models"][0]["ours"] <= result["models"][0]["pytorch"]
 
@@ -186,6 +189,18 @@ def test_the_benchmark_of_designs(addnorm, monkeypatch):
     kept = pd.DataFrame(read_result("speed")["designs"]).pivot(index="design", columns="entrant", values="kept_bytes")
     assert list(kept.transformers.dropna().index) == ["gated", "mhc"]
     assert ((kept.pre < kept.ours) & (kept.ours < kept["tensor operations"])).all()
+
+
+@pytest.mark.rare
+def test_the_benchmarks_of_compiled_norms_and_of_the_first_call(addnorm, monkeypatch):
+    monkeypatch.setattr("blocks.experiments.benchmark.compiling.LARGE", [(512, 64)])
+    monkeypatch.setattr("blocks.experiments.benchmark.first_call.PROCESSES", 1)
+    grid = ["benchmark.tables=[compiling,first_call]", "benchmark.rounds=1"]
+    output, result = addnorm("experiment=benchmark", *grid, "out=speed").succeeded(), read_result("speed")
+    assert [row["width"] for row in result["compiling"]] == [32, 64, 32, 64]
+    assert f"{result['compiling'][-1]['auto'] / result['compiling'][-1]['pytorch']:.2f}" in output
+    assert [row["cache"] for row in result["first_call"]] == ["empty"] * 3 + ["filled"] * 3
+    assert f"{result['first_call'][1]['over_import']:.2f}" in output
 
 
 def test_the_benchmark_refuses_a_wrong_result():

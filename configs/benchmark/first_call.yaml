@@ -1,0 +1,5 @@
+defaults:
+  - quick
+  - _self_
+
+tables: [first_call]
