@@ -122,3 +122,10 @@ def test_links_lead_somewhere(page):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(f"{path}#{anchor}")
     assert broken == []
+
+
+def test_the_tutorial_shows_the_files_of_its_idea():
+    page, folder = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8"), ROOT / "docs/mine"
+    assert (folder / "idea.py").read_text().partition("import blocks\n\n\n")[2] in page
+    for name in "ordering/mine.yaml", "norm/derf.yaml":
+        assert f"# {name}\n{(folder / name).read_text()}" in page

@@ -1,0 +1,3 @@
+name: derf
+_target_: idea.Derf
+_partial_: true
