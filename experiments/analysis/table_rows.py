@@ -35,7 +35,7 @@ def split(text: str, name: str, needed: list[str]) -> Table:
     """The header is the first row that has the `needed` columns. A title may stand above it."""
     lines, problems = text.split("\n"), []
     for separator in SEPARATORS:
-        rows, above = _rows(lines, separator, name), []
+        rows, above = _rows(lines, separator, name), list[Row]()
         try:
             header = _header(rows, needed, above)
         except UserError as problem:  # The separator may be the wrong one.

@@ -56,7 +56,7 @@ def _validation(panel: Axes, tables: dict[str, pd.DataFrame], styles: Styles) ->
             panel.plot(losses["mean"], **styles[variant])
             panel.fill_between(losses.index, losses["min"], losses["max"], color=colour, alpha=0.2, linewidth=0)
         else:  # One validation each, so the variants stand side by side.
-            panel.plot([place] * len(losses), losses["mean"], **styles[variant] | {"markersize": 7})
+            panel.plot([place] * len(losses), losses["mean"], **styles[variant])
             panel.vlines([place] * len(losses), losses["min"], losses["max"], color=colour)
     moment = "" if has_curves else " at the last step"
     panel.set(ylabel="validation loss (nats)", title=f"Validation loss{moment}: the mean, and the range over the seeds")

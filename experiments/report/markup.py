@@ -36,7 +36,7 @@ def latex(text: str) -> str:
 
 
 def _latex_character(character: str) -> str:
-    letter, *accents = unicodedata.normalize("NFD", character)
+    letter, *accents = list(unicodedata.normalize("NFD", character))
     if " " <= character <= "~" or character in IN_EVERY_LATEX:
         return LATEX.get(character, character)
     if character in MATH:

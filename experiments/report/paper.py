@@ -100,7 +100,7 @@ def _latex_float(caption: str, header: list[str], body: list[str]) -> list[str]:
     return [
         r"\begin{table}[htbp]",
         rf"\caption{{{markup.latex(caption)}}}",
-        r"\smallskip\noindent\footnotesize\setlength{\tabcolsep}{3pt}",
+        r"\smallskip\noindent\footnotesize\setlength{\tabcolsep}{3pt}%",
         rf"\makebox[\linewidth]{{\begin{{tabular}}{{@{{}}{columns}@{{}}}}",  # A wide one overhangs on both sides.
         r"\toprule",
         " & ".join(map(markup.latex, header)) + r" \\",

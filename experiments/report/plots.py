@@ -34,7 +34,7 @@ def loss_against_rate(study: Study, yardsticks: Yardsticks, styles: Styles, most
     tested = cells(runs[(runs.role == "test") & (runs.lr == runs.chosen_lr)])
     means = cells(searched)
     best = means.sort_values("loss").drop_duplicates(["setting", "variant"])
-    bottom, top = _loss_limits(pd.concat([searched.score, tested.loss]), best)
+    bottom, top = _loss_limits(pd.concat([searched.score, tested.loss]), pd.concat([best, tested]))
     figure, panels = grid_of_panels(runs.setting.nunique(), 4.2, sharey=True)
     marks = {"single run": mark(".", alpha=0.3), **_above_the_top(means.loss, top)}
     if len(tested):
