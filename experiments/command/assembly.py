@@ -21,6 +21,7 @@ from . import user_code
 if TYPE_CHECKING:
     from ..training.learner import Learner
 
+MOST_CURVE_POINTS = 6
 _derived: dict[tuple[Any, ...], Widths] = {}
 
 
@@ -93,7 +94,11 @@ def build_learner(settings: TrainSettings) -> "Learner":
 
     batches = Batches(corpus_for(settings), settings.data, settings.seed)
     model = build_model(settings, batches.corpus.vocabulary_size)
-    return Learner(model, batches, settings.optim, settings.trainer, settings.seed)
+    trainer = settings.trainer
+    if settings.compare:  # Its report draws validation curves. More points change no number, so they rename no run.
+        points = min(trainer.max_steps // 100, MOST_CURVE_POINTS)
+        trainer = trainer.model_copy(update={"evaluations": max(trainer.evaluations, points)})
+    return Learner(model, batches, settings.optim, trainer, settings.seed)
 
 
 def build_logger(settings: TrainSettings, folder: Path) -> Any:

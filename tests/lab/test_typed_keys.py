@@ -3,6 +3,7 @@
 import pandas as pd
 import pytest
 from blocks.experiments.command import job
+from blocks.experiments.command.assembly import build_learner
 from blocks.experiments.command.launching import Launching
 from helpers import HERE, ROOT, TINY, run_name, sampled, settings_for
 
@@ -134,3 +135,9 @@ def test_a_depth_beyond_the_limit_is_refused_at_once(addnorm):
         "model.depth=100000: Input should be less than or equal to 2048"
         in addnorm(*HERE, "model.depth=100000").refused()
     )
+
+
+@pytest.mark.parametrize("experiment, expected", [("compare", 4), ("deep", 6), ("train", 2)])
+def test_a_comparison_validates_often_enough_for_a_curve(experiment, expected):
+    settings = settings_for(f"experiment={experiment}", "data.path=null", "model.depth=1")
+    assert build_learner(settings).options.evaluations == expected
