@@ -74,7 +74,7 @@ def cache_folder(function: Callable[..., Any]) -> Path:
 
 def c_function(function: Callable[..., None], argument_types: tuple[Any, ...], cache: bool) -> Any:
     """What `numba.cfunc` gives. The cache takes functions of the same qualified name to be the same."""
-    result = ccallback.CFunc(function, (argument_types, types.void), {}, {"error_model": "numpy"}, _Pipeline)
+    result: Any = ccallback.CFunc(function, (argument_types, types.void), {}, {"error_model": "numpy"}, _Pipeline)
     if cache:
         result._cache = _CacheByName(function)
     result.compile()
