@@ -39,7 +39,7 @@ def imitate(
         weight, bias = None if weight is None else weight.to(wide), None if bias is None else bias.to(wide)
     if shape is not None:
         x, weight, bias = flattened(shape, x, weight, bias)
-    y = normalize(x, None, weight, bias, eps, center, backend)[0]
+    y = normalize(x, None, weight, bias, eps, center, backend, keep_sum=False, memory_efficient=False)[0]
     y = y if shape is None else unflattened(shape, y)
     return y if y.dtype == dtype else y.to(dtype)
 
