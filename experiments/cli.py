@@ -58,6 +58,8 @@ def main() -> None:
         if isinstance(error, Exception) and _comes_from_hydra(error):
             sys.exit(f"addnorm: Hydra cannot use the settings {shlex.join(invocation.arguments)}: {_brief(error)}")
         raise
+    finally:
+        invocation.arguments = []
 
 
 def _run() -> None:

@@ -5,9 +5,9 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from ..settings import USER_GROUPS, Settings, TrainSettings
+from ..settings import USER_GROUPS, BenchmarkSettings, Settings, TrainSettings
 from ..store import names, ownership
-from ..store.migrations import AS_BEFORE, MUON_RULE
+from ..store.migrations import AS_BEFORE, LATER_TABLES, MUON_RULE
 from .assembly import corpus_for, sized
 from .reading import read_settings
 from .user_code import fingerprint
@@ -18,6 +18,8 @@ def identity(settings: Settings) -> dict[str, Any]:
     for group in USER_GROUPS:
         if (choice := getattr(settings, group)) and (code := fingerprint(choice)):
             values[group]["code"] = code
+    if isinstance(settings, BenchmarkSettings) and "norms" in settings.benchmark.tables:
+        values["benchmark"]["tables"] = [name for name in settings.benchmark.tables if name not in LATER_TABLES]
     if isinstance(settings, TrainSettings):
         corpus = corpus_for(settings)
         values["data"]["sha256"] = corpus.sha256

@@ -36,6 +36,8 @@ OPTIONS_AS_BEFORE: dict[tuple[str, str], dict[str, Any]] = {
     ("ordering", "attnres"): {"group": 1},
     ("ordering", "gated"): {"streams": 4, "rank": None},
 }
+LATER_TABLES = ("compiling", "first_call")
+"""The default benchmark has gained these beside `norms`. It keeps its name, so that it may use its folder again."""
 MUON_RULE = "muon_rule"
 """In `optim`, for a run of an architecture under Muon. Runs without it gave Muon no experts, and split no weight."""
 LATER_COLUMNS = ["median_variance", "peak_over_median", "loss_rise"]

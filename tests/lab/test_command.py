@@ -22,14 +22,14 @@ def test_every_shipped_config_composes_without_the_command(path):
     needs += ["experiment=train"] * (group == "init")
     needs += ["data.path=x"] * (name == "nanogpt")
     settings = settings_for(f"{'+' * (group == 'init')}{group}={name}", *needs, "out=x")
-    assert group not in ("ordering", "norm") or getattr(settings, group).name == name
+    assert group not in ("ordering", "norm") or getattr(settings, group).name == {"own": "layer"}.get(name, name)
     assert not hasattr(settings, "model") or settings.model.dropout == 0
 
 
 def test_help_lists_every_experiment(addnorm):
     output = addnorm("--help").succeeded()
     assert f"ordering: {', '.join(sorted(NAMED))}\n" in output
-    assert "norm: dyt, layer, rms, rms1p\n" in output
+    assert "norm: dyt, layer, own, rms, rms1p\n" in output
     assert all(f"experiment={name}" in output for name in [*EXPERIMENTS, "compare", "deep"] if name != "toy")
 
 
@@ -99,8 +99,8 @@ def test_the_toy_with_every_ordering_and_norm(addnorm, tmp_path):
         (["experiment=train", "model.init=he"], "xavier"),
         (["experiment=train", *TINY, "model.heads=5"], "must divide"),
         (["experiment=train", *TINY, "model.heads=3,4"], "model.heads=3 must divide model.dim=16"),
-        (["experiment=train", "model.depth=5000", "model.dim=1024"], "need at least 1,101.0 GB"),
-        (["experiment=papers", "papers.depths=[2,9000000]"], "GB of memory"),
+        (["experiment=train", "model.depth=2000", "model.dim=1024"], "need at least 440.4 GB"),
+        (["experiment=papers", "papers.depths=[2,2000]", "model.dim=4096"], "GB of memory"),
         (["experiment=train", "data.batch_size=1000000000"], "GB of memory"),
         (["experiment=train", "seed=range(0,1000000000000)"], "more than 100,000 jobs"),
         (["experiment=ablation", "seed=range(0,100)", "model.depth=range(1,100)"], "more than 100,000 jobs"),

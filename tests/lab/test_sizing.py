@@ -65,7 +65,7 @@ def test_a_users_architecture_gets_the_budget(addnorm, architecture):
     "options, message",
     [
         (["ordering=pre,mhc", "model.parameters=1743"], "cannot be met by ordering=mhc with model.depth=2"),
-        (["model.depth=2,50000000", "model.parameters=30000"], "the blocks alone have more"),
+        (["model.depth=2,2000", "model.parameters=30000"], "the blocks alone have more"),
         (["model.dim=16,32", "model.parameters=30000"], "model.parameters decides the width"),
     ],
 )

@@ -68,7 +68,7 @@ def test_at_slurms_time_limit_a_run_saves_and_does_not_count_as_failed(addnorm, 
     requeued = []
     job = SimpleNamespace(_timeout_min=0, _timeout_countdown=requeues, function=None)
     handler = SignalHandler(SimpleNamespace(global_rank=0, _requeue=requeued.append), MagicMock(), job)
-    job.function = SimpleNamespace(checkpoint=None)
+    job.function, handler._logger = SimpleNamespace(checkpoint=None), MagicMock()  # Its log outlives a test's stream.
     monkeypatch.setattr("submitit.core.job_environment._checkpoint", lambda *_: "")
     earlier = signal.signal(signal.SIGUSR2, handler.checkpoint_and_try_requeue)
     steps = before_step(monkeypatch, 1, lambda: os.kill(os.getpid(), signal.SIGUSR2))
