@@ -94,6 +94,7 @@ class Sweep(Sweeper):
             done += own
         if trainings[0].training.trainer.keep_checkpoints:
             _name_missing_checkpoints(done)
+        print(f"Writing the report on {len(done)} runs...", file=sys.stderr)
         report_on(self.out, options.model_copy(update={"baseline": None}))  # The plan has it, in full.
         self._raise_failures(done)
 

@@ -145,7 +145,7 @@ def test_a_job_trains_on_the_card_it_took(addnorm, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.figures
 def test_a_model_too_large_fails_only_its_own_job(addnorm):
-    assert "model.depth=50000000 and model.dim=16" in addnorm(*HERE, "model.depth=2,50000000").refused()
+    assert "model.depth=2 and model.dim=400000" in addnorm(*HERE, "model.dim=16,400000").refused()
     assert list(pd.read_csv("sweep/runs.csv").status) == ["collapsed", "failed"]
 
 
