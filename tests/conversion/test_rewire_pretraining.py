@@ -281,11 +281,13 @@ def test_the_final_function_gives_way_on_a_path_that_only_training_takes(orderin
     assert_close(results(model), expected, **CLOSE)
 
 
-def test_a_final_norm_that_the_embedding_shares_is_refused():
-    model = GPT()
-    model.transformer.wte = nn.Sequential(model.transformer.wte, model.transformer.ln_f)
-    with pytest.raises(ValueError, match="also runs ahead of the blocks"):
-        rewired(model, "post")
+@pytest.mark.parametrize("ordering, norm", [("post", None), ("pre", "dyt")])
+def test_a_final_norm_that_the_embedding_shares_gives_way_only_at_the_end(ordering, norm):
+    shared = GPT()
+    apart = copy.deepcopy(shared)
+    shared.transformer.wte = nn.Sequential(shared.transformer.wte, shared.transformer.ln_f)
+    apart.transformer.wte = nn.Sequential(apart.transformer.wte, copy.deepcopy(apart.transformer.ln_f))
+    assert_close(*(results(rewired(own, ordering, norm=norm))[:4] for own in (shared, apart)), **EXACT)
 
 
 def test_a_final_function_that_cannot_be_told_is_asked_about():

@@ -14,7 +14,20 @@ from torch import nn
 import blocks
 from blocks.conversion.rewiring import finding, pretrained, saving
 
-SAMPLE = ["llama", "gpt2", "gptj", "gpt_neox", "falcon", "bloom", "opt", "olmo2", "gemma2", "mixtral", "bart"]
+SAMPLE = [
+    "llama",
+    "gpt2",
+    "gptj",
+    "gpt_neox",
+    "falcon",
+    "bloom",
+    "opt",
+    "olmo2",
+    "gemma2",
+    "mixtral",
+    "bart",
+    "nanochat",
+]
 OTHER_SAMPLE = ["DINOv2 backbone", "Swin", "PoolFormer", "Whisper classifier", "LLaVA"]
 REFUSED_FAMILIES = "beam deepseek_v4 doge dory gpt_neox_japanese hrm_text hy_v4 minimax rwkv xlm"
 OBSTACLES = {

@@ -12,20 +12,20 @@ from ...calls import first_of, with_first
 from ...kernels.private import is_in_subgraph, without_subclasses
 from .disguise import Disguised, disguised, held, itself, replaced, replaced_in_output
 from .hooks import OfBlock
-from .norm_functions import NormFunction, called, matches, one_token_like
+from .norm_functions import Norm, called, matches, one_token_like
 from .operations import MATRIX_PRODUCTS, RECORDS
 from .plan import Origin
 from .state import State, tokens_of
 
 
 class NewEnd(OfBlock):
-    """The hook on a final norm, or on the last block if that norm is a `function`.
+    """The hook on a final norm, or on the last block if only one call of it, the `function`, is meant.
 
     The new norm, if there is one, is the attribute `name` of `block`. That cannot be a block of the stack, since FSDP
     has sharded its weights again by then.
     """
 
-    def __init__(self, holder: nn.Module, name: str | None, function: NormFunction | None, origin: Origin) -> None:
+    def __init__(self, holder: nn.Module, name: str | None, function: Norm | None, origin: Origin) -> None:
         self.block, self.name, self.function, self.origin = holder, name, function, origin
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
@@ -33,7 +33,7 @@ class NewEnd(OfBlock):
             return self.normalized(args[0], output.dtype)
         if torch.compiler.is_dynamo_compiling() and is_in_subgraph():
             raise RuntimeError(
-                "This model's final norm is a function, so do not compile a checkpoint around its last block."
+                "This model's final norm is a function or is shared, so compile no checkpoint around its last block."
             )
         return with_first(output, _last(first_of(output), self))
 
@@ -81,6 +81,11 @@ def _last(tokens: Tensor, end: NewEnd) -> Last:
     last = disguised(tokens, Last)
     last.end, last.plain = end, tokens
     return last
+
+
+def at_last(norm: nn.Module, args: Any, output: Tensor) -> Tensor | None:
+    """The hook on a final norm that the model uses elsewhere too."""
+    return args[0].end.normalized(held(args[0]), output.dtype) if isinstance(args[0], Last) else None
 
 
 def return_plain(model: nn.Module, args: Any, output: Any) -> Any:

@@ -183,20 +183,23 @@ class Installation:
             self._add_final_norm(norm, NEW_NORM, origin)
             self.undo.enter_context(norm.register_forward_hook(ending.NewEnd(norm, NEW_NORM, None, origin)))
 
-    def take_over_function(self, function: NormFunction, last: str, origin: Origin, is_replaced: bool) -> None:
-        """For a final norm that is a function. `last` names the stack's last block."""
+    def take_over_call(self, norm: Norm, last: str, origin: Origin, is_replaced: bool) -> None:
+        """For a final norm that is a function, or a module that the embedding uses too. `last` is the last block."""
         block: Any = self.model.get_submodule(last)
         holders = {name: own for name, own in self.around(last).items() if not isinstance(own, LISTS)}
         path, owner = holders.popitem()
         path = last.rpartition(".")[0].removeprefix(path).lstrip(".")
         name = f"{path.replace('.', '_')}_{NEW_NORM}" if is_replaced else None
-        self._freeze(self.model, function)
+        if isinstance(norm, str):
+            self.undo.enter_context(self.model.get_submodule(norm).register_forward_hook(ending.at_last))
+        else:
+            self._freeze(self.model, norm)
         if name is not None:
             self._add_final_norm(owner, name, origin)
         if block.rewiring.end is None:
             self._hook_owners(origin, last, carries_a_state=False)
         block.rewiring.ends_the_stack = True
-        self.undo.enter_context(block.register_forward_hook(ending.NewEnd(owner, name, function, origin), prepend=True))
+        self.undo.enter_context(block.register_forward_hook(ending.NewEnd(owner, name, norm, origin), prepend=True))
         self.undo.enter_context(self.model.register_forward_hook(ending.return_plain))
 
     def _add_final_norm(self, holder: nn.Module, name: str, origin: Origin) -> None:

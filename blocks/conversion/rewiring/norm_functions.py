@@ -75,6 +75,10 @@ def one_token_like(tokens: Tensor) -> Tensor:
     return tokens.new_zeros([1] * (tokens.dim() - 1) + [tokens.shape[-1]])
 
 
+def renamed(norm: Norm, rename: Callable[[str], str]) -> Norm:
+    return rename(norm) if isinstance(norm, str) else norm.renamed(rename)
+
+
 def norm_from_json(stored: Any) -> Any:
     return NormFunction(*stored) if isinstance(stored, (list, tuple)) else stored
 

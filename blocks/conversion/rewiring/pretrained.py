@@ -16,7 +16,7 @@ from ..subclasses import namesake
 from . import format1, saving, weights
 from .hooks import Rewired
 from .installing import Installation
-from .norm_functions import NormFunction
+from .norm_functions import norm_from_json, renamed
 from .plan import Origin
 from .record import BASE, RECORD, Stack, base_prefix, ordering_from, stacks_in
 
@@ -209,8 +209,8 @@ class Loading:
             if name in modules and end["function"] is None:
                 installation.replace(name, origin)
             elif name in modules:
-                function = NormFunction(*end["function"]).renamed(live)
-                installation.take_over_function(function, name, origin, end["is_replaced"])
+                function = renamed(norm_from_json(end["function"]), live)
+                installation.take_over_call(function, name, origin, end["is_replaced"])
 
     def finish(self, model: nn.Module, info: dict[str, Any]) -> None:
         rewirings = [block.rewiring for block in model.modules() if isinstance(block, Rewired)]

@@ -13,6 +13,7 @@ from ...residual import name_of
 from ...streams import DESIGNS
 from . import hooks
 from .ending import NewEnd
+from .norm_functions import renamed
 from .plan import Origin, Placed, Step
 from .weights import FORMAT
 
@@ -80,7 +81,7 @@ def record_of(model: nn.Module) -> dict[str, Any] | None:
     for name, module in modules.items():
         for end in module._forward_hooks.values():
             if isinstance(end, NewEnd) and end.origin in origins:
-                function = end.function and end.function.renamed(stored)
+                function = end.function and renamed(end.function, stored)
                 ends.append(
                     {
                         "at": stored(name),

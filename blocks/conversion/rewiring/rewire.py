@@ -113,12 +113,8 @@ def _end(
         return
     norms = _final_norms(plan, trace, chosen)
     for own in norms:
-        if isinstance(own, str) and own in trace.ahead:
-            raise Refusal(
-                last, f"its final norm {own} has to give way, but also runs ahead of the blocks. Use two modules"
-            )
-        if isinstance(own, NormFunction):
-            installation.take_over_function(own, last, origin, is_wanted)
+        if isinstance(own, NormFunction) or own in trace.ahead:
+            installation.take_over_call(own, last, origin, is_wanted)
         elif is_wanted:
             installation.replace(own, origin)
         else:

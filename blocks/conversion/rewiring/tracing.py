@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...calls import first_of, with_first
 from ..swapping import is_a_norm
-from .norm_functions import UNNAMED, Norm, NormFunction
+from .norm_functions import UNNAMED, Norm, NormFunction, renamed
 from .plan import DROPS, Plan, Step
 from .running import input_name
 from .sources import Source, Sources
@@ -305,7 +305,7 @@ def _pieces(block: str, call: Call) -> list[tuple[list[Norm], list[Version], Nor
         return name.removeprefix(f"{block}.")
 
     def inside(norm: Norm) -> Norm:
-        return name_inside(norm) if isinstance(norm, str) else norm.renamed(name_inside)
+        return renamed(norm, name_inside)
 
     def norms_reading(version: Version) -> list[Norm]:
         aside = [child for child in version.children if child not in way]
