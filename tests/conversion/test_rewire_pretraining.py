@@ -290,6 +290,16 @@ def test_a_final_norm_that_the_embedding_shares_gives_way_only_at_the_end(orderi
     assert_close(*(results(rewired(own, ordering, norm=norm))[:4] for own in (shared, apart)), **EXACT)
 
 
+def test_weights_of_format_1_bypass_a_shared_final_norm_in_both_places():
+    plain = GPT()
+    expected = rewired(plain, "post")(IDS)
+    plain.transformer.wte = nn.Sequential(plain.transformer.wte, plain.transformer.ln_f)
+    model = rewired(plain, "post")
+    assert not torch.allclose(model(IDS), expected)
+    model.load_state_dict({key: value for key, value in model.state_dict().items() if not key.endswith("wiring")})
+    assert_close(model(IDS), expected, **EXACT)
+
+
 def test_a_final_function_that_cannot_be_told_is_asked_about():
     class Pooled(Encoder):
         def forward(self, ids):

@@ -14,7 +14,7 @@ from torch import nn
 
 from ...orderings import Ordering
 from ...residual import NAMED, PLACES
-from .ending import NewEnd
+from .ending import NewEnd, at_last
 from .hooks import Borrowed, Rewired, give_input
 from .installing import Installation
 from .new_norms import neutral_copy
@@ -25,6 +25,8 @@ from .weights import KEY, decoded
 
 UNSEEN_FINAL_NORMS = "_final_norms_of_format_1"
 """The attribute of a stack's last block that lists the bypassed norms which format 1 did not find."""
+SHARED_FINAL_NORMS = "_shared_final_norms_of_format_1"
+"""The same for those that the embedding uses too. Format 1 bypassed both calls."""
 
 
 def _plans(record: dict[str, Any]) -> list[Plan]:
@@ -96,9 +98,11 @@ def _could_have_been(rewiring: Any) -> bool:
 def _wire_as_before(block: Any, stored: dict[str, Any] | None) -> None:
     rewiring = block.rewiring
     older = [_older(step, wrapper) for step, wrapper in zip(rewiring.steps, rewiring.wrappers, strict=True)]
-    final_norms = vars(block).pop(UNSEEN_FINAL_NORMS, [])
-    if stored is None and tuple(older) == rewiring.steps and rewiring.end_scale == 1 and not final_norms:
+    final_norms, shared = vars(block).pop(UNSEEN_FINAL_NORMS, []), vars(block).pop(SHARED_FINAL_NORMS, [])
+    if stored is None and tuple(older) == rewiring.steps and rewiring.end_scale == 1 and not (final_norms or shared):
         return
+    for norm in shared:
+        norm.requires_grad_(False).register_forward_hook(give_input)
     for norm in final_norms:
         _apply_again(block, norm)
     for step, old, wrapper in zip(rewiring.steps, older, rewiring.wrappers, strict=True):
@@ -110,7 +114,7 @@ def _wire_as_before(block: Any, stored: dict[str, Any] | None) -> None:
                 setattr(wrapper, place, neutral_copy(norms[0], rewiring.origin.dim))
             Installation(block).lend_norms(block, old, wrapper)
     rewiring.steps, rewiring.end_scale, rewiring.format = tuple(older), 1.0, 1
-    if stored is None and (rewiring.layer == 0 or rewiring.end is not None or final_norms):
+    if stored is None and (rewiring.layer == 0 or rewiring.end is not None or final_norms or shared):
         logging.getLogger("blocks").warning(
             f"These weights do not record their wiring, so {rewiring.name} is now wired as before version 0.3.0. "
             "If they are those of a plain model, load them before you rewire."
@@ -120,7 +124,7 @@ def _wire_as_before(block: Any, stored: dict[str, Any] | None) -> None:
 def _apply_again(last_block: nn.Module, norm: Any) -> None:
     """`norm` is a bypassed module, or the parameters of a bypassed function."""
     hooks = (norm if isinstance(norm, nn.Module) else last_block)._forward_hooks
-    for key in [key for key, hook in hooks.items() if hook is give_input or isinstance(hook, NewEnd)]:
+    for key in [key for key, hook in hooks.items() if hook in (give_input, at_last) or isinstance(hook, NewEnd)]:
         del hooks[key]
     for parameter in norm.parameters() if isinstance(norm, nn.Module) else norm:
         parameter.requires_grad_()

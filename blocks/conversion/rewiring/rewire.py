@@ -121,6 +121,8 @@ def _end(
             installation.bypass(own)
     direct = [version.norm for version in trace.calls[last][0].result.children if isinstance(version.norm, str)]
     format1.note_unseen(installation, last, [own for own in norms if own not in direct])
+    if shared := [trace.norms[own] for own in direct if own in norms and own in trace.ahead]:
+        installation.set(installation.model.get_submodule(last), format1.SHARED_FINAL_NORMS, shared)
 
 
 def _final_norms(plan: Plan, trace: Trace, chosen: Any) -> list[Norm]:
