@@ -66,6 +66,12 @@ def seed():
 
 
 @pytest.fixture
+def garbage(monkeypatch):
+    """What leaves the meta device holds a number that no initialiser gives."""
+    monkeypatch.setattr(torch, "empty_like", lambda tensor, **options: torch.full_like(tensor, 77, **options))
+
+
+@pytest.fixture
 def addnorm(tmp_path, monkeypatch, capsys, request):
     """Runs the command in this process, in an empty folder, which saves seconds of imports."""
     from blocks.experiments import cli

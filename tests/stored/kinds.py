@@ -140,6 +140,37 @@ class Drawing(nn.LayerNorm):
         nn.init.zeros_(self.bias)
 
 
+def format4():
+    def stack(ordering, norm="layer", **options):
+        return blocks.TransformerStack(8, 2, 1, ordering, norm, ff_dim=4, **options)
+
+    return {
+        "ihc": stack("ihc", "rms", causal=True, positions="rotary", activation="swiglu", eps=1e-3),
+        "hc": stack(blocks.HyperConnections(streams=2), Drawing),
+        "mhc": stack(blocks.ManifoldHyperConnections(streams=2), memory_efficient=True),
+        "attnres": stack(blocks.AttentionResiduals(group=2), "rms1p"),
+        "gated": stack(blocks.GatedStreams(streams=2)),
+        "own design": stack(Averaging, "dyt"),
+        "stack": Named(scaled_stack()),
+        "wrapper of three sublayers": blocks.SublayerWrapper(8, "deepnorm", depth=6, sublayers=3),
+        "converted": blocks.convert(
+            nn.Sequential(nn.LayerNorm(8), nn.RMSNorm(8), OwnRMSNorm("promoted"), GemmaLike(), ChannelsFirst(3))
+        ),
+    }
+
+
+def scaled_stack():
+    return blocks.Stack(8, [dict(mlp=nn.Linear(8, 8))], "deepnorm", scaled_weights={"mlp": ["weight"]})
+
+
+def for_the_meta_device():
+    return {
+        "transformer": blocks.TransformerStack(8, 2, 1, "mhc", Drawing, ff_dim=4, qk_norm=True),
+        "wrapper": blocks.SublayerWrapper(8, blocks.Ordering(norm_in=True, gate=0.5), nn.RMSNorm),
+        "final norm": blocks.final_norm(8, "pre", nn.RMSNorm),
+    }
+
+
 def options():
     """What a user may keep beside a model, to build it again."""
     return [

@@ -1,15 +1,17 @@
-"""Rewired models, as the first format of their record stored them in tests/stored/format_rewired1, still open."""
+"""Rewired models, as the releases stored them in tests/stored/format_rewired1 and format_rewired2, still open."""
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from helpers import ROOT
 from stored.comparing import OUTPUT_TOLERANCE
-from stored.write_rewired import CASES, outputs, rewired
+from stored.kinds import Averaging
+from stored.write_rewired import FORMAT_1, FORMAT_2, IDS, SCRIPTS, outputs, rewired, script
 from torch.testing import assert_close
 
 import blocks
 
-FOLDER = ROOT / "tests/stored/format_rewired1"
+FIRST, SECOND = (ROOT / f"tests/stored/format_rewired{number}" for number in (1, 2))
 
 
 @pytest.mark.slow
@@ -17,32 +19,65 @@ FOLDER = ROOT / "tests/stored/format_rewired1"
 def test_a_folder_and_a_pickle_give_the_same_outputs(family):
     from transformers import AutoModel
 
-    stored = torch.load(FOLDER / "pickles.pt", weights_only=False)[family]
-    for model in stored["model"], blocks.from_pretrained(AutoModel, FOLDER / family):
+    stored = torch.load(FIRST / "pickles.pt", weights_only=False)[family]
+    for model in stored["model"], blocks.from_pretrained(AutoModel, FIRST / family):
         assert_close(model(stored["ids"])[0], stored["output"], rtol=0, atol=OUTPUT_TOLERANCE)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
-def test_a_wiring_that_has_since_changed_computes_what_it_did_and_is_saved_again(case, tmp_path):
+@pytest.mark.parametrize("case", FORMAT_1 | FORMAT_2)
+def test_a_folder_a_pickle_and_a_state_dict_compute_what_they_did_and_are_saved_again(case, tmp_path):
     from transformers import AutoModel
 
-    stored = torch.load(FOLDER / "cases.pt", weights_only=False)[case]
+    folder, own = FIRST if case in FORMAT_1 else SECOND, {"ordering": Averaging} if case == "llama-own" else {}
+    stored = torch.load(folder / "cases.pt", weights_only=False)[case]
     from_a_state_dict, x = rewired(case)
     from_a_state_dict.load_state_dict(stored["state"])
-    for model in stored["model"], blocks.from_pretrained(AutoModel, FOLDER / case), from_a_state_dict:
+    for model in stored["model"], blocks.from_pretrained(AutoModel, folder / case, **own), from_a_state_dict:
         model.save_pretrained(tmp_path)
         anew = rewired(case)[0]
         anew.load_state_dict(model.state_dict())
-        for own in model, anew, blocks.from_pretrained(AutoModel, tmp_path):
-            assert_close(outputs(own, x), stored["outputs"], rtol=0, atol=OUTPUT_TOLERANCE)
+        for version in model, anew, blocks.from_pretrained(AutoModel, tmp_path, **own):
+            assert_close(outputs(version, x), stored["outputs"], rtol=0, atol=OUTPUT_TOLERANCE)
 
 
 @pytest.mark.slow
-def test_an_adapter():
+def test_a_folders_own_code_loads_it(tmp_path, monkeypatch):
+    from transformers import AutoModel
+
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
+    model = AutoModel.from_pretrained(SECOND / "llama-ihc", trust_remote_code=True)
+    expected = torch.load(SECOND / "cases.pt", weights_only=False)["llama-ihc"]["outputs"]
+    assert_close(outputs(model, IDS), expected, rtol=0, atol=OUTPUT_TOLERANCE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("base", [FIRST / "gemma2-mhc", SECOND / "llama-ihc"], ids=lambda base: base.name)
+def test_an_adapter(base):
     from peft import PeftModel
     from transformers import AutoModel
 
-    model = PeftModel.from_pretrained(blocks.from_pretrained(AutoModel, FOLDER / "gemma2-mhc"), FOLDER / "adapter")
-    expected = torch.load(FOLDER / "adapter/outputs.pt")
-    assert_close(outputs(model, torch.arange(1, 7)[None]), expected, rtol=0, atol=OUTPUT_TOLERANCE)
+    model = PeftModel.from_pretrained(blocks.from_pretrained(AutoModel, base), base.with_name("adapter"))
+    expected = torch.load(base.with_name("adapter") / "outputs.pt")
+    assert_close(outputs(model, IDS), expected, rtol=0, atol=OUTPUT_TOLERANCE)
+
+
+@pytest.mark.parametrize("case", SCRIPTS)
+def test_a_users_own_model_as_a_pickle_on_the_meta_device_and_as_a_state_dict(case, garbage):
+    stored, built = torch.load(SECOND / "scripts.pt", weights_only=False)[case], script(case)
+    late = stored["meta"].to_empty(device="cpu")
+    assert_close(dict(blocks.residual_parameters(late)), dict(blocks.residual_parameters(built)))
+    for model in late, built:
+        model.load_state_dict(stored["state"])
+    for model in late, built, stored["model"]:
+        assert_close(model(IDS), stored["output"], rtol=0, atol=OUTPUT_TOLERANCE)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint():
+    model = script("post")
+    dcp.load(state := model.state_dict(), checkpoint_id=SECOND / "distributed")
+    model.load_state_dict(state)
+    expected = torch.load(SECOND / "scripts.pt", weights_only=False)["post"]["output"]
+    assert_close(model(IDS), expected, rtol=0, atol=OUTPUT_TOLERANCE)

@@ -22,16 +22,17 @@ import blocks
 SMALL = "data.path=book.txt data.context=8 model.dim=8 model.heads=2 model.ff_dim=8 trainer.max_steps=40"
 SMOOTH = "model.activation=gelu optim.warmup_steps=5"  # At a ReLU's kink, rounding can decide a gradient.
 COMMANDS = {
-    "compare": f"experiment=compare {SMALL} {SMOOTH} model.depth=1 ordering=pre,mhc norm=rms optim.lr=4e-2 "
-    "optim.name=muon model.parameters=4000 compare.seeds=2 compare.pilot_seeds=1 trainer.checkpoint_seconds=0 "
+    "compare": f"experiment=compare {SMALL} {SMOOTH} model.depth=1 compare.variants=[pre/rms,ihc/rms[streams=2]] "
+    "optim.lr=4e-2 optim.design_lr_scale=0.5 compare.seeds=2 compare.pilot_seeds=1 trainer.checkpoint_seconds=0 "
     "hydra/launcher=basic out=compare",
-    "single": f"experiment=train {SMALL} {SMOOTH} model.depth=2 ordering=deepnorm norm=rms1p optim.lr=1e-2 out=single",
+    "single": f"experiment=train {SMALL} {SMOOTH} model.depth=2 ordering=attnres ordering.group=2 "
+    "optim.lr=1e-2 out=single",
 }
 NAMED = [
-    "experiment=benchmark benchmark=rewiring",
-    "experiment=deep data.path=book.txt ordering=hc +init=normal",
-    "experiment=compare data.path=book.txt optim.name=muon model.parameters=50000",
-    "experiment=train data.path=book.txt architecture=huggingface ordering=mhc",
+    "experiment=benchmark",
+    "experiment=benchmark benchmark=compiling",
+    "experiment=deep data.path=book.txt ordering=ihc model.parameters=100000",
+    "experiment=train data.path=book.txt architecture=huggingface ordering=ihc norm=dyt optim.name=muon",
 ]
 ADDNORM = [sys.executable, "-c", "from blocks.experiments.cli import main; main()"]
 
@@ -57,8 +58,26 @@ def write_other_pickles(folder):
     stored["decoding"] = {"decoder": decoder, "x": x, "cache": decoder.new_cache()}
     with torch.no_grad():
         decoder(x[:, :2], memory=x.cos(), cache=stored["decoding"]["cache"])
+    stored["position"] = blocks.Position(1, 2, 0, [2, 3])
     stored["exports"] = {name: getattr(blocks, name) for name in blocks.__all__}
     torch.save(stored, folder / "others.pt")
+
+
+def write_unfinished_modules(folder, x):
+    """Modules that wait for something: to leave the meta device, to be filled, or to be scaled."""
+    with torch.device("meta"):
+        stored = {"meta": kinds.for_the_meta_device(), "unscaled stack": kinds.scaled_stack()}
+        stored["unfilled"] = blocks.SublayerWrapper(8, kinds.Averaging, layer=0, sublayer=0)
+    stored["unfilled"].to_empty(device="cpu")
+    stored["unscaled wrapper"] = blocks.SublayerWrapper(8, "deepnorm", depth=6)
+    stored["unscaled graph"] = torch.fx.symbolic_trace(stored["unscaled wrapper"])
+
+    older, name = kinds.format4()["wrapper of three sublayers"], "wrapper of three sublayers"
+    older.load_state_dict(
+        torch.load(folder.with_name("format3") / "modules.pt", weights_only=False)["kinds"][name]["state"]
+    )
+    stored["older deepnorm"] = {"module": older, "state": older.state_dict(), "output": kinds.output(older, x).detach()}
+    torch.save(stored, folder / "unfinished.pt")
 
 
 def addnorm(arguments, work):
@@ -71,7 +90,7 @@ def cut_in_its_last_run(work):
     The pilot chooses a rate at which rounding errors grow quickly, so only a few steps may be left to resume.
     """
     addnorm(COMMANDS["compare"], work)
-    last = max(work.glob("compare/mhc-*/result.json"), key=lambda path: path.stat().st_mtime).parent
+    last = max(work.glob("compare/ihc-*/result.json"), key=lambda path: path.stat().st_mtime).parent
     (work / "resumed").mkdir()
     for path in *work.glob("compare/*.csv"), last / "metrics.csv":
         shutil.copy(path, work / "resumed")
@@ -90,7 +109,7 @@ def write_runs(folder, work):
     cut_in_its_last_run(work)
     addnorm("experiment=report out=compare", work)
     addnorm(COMMANDS["single"], work)
-    large = "[!d]*.svg", "*.png", "*.html"  # Every report draws them anew.
+    large = "*.svg", "*.png", "*.pdf", "*.html"  # Every report draws them anew.
     for name in *COMMANDS, "resumed":
         shutil.copytree(work / name, folder / name, ignore=shutil.ignore_patterns("*.partial", *large))
 
@@ -108,5 +127,6 @@ if __name__ == "__main__":
     folder, x = Path(sys.argv[1]).absolute(), torch.randn(2, 3, 8, generator=torch.Generator().manual_seed(0))
     with tempfile.TemporaryDirectory() as work:
         write_runs(folder, Path(work))
-    write_modules(kinds.format3, x, folder / "modules.pt")
+    write_modules(kinds.format4, x, folder / "modules.pt")
     write_other_pickles(folder)
+    write_unfinished_modules(folder, x)

@@ -1,4 +1,4 @@
-"""What the second and third releases wrote, in tests/stored/format2 and format3, still opens."""
+"""What the releases after the first wrote, in tests/stored/format2 to format4, still opens."""
 
 import copy
 import functools
@@ -16,16 +16,17 @@ from torch.testing import assert_close
 
 import blocks
 
-FOLDERS = {number: ROOT / f"tests/stored/format{number}" for number in (2, 3)}
+FOLDERS = {number: ROOT / f"tests/stored/format{number}" for number in (2, 3, 4)}
 RECORDS = {number: json.loads((folder / "commands.json").read_text()) for number, folder in FOLDERS.items()}
 BUILDERS = {
     (2, "modules.pt"): kinds.format2,
     (2, "transformers.pt"): kinds.from_transformers,
     (3, "modules.pt"): kinds.format3,
+    (4, "modules.pt"): kinds.format4,
 }
 KINDS = [(number, "modules.pt", kind) for number in FOLDERS for kind in BUILDERS[number, "modules.pt"]()]
 KINDS += [pytest.param(2, "transformers.pt", kind, marks=pytest.mark.slow) for kind in ("Llama", "Gemma", "ConvNeXt")]
-both_formats = pytest.mark.parametrize("number", FOLDERS)
+every_format = pytest.mark.parametrize("number", FOLDERS)
 
 
 @functools.cache
@@ -73,14 +74,16 @@ def test_pickled_options():
     stored = load(2, "others.pt")
     assert stored["options"] == kinds.options()
     assert (stored["position"].layer, stored["position"].sublayers) == (1, 3)
+    assert (load(4, "others.pt")["position"].index, load(4, "others.pt")["position"].steps) == (2, 5)
 
 
-def test_a_pickled_cache_goes_on_decoding():
-    decoder, x, cache = copy.deepcopy(load(3, "others.pt")["decoding"]).values()
+@pytest.mark.parametrize("number", [3, 4])
+def test_a_pickled_cache_goes_on_decoding(number):
+    decoder, x, cache = copy.deepcopy(load(number, "others.pt")["decoding"]).values()
     assert_close(decoder(x[:, 2:], cache=cache), decoder(x, memory=x.cos())[:, 2:])
 
 
-@both_formats
+@every_format
 def test_pickled_exports_and_a_trained_model(number):
     stored = load(number, "others.pt")
     assert stored["exports"] == {name: getattr(blocks, name) for name in stored["exports"]}
@@ -88,7 +91,7 @@ def test_pickled_exports_and_a_trained_model(number):
         assert_close(model(stored["ids"]), stored["logits"], rtol=0, atol=OUTPUT_TOLERANCE)
 
 
-@both_formats
+@every_format
 def test_the_same_command_resumes_the_cut_comparison(addnorm, lab, monkeypatch, number):
     (checkpoint,) = lab.glob("compare/*/last.ckpt")
     done = torch.load(checkpoint, weights_only=True)["global_step"]
@@ -104,14 +107,14 @@ def test_the_same_command_resumes_the_cut_comparison(addnorm, lab, monkeypatch, 
     assert_same_table(lab / "compare/summary.csv", lab / "resumed/summary.csv", 16 * LOSS_TOLERANCE, but=unstable)
 
 
-@pytest.mark.parametrize("number, planned", [(2, 16), (3, 14)])
+@pytest.mark.parametrize("number, planned", [(2, 16), (3, 14), (4, 14)])
 def test_the_report_has_the_same_tables(addnorm, lab, number, planned):
     assert f"unfinished: 1 of {planned}" in addnorm("experiment=report", "out=compare").succeeded()
     for name in "runs.csv", "summary.csv", "yardsticks.csv":
         assert_same_table(lab / "compare" / name, FOLDERS[number] / "compare" / name, 1e-12)
 
 
-@pytest.mark.parametrize("number, name", [(2, "single"), (2, "own"), (3, "single")])
+@pytest.mark.parametrize("number, name", [(2, "single"), (2, "own"), (3, "single"), (4, "single")])
 def test_a_finished_run_is_left_as_it_is_and_trains_to_the_same_numbers(addnorm, lab, number, name):
     before = contents(lab, f"{name}/*")
     assert f"{read_result(name)['val_loss']:.4f}" in addnorm(*command(number, name)).succeeded()
@@ -148,3 +151,42 @@ def test_a_pickled_conversion_of_pytorchs_norms_reverts():
     model = copy.deepcopy(load(3, "modules.pt")["kinds"]["converted"]["module"])
     assert list(map(type, blocks.revert(model)[:2])) == [torch.nn.LayerNorm, torch.nn.RMSNorm]
     assert vars(model[0]).keys() == vars(torch.nn.LayerNorm(8)).keys()
+
+
+@pytest.fixture
+def unfinished():
+    return torch.load(FOLDERS[4] / "unfinished.pt", weights_only=False)
+
+
+@pytest.mark.parametrize("kind", kinds.for_the_meta_device())
+def test_a_pickle_on_the_meta_device_is_initialised_as_it_leaves(unfinished, kind, garbage):
+    with torch.device("meta"):
+        built = kinds.for_the_meta_device()[kind]
+    found, expected = (seeded(own.to_empty, device="cpu").state_dict() for own in (unfinished["meta"][kind], built))
+    assert_close(found, expected, rtol=0, atol=0)
+    assert all(own.abs().max() < 10 for own in found.values())
+
+
+def test_pickles_that_await_scaling_still_do(unfinished):
+    x, stack = load(4, "modules.pt")["x"], unfinished["unscaled stack"].to_empty(device="cpu")
+    for name in "unscaled wrapper", "unscaled graph":
+        with pytest.raises(RuntimeError, match="scale_init_"):
+            unfinished[name](x.clone().requires_grad_(), torch.sin).sum().backward()
+    with pytest.raises(RuntimeError, match="scale_init_"):
+        stack(x)
+    stack.load_state_dict((built := kinds.scaled_stack()).state_dict())
+    assert_close(stack(x), built(x))
+
+
+def test_a_pickled_design_that_was_never_filled_takes_its_weights(unfinished):
+    built, x = blocks.SublayerWrapper(8, kinds.Averaging, layer=0, sublayer=0), load(4, "modules.pt")["x"]
+    unfinished["unfilled"].load_state_dict(built.state_dict())
+    assert_close(kinds.output(unfinished["unfilled"], x), kinds.output(built, x))
+
+
+def test_the_older_scale_of_deepnorm_survives_a_second_release(unfinished):
+    stored, kind = unfinished["older deepnorm"], "wrapper of three sublayers"
+    built, pickled = kinds.format4()[kind], copy.deepcopy(load(4, "modules.pt")["kinds"][kind]["module"])
+    for wrapper in built, pickled, stored["module"]:
+        wrapper.load_state_dict(stored["state"])
+        assert_close(kinds.output(wrapper, load(4, "modules.pt")["x"]), stored["output"], rtol=0, atol=OUTPUT_TOLERANCE)
