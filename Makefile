@@ -30,7 +30,7 @@ docs: .venv/.developer
 	$(BIN)/python docs/tools/write_api.py
 	$(BIN)/python docs/tools/draw_diagrams.py
 
-gpu: .venv/.gpu
+gpu: .venv/.installed
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch sees no CUDA device.')"
 	$(BIN)/pytest -m gpu
 	$(BIN)/addnorm experiment=benchmark benchmark=gpu
@@ -42,10 +42,6 @@ $(BIN)/python:
 	$(PIP) --editable ".[test]"
 	touch $@
 
-.venv/.gpu: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) --editable ".[test,gpu]"
-	touch $@ .venv/.installed
-
 .venv/.developer: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) --editable ".[test,dev,gpu]"
-	touch $@ .venv/.installed .venv/.gpu
+	$(PIP) --editable ".[test,dev]"
+	touch $@ .venv/.installed

@@ -1,10 +1,10 @@
 """The Transformer's Add & Norm: exact, fused norms, and the orderings that place them."""
 
-from . import _compat  # noqa: F401 (it installs what old pickles need)
 from .conversion import convert, from_pretrained, revert, rewire
 from .design import Design, Site
 from .functional import add_norm, layer_norm, layer_norm_forward, post_norm_residual, rms_norm
 from .layout import final_norm
+from .legacy import names as _names  # noqa: F401 (old pickles ask for these)
 from .norms import DyT, LayerNorm, PostNormResidual, RMSNorm
 from .orderings import Ordering, Position
 from .parameters import residual_parameters
@@ -19,7 +19,7 @@ from .streams import (
 )
 from .transformer import TransformerBlock, TransformerStack
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "AttentionResiduals",
     "Design",

@@ -1,6 +1,5 @@
 """The interface of a residual design, and the `Site` that tells a wrapper or a design where and how to build."""
 
-import hashlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .checks import BACKENDS, check_choice, check_count, check_eps, check_flag
-from .materializing import Materializing, watched
+from .initialising import Initialising, check_resettable, claim
 from .norms import DynamicTanh, DyT, LayerNorm, PostNormResidual, PostRMSResidual, RMSNorm, ZeroCenteredNorm
 from .orderings import Ordering, Position
 
@@ -42,6 +41,9 @@ class Site(Position):
         >>> site.index, site.steps, site.parameter(site.dim).shape
         (2, 12, torch.Size([64]))
     """
+
+    will_be_loaded = False
+    """Whether a checkpoint is known to follow, which fills all that has a state-dict key."""
 
     def __init__(
         self,
@@ -81,21 +83,27 @@ class Site(Position):
         dim, kind, eps, device, dtype = dim or self.dim, self.kind, self.eps, self.device, self.dtype
         options: dict[str, Any] = {"backend": self.backend, "memory_efficient": self.memory_efficient}
         if callable(kind):
-            return watched(kind(dim, eps=eps).to(device=device, dtype=dtype), stands_alone=True)
-        if kind == "layer":
-            return (PostNormResidual if adds else LayerNorm)(dim, eps, True, self.bias, device, dtype, **options)
-        if kind == "rms":
-            return (PostRMSResidual if adds else RMSNorm)(dim, eps, True, device, dtype, **options)
-        if kind == "rms1p":
-            return ZeroCenteredNorm(dim, eps, device, dtype, **options)
-        return DynamicTanh(dim, self.bias, device, dtype, (kind if isinstance(kind, DyT) else DyT()).alpha)
+            norm = kind(dim, eps=eps)
+        elif kind == "layer":
+            norm = (PostNormResidual if adds else LayerNorm)(dim, eps, True, self.bias, device, dtype, **options)
+        elif kind == "rms":
+            norm = (PostRMSResidual if adds else RMSNorm)(dim, eps, True, device, dtype, **options)
+        elif kind == "rms1p":
+            norm = ZeroCenteredNorm(dim, eps, device, dtype, **options)
+        else:
+            norm = DynamicTanh(dim, self.bias, device, dtype, (kind if isinstance(kind, DyT) else DyT()).alpha)
+        return self.adopt(norm)
+
+    def adopt(self, module: nn.Module) -> Any:
+        """Move a new module to the site's device and dtype, and make it ours to initialise."""
+        module = module.to(device=self.device, dtype=self.dtype)
+        check_resettable(module, loaded=module.state_dict() if self.will_be_loaded else ())
+        claim(module.modules())
+        return module
 
     def parameter(self, *shape: int) -> nn.Parameter:
         """Return an empty parameter of that shape, in the model's dtype and on its device. You fill it."""
         return nn.Parameter(torch.empty(shape, device=self.device, dtype=self.dtype))
-
-
-SITE_OPTIONS = inspect.signature(Site).parameters.keys()
 
 
 class _Default(str):
@@ -105,18 +113,18 @@ class _Default(str):
 DEFAULT_NORM = _Default("layer")
 
 
-def site_for(dim: int | Site, norm: NormLike, options: dict[str, Any], **more: Any) -> Site:
-    """The site that was given, or a new one, whose keywords are taken out of `options`."""
-    keywords = {name: options.pop(name) for name in SITE_OPTIONS & options.keys()}
-    keywords |= {name: value for name, value in more.items() if value is not None}
+def site_for(dim: int | Site, norm: NormLike, **keywords: Any) -> Site:
+    """A new site from a constructor's keywords, or the site that it was given in the place of `dim`."""
     if not isinstance(dim, Site):
         return Site(dim, "layer" if norm is DEFAULT_NORM else norm, **keywords)
-    if keywords or norm is not DEFAULT_NORM:
-        raise TypeError(f"A Site has its own {min(keywords, default='norm')}=, so pass that to the Site instead.")
+    parameters = inspect.signature(Site).parameters
+    given = [name for name, value in keywords.items() if repr(value) != repr(parameters[name].default)]
+    if given or norm is not DEFAULT_NORM:
+        raise TypeError(f"A Site has its own {min(given, default='norm')}=, so pass that to the Site instead.")
     return dim
 
 
-class Design(Materializing):
+class Design(Initialising):
     """The base class for a residual step that has parameters or a state of its own. Pass your subclass as `ordering=`.
 
     Each wrapper builds one instance, and computes the following with the norms and scales that `terms` names:
@@ -126,7 +134,7 @@ class Design(Materializing):
 
     The first wrapper's state is the stack's input, of shape `[..., dim]`. A state must be one tensor with its features
     last, because reentrant checkpointing does not look into containers, and a compiler would count their items.
-    If you define `reset_parameters`, it is called when the design leaves the meta device.
+    On the meta device, a design with parameters or buffers needs a `reset_parameters` that fills them all.
 
     Args:
         at: The `Site` at which the design is built.
@@ -157,17 +165,6 @@ class Design(Materializing):
         """Tells this design from those that have the same parameters."""
         owner = next(kind for kind in type(self).__mro__ if vars(kind).keys() & {"read", "write"})
         return "" if owner is Design else owner.__name__
-
-    def _fingerprint(self) -> str:
-        """The same for a user's design under any name: a digest of what its classes define."""
-        kinds = [
-            kind for kind in type(self).__mro__ if not kind.__module__.startswith(("blocks.", "torch.", "builtins"))
-        ]
-        members = {name: _code_of(own) for kind in reversed(kinds) for name, own in vars(kind).items()}
-        own = sorted((name, code) for name, code in members.items() if name == "__init__" or name[:2] != "__")
-        if members.keys() & {"read", "write"}:
-            return hashlib.sha256(repr(own).encode()).hexdigest()[:16]
-        return self._identity()
 
     def read(self, state: Tensor) -> tuple[Tensor, Any]:
         """Return the sublayer's input `[..., dim]`, and whatever `write` needs. By default both are the state."""
@@ -212,12 +209,6 @@ def why_no_arithmetic(design: Design) -> str:
         f"This design carries {design.carries or 'a state of its own'}, and has no parallel streams that arithmetic "
         "between the blocks could scale or add to. Choose one that has, such as mhc or ihc."
     )
-
-
-def _code_of(member: Any) -> Any:
-    """A function without its name and its place in a file. Any other member stands for itself."""
-    code = getattr(member, "__code__", member)
-    return (code.co_code, code.co_names, [*map(_code_of, code.co_consts)]) if inspect.iscode(code) else member
 
 
 OrderingLike = str | Ordering | Callable[[Site], Ordering | Design]

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .checks import untraced
+from .private import precision_policy
 
 
 def map_nested(function: Callable[[Tensor], Tensor], z: Any) -> Tensor:
@@ -47,21 +48,10 @@ def scale_rows(weight: Tensor, factors: list[float]) -> None:
     weight.mul_(spread_like(weight, column.view(weight.shape[:1] + (1,) * (weight.dim() - 1)).expand(weight.shape)))
 
 
-def check_not_gathered(weights: Iterable[Any]) -> None:
-    """Slicing a DTensor across its shards gathers a copy, and a change to that would be lost."""
-    for weight in weights:
-        whole = weight._base
-        if hasattr(whole, "placements") and whole.placements != weight.placements:
-            raise ValueError(
-                "A slice of a sharded weight is a copy, so scaling it would change nothing. "
-                "Scale it before you shard, or name its rows in blocks.Stack's scaled_weights."
-            )
-
-
 def check_not_cast(blocks: Iterable[Any]) -> None:
     """By default, FSDP2's mixed precision rounds the input of each block that it shards."""
     for block in blocks:
-        policy = block._get_fsdp_state()._mp_policy if hasattr(block, "_get_fsdp_state") else None
+        policy = precision_policy(block)
         if policy is not None and policy.cast_forward_inputs and policy.param_dtype in (torch.bfloat16, torch.float16):
             raise ValueError(
                 f"FSDP would round the stream to {policy.param_dtype} before each block, which undoes stream_dtype. "

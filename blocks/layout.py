@@ -8,20 +8,23 @@ import torch
 from torch import nn
 
 from .design import Design, NormLike, OrderingLike, Site, has_a_state
-from .materializing import Materializing, watched
+from .initialising import Initialising, claim, is_on_meta
 from .orderings import ORDERINGS, Ordering, UnknownPlace, is_a_list
 from .residual import SublayerWrapper, name_of, resolve
+from .subclasses import change_class, subclass
 
 ENDS_A_STACK = "_ends_a_stack"
 
 
-class End(Materializing, nn.Sequential):
+class End(Initialising, nn.Sequential):
     """A design's last read of its state, and then the final norm."""
 
 
-def as_an_end(norm: nn.Module) -> nn.Module:
-    """Marks a final norm as ours, for `residual_parameters`."""
+def as_an_end(norm: Any) -> nn.Module:
+    """Marks a final norm as ours, for `residual_parameters` and for leaving the meta device."""
     vars(norm)[ENDS_A_STACK] = True
+    if is_on_meta(norm) and not isinstance(norm, Initialising):  # No module of ours lies around it.
+        change_class(norm, subclass(type(norm), Initialising))
     return norm
 
 
@@ -54,19 +57,30 @@ def wrap_block(at: Site, ordering: OrderingLike, **options: Any) -> list[Sublaye
 
 
 def final_norm(
-    dim: int, ordering: OrderingLike = "post", norm: NormLike = "layer", *, depth: int | None = None, **options: Any
+    dim: int,
+    ordering: OrderingLike = "post",
+    norm: NormLike = "layer",
+    *,
+    depth: int | None = None,
+    sublayers: Any = 2,
+    eps: float = 1e-5,
+    bias: bool = True,
+    backend: str = "auto",
+    memory_efficient: bool = False,
+    device: Any = None,
+    dtype: torch.dtype | None = None,
 ) -> nn.Module:
     """Build the module that ends a stack of wrappers. It maps the last state to tokens of shape `[..., dim]`.
 
     The module is a norm if the ordering ends with one, as `pre` does, and otherwise an identity. Under a design it
-    first merges the streams. Give each argument the value that you gave the wrappers.
+    first merges the streams. Give each argument the value that you gave the wrappers. The keywords from `sublayers` on
+    are those of `Site`.
 
     Args:
         dim: The number of features of a token.
         ordering: The wrappers' ordering.
         norm: The wrappers' kind of norm.
         depth: The number of blocks. A design needs it, and so does a function of yours that reads its place.
-        **options: `sublayers`, `eps`, `bias`, `backend`, `memory_efficient`, `device` and `dtype`, as for `Site`.
 
     Examples:
         >>> blocks.final_norm(64, "post")
@@ -74,11 +88,12 @@ def final_norm(
         >>> type(blocks.final_norm(64, "pre", "rms")).__name__
         'RMSNorm'
     """
-    if depth is None and is_a_list(options.get("sublayers")):
-        depth = len(options["sublayers"])
+    if depth is None and is_a_list(sublayers):
+        depth = len(sublayers)
     if depth is None and isinstance(ordering, str) and ordering in ORDERINGS:  # These end alike at any depth.
         depth = 1
-    at = Site(dim, norm, layer=None if depth is None else 0, depth=depth, **options)
+    place: dict[str, Any] = {"layer": None if depth is None else 0, "depth": depth, "sublayers": sublayers}
+    at = Site(dim, norm, eps, bias, backend, device, dtype, memory_efficient=memory_efficient, **place)
     try:
         return _end(at if depth is None else at.moved_to(layer=depth - 1), ordering)
     except UnknownPlace:
@@ -95,8 +110,9 @@ def _end(last_block: Site, ordering: OrderingLike) -> nn.Module:
         with torch.random.fork_rng(devices=[]):
             first = resolve(ordering, at.moved_to(layer=0, sublayer=0))
         _check_one_state({(0, 0): first, place: step})
-    end = watched(step.end(at).to(device=at.device, dtype=at.dtype))
-    return End(OrderedDict(design=end, norm=at.norm() if step.terms.final_norm else nn.Identity()))
+    end = End(OrderedDict(design=at.adopt(step.end(at)), norm=at.norm() if step.terms.final_norm else nn.Identity()))
+    claim([end])
+    return end
 
 
 def _check_one_state(steps: dict[tuple[int, int], Any]) -> None:

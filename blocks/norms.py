@@ -10,26 +10,11 @@ from torch import Tensor, nn
 
 from .checks import BACKENDS, check_choice, check_count, check_eps, check_finite, check_flag, check_memory, not_a_tensor
 from .functional import layer_norm, post_norm_residual, post_rms_residual, rms_norm
+from .initialising import Initialising, claim
 from .interop import whole_features
-from .materializing import Materializing
-from .state_dicts import Recorded
 
 
-class OurNorm(Materializing, Recorded):
-    formula: str
-    """The name under which `norm=` takes it."""
-
-    def _computes(self) -> dict[str, str]:
-        eps = getattr(self, "eps", None)
-        return {"norm": self.formula, "eps": "" if eps is None else f"eps={float(eps):.6g}"}
-
-
-def formula_of(norm: Any) -> str | None:
-    """None for a class whose formula we do not know."""
-    return norm.formula if isinstance(norm, OurNorm) else {nn.LayerNorm: "layer", nn.RMSNorm: "rms"}.get(type(norm))
-
-
-class _Norm(OurNorm):
+class _Norm(Initialising):
     """What LayerNorm and RMSNorm share."""
 
     weight: Any
@@ -48,10 +33,11 @@ class _Norm(OurNorm):
             raise AttributeError(f"{name} is a read-only alias. Set {'weight' if name == 'gamma' else 'bias'}.")
         super().__setattr__(name, value)
 
-    def _set_options(self, backend: str, memory_efficient: bool) -> None:
+    def _finish_building(self, backend: str, memory_efficient: bool) -> None:
         check_choice("backend", backend, BACKENDS)
         check_flag("memory_efficient", memory_efficient)
         self.backend, self.memory_efficient = backend, memory_efficient
+        claim([self])
 
 
 class LayerNorm(_Norm, nn.LayerNorm):
@@ -76,8 +62,6 @@ class LayerNorm(_Norm, nn.LayerNorm):
         torch.Size([2, 10, 64])
     """
 
-    formula = "layer"
-
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -93,7 +77,7 @@ class LayerNorm(_Norm, nn.LayerNorm):
         check_flag("elementwise_affine", elementwise_affine)
         check_flag("bias", bias)
         super().__init__(_as_shape(normalized_shape), check_eps(eps), elementwise_affine, bias, device, dtype)
-        self._set_options(backend, memory_efficient)
+        self._finish_building(backend, memory_efficient)
 
     def forward(self, input: Tensor) -> Tensor:
         x, weight, bias = flattened(self.normalized_shape, input, self.weight, self.bias)
@@ -123,8 +107,6 @@ class RMSNorm(_Norm, nn.RMSNorm):
         torch.Size([2, 10, 64])
     """
 
-    formula = "rms"
-
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -139,7 +121,7 @@ class RMSNorm(_Norm, nn.RMSNorm):
         check_flag("elementwise_affine", elementwise_affine)
         eps = None if eps is None else check_eps(eps)
         super().__init__(_as_shape(normalized_shape), eps, elementwise_affine, device, dtype)
-        self._set_options(backend, memory_efficient)
+        self._finish_building(backend, memory_efficient)
 
     def forward(self, x: Tensor) -> Tensor:
         x, weight = flattened(self.normalized_shape, x, self.weight)
@@ -147,27 +129,7 @@ class RMSNorm(_Norm, nn.RMSNorm):
         return unflattened(self.normalized_shape, y)
 
 
-class Adding:
-    """A norm that is given x and a sublayer's output, and adds them in the same pass.
-
-    It refuses x alone, or a tool that repeats a call with only the first input, as Opacus does, would go silently
-    wrong. `is_given_the_sum` lifts that for a norm that lies inside another module, which may pass on only one input.
-    """
-
-    is_given_the_sum = False
-
-
-def add_and_normalize(norm: Any, x: Tensor, branch: Tensor) -> Tensor:
-    """norm(x + branch) for any module, in one pass if the module itself can add."""
-    if isinstance(norm, Adding):
-        return norm(x, branch)  # type: ignore[operator]
-    for inner in norm.modules() if isinstance(norm, nn.Module) else ():
-        if isinstance(inner, Adding) and not inner.is_given_the_sum:
-            inner.is_given_the_sum = True
-    return norm(x + branch)
-
-
-class PostNormResidual(Adding, LayerNorm):
+class PostNormResidual(LayerNorm):
     """The original Transformer's Add & Norm, `LayerNorm(x + sublayer_output)`, computed in one pass.
 
     `norm(x, sublayer_output)` takes two tensors of one shape, `[..., dim]`, and returns a third of that shape. The
@@ -189,6 +151,8 @@ class PostNormResidual(Adding, LayerNorm):
         >>> blocks.PostNormResidual(64)(x, feed_forward(x)).shape
         torch.Size([2, 10, 64])
     """
+
+    is_given_the_sum = False  # See `add_and_normalize`.
 
     def __init__(
         self,
@@ -216,8 +180,10 @@ class PostNormResidual(Adding, LayerNorm):
         return unflattened(self.normalized_shape, y)
 
 
-class PostRMSResidual(Adding, RMSNorm):
+class PostRMSResidual(RMSNorm):
     """RMSNorm(x + sublayer_output) in one pass."""
+
+    is_given_the_sum = False
 
     def forward(self, x: Tensor, sublayer_output: Tensor | None = None) -> Tensor:
         if sublayer_output is None and self.is_given_the_sum:
@@ -228,13 +194,28 @@ class PostRMSResidual(Adding, RMSNorm):
         )
 
 
-class ZeroCenteredNorm(OurNorm):
+ADDING = PostNormResidual, PostRMSResidual
+
+
+def add_and_normalize(norm: Any, x: Tensor, branch: Tensor) -> Tensor:
+    """norm(x + branch) for any module, in one pass if the module itself can add.
+
+    Such a module refuses x alone, or a tool that repeats a call with only the first input, as Opacus does, would go
+    silently wrong. That is lifted if it lies inside another module, which may pass on only one input.
+    """
+    if isinstance(norm, ADDING):
+        return norm(x, branch)
+    for inner in norm.modules() if isinstance(norm, nn.Module) else ():
+        if isinstance(inner, ADDING) and not inner.is_given_the_sum:
+            inner.is_given_the_sum = True
+    return norm(x + branch)
+
+
+class ZeroCenteredNorm(Initialising):
     """(1 + weight) * x / sqrt(mean(x^2) + eps), as in Gemma.
 
     Neither its type nor its name says RMSNorm, or initialisers would fill the weight with ones and double the gain.
     """
-
-    formula = "rms1p"
 
     def __init__(self, dim: int, eps: float, device: Any, dtype: Any, *, backend: str, memory_efficient: bool) -> None:
         super().__init__()
@@ -280,10 +261,8 @@ class DyT:
         check_finite("alpha", self.alpha)
 
 
-class DynamicTanh(OurNorm):
+class DynamicTanh(Initialising):
     """weight * tanh(alpha * x) + bias, a stand-in for a norm that takes no statistics (arXiv 2503.10622)."""
-
-    formula = "dyt"
 
     def __init__(self, dim: int, bias: bool, device: Any, dtype: torch.dtype | None, start: float) -> None:
         super().__init__()
@@ -302,6 +281,16 @@ class DynamicTanh(OurNorm):
     def forward(self, x: Tensor) -> Tensor:
         y = self.weight * torch.tanh(self.alpha * x)
         return (y if self.bias is None else y + self.bias).to(x.dtype)
+
+
+FORMULAS = {LayerNorm: "layer", RMSNorm: "rms", ZeroCenteredNorm: "rms1p", DynamicTanh: "dyt"}
+"""Our norms, and the names under which `norm=` takes them."""
+
+
+def formula_of(norm: Any) -> str | None:
+    """None for a class whose formula we do not know."""
+    ours = (name for kind, name in FORMULAS.items() if isinstance(norm, kind))
+    return next(ours, {nn.LayerNorm: "layer", nn.RMSNorm: "rms"}.get(type(norm)))
 
 
 def _as_shape(normalized_shape: int | Sequence[int]) -> list[int]:

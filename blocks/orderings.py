@@ -7,6 +7,7 @@ from typing import Any, Self, TypeGuard
 
 from .checks import check_count, check_finite, check_flag
 
+PLACES = "norm_in", "norm_branch", "norm_out"
 ALL_THREE = "A wrapper knows its whole place if you give it all three, as in layer=0, depth=6, sublayer=0."
 
 
@@ -83,6 +84,11 @@ class Position:
         0.25
     """
 
+    # Pickles may lack these.
+    _sublayer: int | None = None
+    _counts: tuple[int, ...] | None = None
+    sublayers: int = 2
+
     def __init__(
         self, layer: int | None = None, depth: int | None = None, sublayer: int | None = None, sublayers: Any = 2
     ) -> None:
@@ -99,7 +105,7 @@ class Position:
         elif depth is not None:
             check_count("depth", depth)
         _check_place("layer", layer, "depth", self._depth)
-        self.sublayers: int = sublayers[self.layer] if self._counts else sublayers
+        self.sublayers = sublayers[self.layer] if self._counts else sublayers
         _check_place("sublayer", sublayer, "sublayers", self.sublayers)
 
     def moved_to(self, **place: Any) -> Self:

@@ -7,18 +7,21 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from . import calls
+from . import calls, state_dicts
 from .checks import DTYPES, check_choice, check_probability
 from .design import DEFAULT_NORM, Design, NormLike, OrderingLike, Site, site_for
-from .interop import check_not_gathered
-from .materializing import AwaitsScaling, watched
-from .norms import add_and_normalize, formula_of
+from .initialising import INITIALISED, Initialising, claim
+from .norms import add_and_normalize
 from .orderings import ORDERINGS, Ordering
-from .state_dicts import Recorded
+from .scaling import scale_once
 from .streams import DESIGNS
 
 NAMED = ORDERINGS | DESIGNS
-PLACES = "norm_in", "norm_branch", "norm_out"
+UNSCALED = (
+    "This ordering needs smaller initial weights, and none were scaled. Once the weights are drawn, call "
+    "stack.scale_init_(), or pass the sublayer's value, output or feed-forward weights to wrapper.scale_init_(). "
+    "To keep the weights as they are, use load_state_dict, or build with init_scale=1."
+)
 
 
 def resolve(ordering: OrderingLike, at: Site) -> Ordering | Design:
@@ -60,7 +63,7 @@ class Kept(NamedTuple):
     """A rewired block applies `norm_branch` itself, ahead of its own dropout."""
 
 
-class SublayerWrapper(AwaitsScaling, Recorded):
+class SublayerWrapper(Initialising):
     """A residual connection and its norms around one sublayer F, such as an attention or a feed-forward.
 
     `wrapper(x, sublayer)` maps tokens of shape `[..., dim]` to the same shape. The ordering says which of these terms
@@ -76,8 +79,11 @@ class SublayerWrapper(AwaitsScaling, Recorded):
     You may replace one, or put it inside another module. These three, `gate`, `layer_scale` and `design` are the
     state-dict keys.
 
+    The keywords from `eps` on are those of `Site`. `layer`, `depth`, `sublayer` and `sublayers` give the wrapper's
+    place, which some orderings need.
+
     Args:
-        dim: The number of features of a token, or a `Site`, which then also stands for `norm`, `device` and `options`.
+        dim: The number of features of a token, or a `Site`, which then also stands for `norm` and for its own keywords.
         ordering: Where the norms go. Give one of the names `"post"`, `"pre"`, `"sandwich"`, `"branch"`, `"deepnorm"`,
             `"mix"`, `"scaled_pre"`, `"rezero"`, `"parallel"`, `"hc"`, `"mhc"`, `"ihc"`, `"attnres"` and `"gated"`. Or
             give an `Ordering`, a design's options such as `HyperConnections(streams=2)`, a subclass of `Design`, or a
@@ -89,9 +95,6 @@ class SublayerWrapper(AwaitsScaling, Recorded):
         residual_scale: Replaces the ordering's own factor on x.
         init_scale: Replaces the ordering's own factor on the initial weights, which `scale_init_` applies.
         stream_dtype: The dtype of the state, such as float32 in a bfloat16 model. F still gets the model's dtype.
-        device: The device of the parameters.
-        **options: The other arguments of `Site`. `layer`, `depth`, `sublayer` and `sublayers` give the wrapper's place,
-            which some orderings need. The rest are `eps`, `bias`, `backend`, `memory_efficient` and `dtype`.
 
     Examples:
         >>> x, feed_forward = torch.randn(2, 10, 64), nn.Linear(64, 64)
@@ -110,17 +113,25 @@ class SublayerWrapper(AwaitsScaling, Recorded):
         residual_scale: float | None = None,
         init_scale: float | None = None,
         stream_dtype: torch.dtype | None = None,
+        eps: float = 1e-5,
+        bias: bool = True,
+        backend: str = "auto",
+        memory_efficient: bool = False,
         device: Any = None,
-        **options: Any,
+        dtype: torch.dtype | None = None,
+        layer: int | None = None,
+        depth: int | None = None,
+        sublayer: int | None = None,
+        sublayers: Any = 2,
     ) -> None:
         super().__init__()
-        at = site_for(dim, norm, options, device=device)
-        if options:
-            raise TypeError(f"There is no option {min(options)!r} here.")
+        norms = {"eps": eps, "bias": bias, "backend": backend, "memory_efficient": memory_efficient}
+        place = {"layer": layer, "depth": depth, "sublayer": sublayer, "sublayers": sublayers}
+        at = site_for(dim, norm, device=device, dtype=dtype, **norms, **place)
         given = {"residual_scale": residual_scale, "init_scale": init_scale}
         scales: dict[str, Any] = {name: scale for name, scale in given.items() if scale is not None}
         step = ordering if isinstance(ordering, Design) else resolve(ordering, at)  # A layout has resolved it.
-        self.design = watched(step.to(device=at.device, dtype=at.dtype)) if isinstance(step, Design) else None
+        self.design = at.adopt(step) if isinstance(step, Design) else None
         self.ordering = terms = replace(step.terms if isinstance(step, Design) else step, **scales)
         if self.design is not None and (terms.norm_out or terms.parallel or terms.residual_scale != 1):
             raise ValueError("A design writes to its own state, so it takes no residual_scale, norm_out or parallel.")
@@ -133,6 +144,8 @@ class SublayerWrapper(AwaitsScaling, Recorded):
             raise TypeError(f"stream_dtype must be a floating-point dtype such as torch.float32, got {stream_dtype!r}.")
         self.dim, self.stream_dtype = at.dim, stream_dtype
         self.ordering_name, self.awaits_scaling = name_of(ordering), terms.init_scale != 1
+        # Older weights of such a wrapper may have had another scale, which `legacy` works out from the depth.
+        self.deepnorm_depth = at.depth if ordering == "deepnorm" and at is not dim and residual_scale is None else None
         self.model_dtype: torch.dtype | None = at.dtype or torch.get_default_dtype()
         self.norm_in = at.norm() if terms.norm_in else None
         self.norm_branch = at.norm() if terms.norm_branch else None
@@ -142,6 +155,7 @@ class SublayerWrapper(AwaitsScaling, Recorded):
         self.gate = None if terms.gate is None else at.parameter(1)
         self.layer_scale = None if terms.layer_scale is None else at.parameter(at.dim)
         self.reset_parameters()
+        claim([self])
 
     def forward(self, x: Tensor, sublayer: Tensor | Callable[..., Any], *, gate: Tensor | None = None) -> Any:
         """Run one residual step, and return the next state.
@@ -199,8 +213,8 @@ class SublayerWrapper(AwaitsScaling, Recorded):
         if self.norm_branch is not None and not kept.is_branch_normalized:
             branch = self.norm_branch(branch)
         branch = self._weighted(branch, x, gate)
-        if self.awaits_scaling and self.training:
-            branch = _refusing_to_train(branch)
+        if self.awaits_scaling and self.training and _would_train(branch):
+            raise RuntimeError(UNSCALED)
         if design is not None:
             return (
                 design(branch, kept.for_design) if _runs_as_a_module(design) else design.write(kept.for_design, branch)
@@ -265,52 +279,50 @@ class SublayerWrapper(AwaitsScaling, Recorded):
             self.model_dtype = fn(torch.empty(0, dtype=self.model_dtype, device="cpu")).dtype
         return super()._apply(fn, recurse)
 
-    def _computes(self) -> dict[str, str]:
-        terms = [place for place in PLACES if getattr(self.ordering, place)]
-        scales = {name: getattr(self.ordering, name) for name in ("residual_scale", "input_scale", "branch_scale")}
-        terms += [f"{name}={float(scale):.6g}" for name, scale in scales.items() if scale != 1]
-        formulas = {place: formula for place in PLACES if (formula := formula_of(getattr(self, place)))}
-        design, code = ("", "") if self.design is None else (self.design._identity(), self.design._fingerprint())
-        return {"terms": ", ".join(terms), "design": design, "code": code, **formulas}
-
-    def _differences(self, saved: dict[str, str]) -> set[str]:
-        """A design that was only renamed, or only edited, counts as the same."""
-        found, both = super()._differences({"code": "unknown"} | saved), {"design", "code"}
-        return found if both <= found else found - both
-
-    def _described(self) -> str:
-        computes = self._computes()
-        norms = dict.fromkeys(f"norm={computes[place]}" for place in PLACES if place in computes)
-        return f"{self.ordering_name}({', '.join(filter(None, [computes['design'], computes['terms'], *norms]))})"
-
     def extra_repr(self) -> str:
-        return f"ordering={self._described()}"
+        return f"ordering={state_dicts.described(self)}"
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        state_dicts.write_record(self, destination, prefix)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *others: Any) -> None:
+        super()._load_from_state_dict(state, prefix, metadata, *others)
+        if self.deepnorm_depth is not None:
+            from .legacy.deepnorm import take_older_scale
+
+            take_older_scale(self, metadata)
+        state_dicts.check_record(self, metadata.get(state_dicts.RECORD), prefix, unexpected=others[2])
         if any(key.startswith(prefix) for key in state) or not list(self.parameters()):
             self.awaits_scaling = False  # Loaded weights need none.
-        super()._load_from_state_dict(state, prefix, *others)
+
+    def _after_transformers(self) -> None:
+        if all(getattr(parameter, INITIALISED, False) for parameter in self.parameters()):  # It has loaded them.
+            self.awaits_scaling = False
+        super()._after_transformers()
 
     def reset_parameters(self) -> None:
         for parameter, start in (self.gate, self.ordering.gate), (self.layer_scale, self.ordering.layer_scale):
             if parameter is not None and start is not None:
                 nn.init.constant_(parameter, start)
 
-    @torch.no_grad()
     def scale_init_(self, *weights: Tensor) -> None:
         """Multiply initial weights by the ordering's `init_scale`, in place. Of our orderings only `deepnorm` has one.
 
-        Such a wrapper refuses to train until you have called this or `load_state_dict`.
+        Such a wrapper refuses to train until you have called this or `load_state_dict`. A weight is scaled once: a
+        second call changes it only if it has been drawn anew.
 
         Args:
-            *weights: The sublayer's value, output or feed-forward weights. Pass each only once.
+            *weights: The sublayer's value, output or feed-forward weights, or slices of them.
         """
         if self.ordering.init_scale != 1:
-            check_not_gathered(weights)
-        for weight in weights:
-            weight.mul_(self.ordering.init_scale)
-        self._was_scaled = self.ordering.init_scale != 1
-        self.awaits_scaling = self._was_scaled and any(weight.is_meta for weight in weights)
+            for weight in weights:
+                scale_once(weight, [self.ordering.init_scale] * len(torch.atleast_1d(weight)))
+            self.awaits_scaling = any(weight.is_meta for weight in weights)
+
+
+def _would_train(branch: Any) -> bool:
+    return not isinstance(branch, Tensor) or (branch.requires_grad and not branch.is_meta)  # A tracer cannot tell.
 
 
 def _runs_as_a_module(design: Design) -> bool:
@@ -325,26 +337,6 @@ def _checked_state(state: Tensor, dim: int) -> Tensor:
     if not torch.jit.is_tracing() and state.shape[-1:] != (dim,):
         raise ValueError(f"A design's input and state must be [..., {dim}], got {tuple(state.shape)}.")
     return state
-
-
-@torch.fx.wrap
-def _refusing_to_train(branch: Tensor) -> Tensor:
-    """The output is right for any weights, so the error waits for the backward pass, unless that is compiled."""
-
-    def refuse(_: Tensor) -> None:
-        raise RuntimeError(
-            "This ordering needs smaller initial weights, and none were scaled. Once the sublayer's weights are drawn, "
-            "pass its value, output or feed-forward weights to wrapper.scale_init_(). To keep them, pass init_scale=1. "
-            "In a model of transformers, post_init() draws them."
-        )
-
-    if not branch.requires_grad or branch.is_meta:
-        return branch
-    if torch.compiler.is_dynamo_compiling():
-        refuse(branch)
-    branch = branch.clone()
-    branch.register_hook(refuse)
-    return branch
 
 
 @torch.fx.wrap

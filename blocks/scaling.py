@@ -1,12 +1,40 @@
-"""Finds the weights of a user's sublayers that an ordering's `init_scale` multiplies, as `deepnorm`'s does."""
+"""Finds and scales the weights of a user's sublayers that an `init_scale` multiplies, as `deepnorm`'s does."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import Tensor, nn
 
+from .initialising import INITIALISED
+from .interop import scale_rows
+from .private import whole_of
+
 ScaledWeights = Mapping[str, Sequence[str | tuple[str, slice]]]
 """For each sublayer's name, patterns for the names of its parameters. A slice narrows one to some of the rows."""
+
+
+def scale_once(weight: Any, factors: list[float]) -> None:
+    """Multiply each row by its factor, unless the weight still holds the values that an earlier call left."""
+    if weight.is_meta:
+        return
+    whole = whole_of(weight)
+    if hasattr(whole, "placements") and whole.placements != weight.placements:
+        raise ValueError(
+            "A slice of a sharded weight is a copy, so scaling it would change nothing. "
+            "Scale it before you shard, or name its rows in blocks.Stack's scaled_weights."
+        )
+    results = getattr(whole, "_scaled_to", ())  # One for each slice.
+    if _digest(weight) not in results:
+        scale_rows(weight, factors)
+        whole._scaled_to = (*results, _digest(weight))
+    setattr(whole, INITIALISED, True)
+
+
+def _digest(weight: Any) -> int:
+    """Of each row's first number, rounded so that a cast keeps it. PyTorch's count of changes would miss `.data`."""
+    rows = weight.to_local() if hasattr(weight, "to_local") else weight
+    return hash(tuple((rows[:, 0] if rows.dim() > 1 else rows).detach().bfloat16().flatten().tolist()))
 
 
 def row_factors(

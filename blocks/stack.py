@@ -1,20 +1,19 @@
 """A stack of any sublayers, under any ordering."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .calls import Call, Sum
-from .design import NormLike, OrderingLike, Site, site_for
-from .interop import check_not_cast, scale_rows
+from .design import NormLike, OrderingLike, Site
+from .initialising import Initialising, claim
+from .interop import check_not_cast
 from .layout import End, lay_out, wrap_block
-from .materializing import AwaitsScaling, Materializing
 from .orderings import is_a_list
 from .residual import SublayerWrapper
-from .scaling import ScaledWeights, row_factors
+from .scaling import ScaledWeights, row_factors, scale_once
 
 NO_FIRST_STEP = (
     "Under a design, the stack's first block turns the tokens into a state, so it must run once, and first. "
@@ -22,7 +21,7 @@ NO_FIRST_STEP = (
 )
 
 
-class Residuals(Materializing):
+class Residuals(Initialising):
     """The wrappers of one block, each as `<name>_residual`, and the gates that they share.
 
     A parallel block has only its first wrapper, around the sum of the sublayers.
@@ -34,6 +33,7 @@ class Residuals(Materializing):
         self._share_gates(wrappers)
         for place, name in enumerate(self.names):
             setattr(self, f"{name}_residual", wrappers[place] if place < len(wrappers) else None)
+        claim([self])
 
     def _share_gates(self, wrappers: list[SublayerWrapper]) -> None:
         """Sublayers that ask for the same starting value share one gate. The block holds it, so that it has one key."""
@@ -50,9 +50,6 @@ class Residuals(Materializing):
             for name, wrapper in group.items():
                 wrapper.gate, self.gate_names[name] = None, gate_name
 
-    def _owned(self) -> Iterable[nn.Module]:
-        return [self]  # The sublayers are the user's, and each wrapper sees to itself.
-
     def reset_parameters(self) -> None:
         for name in self.names:
             gate, start = self.gate_of(name), self.wrapper_of(name).ordering.gate
@@ -68,7 +65,7 @@ class Residuals(Materializing):
         return getattr(self, self.gate_names[name]) if name in self.gate_names else None
 
 
-class Block(Residuals, AwaitsScaling):
+class Block(Residuals):
     """Named sublayers, each inside its wrapper. It maps a state to the next.
 
     `keywords` are the names that `forward` accepts. They are those of the whole stack, so that every block can be
@@ -79,11 +76,14 @@ class Block(Residuals, AwaitsScaling):
         self, sublayers: Mapping[str, nn.Module], wrappers: list[SublayerWrapper], keywords: Collection[str] = ()
     ) -> None:
         super().__init__(sublayers, wrappers)
-        self.keywords, self.awaits_scaling = tuple(keywords), False
+        self.keywords = tuple(keywords)
         for name, sublayer in sublayers.items():
             if hasattr(self, name) or name in ("self", "x"):
                 raise ValueError(f"A sublayer cannot be called {name!r}, because its block uses that name.")
             self.add_module(name, sublayer)
+
+    def _parts(self) -> list[nn.Module]:
+        return [self]  # The sublayers are the user's, and each wrapper sees to itself.
 
     def forward(self, x: Tensor, **arguments: Mapping[str, Any]) -> Tensor:
         """Each keyword names a sublayer, and holds a dict of keyword arguments for it."""
@@ -92,12 +92,6 @@ class Block(Residuals, AwaitsScaling):
                 raise TypeError(f"No sublayer is called {name!r}. The names are {', '.join(self.keywords)}.")
             if not isinstance(own, Mapping):
                 raise TypeError(f"{name}= takes a dict of that sublayer's keyword arguments, got {type(own).__name__}.")
-        if self.awaits_scaling and not x.is_meta:
-            raise RuntimeError(
-                "This stack's initial weights are not scaled, because it was built on the meta device or transformers "
-                "has drawn them anew. Call stack.scale_init_() once they are drawn. For trained weights, "
-                "use load_state_dict, or build the stack with init_scale=1."
-            )
         return self._run(x, [Call(getattr(self, name), **arguments.get(name, {})) for name in self.names])
 
     def _run(self, state: Tensor, calls: list[Call]) -> Tensor:
@@ -108,22 +102,12 @@ class Block(Residuals, AwaitsScaling):
         return state
 
 
-@dataclass(frozen=True)
-class Blueprint:
-    """Stands for a block that draws its own weights, and so is built only when its stack reaches its site."""
-
-    sublayers: int
-    build: Callable[..., Block]
-
-    def __len__(self) -> int:
-        return self.sublayers
-
-
-class Stack(Materializing):
+class Stack(nn.Module):
     """A stack of your own sublayers, each inside a `SublayerWrapper`. It maps `[..., dim]` to the same shape.
 
     Its attributes are `blocks` and `final_norm`. A block holds the sublayer that you call `mlp` as `block.mlp`, and the
-    wrapper around it as `block.mlp_residual`.
+    wrapper around it as `block.mlp_residual`. The keywords from `dropout` on are those of `SublayerWrapper`.
+    `drop_path` also takes a list with one rate for each block. With `stream_dtype`, the result has the input's dtype.
 
     Args:
         dim: The number of features of a token.
@@ -133,9 +117,6 @@ class Stack(Materializing):
         norm: A name such as `"layer"` or `"rms"`, or anything else that `SublayerWrapper` takes.
         scaled_weights: The weights that `deepnorm` makes smaller, in place. For each sublayer's name, list the names of
             its value, output or feed-forward weights. A name may hold `*`, or be paired with a slice of rows.
-        **options: The other options of `SublayerWrapper`, except `layer`, `depth`, `sublayer` and `sublayers`, which
-            the stack sets. `drop_path` also takes a list with one rate for each block. With `stream_dtype`, the result
-            has the dtype of the input again.
 
     Examples:
         >>> layers = [dict(mix=nn.Bilinear(8, 3, 8), mlp=nn.Linear(8, 8)) for _ in range(2)]
@@ -144,41 +125,53 @@ class Stack(Materializing):
         torch.Size([5, 8])
     """
 
+    restores_dtype = False
+
     def __init__(
         self,
         dim: int,
-        layers: Iterable[Mapping[str, nn.Module] | Blueprint],
+        layers: Iterable[Mapping[str, nn.Module]],
         ordering: OrderingLike = "post",
         norm: NormLike = "layer",
         *,
         scaled_weights: ScaledWeights | None = None,
-        **options: Any,
+        dropout: float = 0.0,
+        drop_path: float | Sequence[float] = 0.0,
+        residual_scale: float | None = None,
+        init_scale: float | None = None,
+        stream_dtype: torch.dtype | None = None,
+        eps: float = 1e-5,
+        bias: bool = True,
+        backend: str = "auto",
+        memory_efficient: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         listed = _checked_layers(layers)
-        if placed := options.keys() & {"layer", "depth", "sublayer", "sublayers"}:
-            raise TypeError(f"A stack has no option {min(placed)!r}, because it counts its own steps.")
-        options |= {"layer": 0, "sublayers": [len(sublayers) for sublayers in listed]}
-        first, rates = site_for(dim, norm, options), options.pop("drop_path", 0.0)
-        rates = list(rates) if is_a_list(rates) else [rates] * len(listed)
-        if len(rates) != len(listed):
-            raise ValueError(
-                f"drop_path takes one rate, or one for each of the {len(listed)} blocks, got {len(rates)}."
-            )
-        keywords = dict.fromkeys(name for own in listed if not isinstance(own, Blueprint) for name in own)
+        place: dict[str, Any] = {"layer": 0, "sublayers": [len(sublayers) for sublayers in listed]}
+        first = Site(dim, norm, eps, bias, backend, device, dtype, memory_efficient=memory_efficient, **place)
+        keywords = dict.fromkeys(name for sublayers in listed for name in sublayers)
 
-        def build_block(at: Site) -> Block:
-            sublayers, own = listed[at.layer], options | {"drop_path": rates[at.layer]}
-            if isinstance(sublayers, Blueprint):
-                return sublayers.build(at, ordering=ordering, **own)
-            return Block(sublayers, wrap_block(at, ordering, **own), keywords)
+        def build_block(at: Site, **options: Any) -> Block:
+            options |= {"dropout": dropout, "residual_scale": residual_scale, "init_scale": init_scale}
+            return Block(listed[at.layer], wrap_block(at, **options), keywords)
 
-        blocks, end = lay_out(first, ordering, build_block)
-        self.blocks, self.final_norm = nn.ModuleList(blocks), end
-        self.restores_dtype = options.get("stream_dtype") is not None
+        self._build(first, ordering, build_block, drop_path, stream_dtype)
         self.scaled_weights = {} if scaled_weights is None else scaled_weights
-        if keywords or self.scaled_weights:
-            self.scale_init_()
+        self.scale_init_()
+
+    def _build(
+        self, first: Site, ordering: Any, block: Callable[..., Block], drop_path: Any, stream_dtype: Any
+    ) -> None:
+        rates = list(drop_path) if is_a_list(drop_path) else [drop_path] * first.depth
+        if len(rates) != first.depth:
+            raise ValueError(
+                f"drop_path takes one rate, or one for each of the {first.depth} blocks, got {len(rates)}."
+            )
+        options = {"ordering": ordering, "stream_dtype": stream_dtype}
+        blocks, end = lay_out(first, ordering, lambda at: block(at, drop_path=rates[at.layer], **options))
+        self.blocks, self.final_norm, self.restores_dtype = nn.ModuleList(blocks), end, stream_dtype is not None
 
     def forward(self, x: Tensor, **arguments: Any) -> Tensor:
         """Run every block and the final norm.
@@ -191,9 +184,6 @@ class Stack(Materializing):
         for block in self.blocks:
             state = block(state, **arguments)
         return self._end(state, x)
-
-    def _owned(self) -> Iterable[nn.Module]:
-        return self.final_norm.modules()
 
     def _start(self, x: Tensor) -> Tensor:
         """The blocks may have been removed, reordered or sharded since the stack was built."""
@@ -213,22 +203,20 @@ class Stack(Materializing):
     def scale_init_(self) -> None:
         """Multiply the `scaled_weights` by the ordering's `init_scale`, in place.
 
-        Building the stack does this once. Call it again only after you have drawn the weights anew.
+        Building the stack does this. Call it again after you have drawn the weights, as on leaving the meta device.
+        A weight that has not changed since is not scaled twice.
         """
-        blocks = [_innermost(block) for block in self.blocks]
-        sublayers = [
-            (name, getattr(block, name), block.wrapper_of(name).ordering.init_scale)
-            for block in blocks
-            for name in block.names
-        ]
+        sublayers, wrappers = [], []
+        for block in map(_innermost, self.blocks):
+            for name in block.names:
+                wrappers.append(_innermost(block.wrapper_of(name)))
+                sublayers.append((name, getattr(block, name), wrappers[-1].ordering.init_scale))
         factors = row_factors(sublayers, self.scaled_weights)
         for weight, own in factors.items():
-            scale_rows(weight, own)
+            scale_once(weight, own)
         awaits_scaling = any(weight.is_meta for weight in factors)
-        for block in blocks:
-            if factors and not block._was_scaled:
-                block.register_load_state_dict_pre_hook(_note_loading)
-            block.awaits_scaling, block._was_scaled = awaits_scaling, bool(factors)
+        for wrapper in wrappers:
+            wrapper.awaits_scaling = awaits_scaling and wrapper.ordering.init_scale != 1
 
 
 @torch.fx.wrap
@@ -239,15 +227,9 @@ def _shaped_like(y: Tensor, x: Tensor) -> Tensor:
     return y
 
 
-def _innermost(block: nn.Module) -> Block:
-    """The block itself, if checkpointing or a compiler has put a module around it."""
-    return next(module for module in block.modules() if isinstance(module, Block))
-
-
-def _note_loading(block: Block, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Loaded weights need no scaling."""
-    if all(prefix + key in state for key, _ in block.named_parameters()):
-        block.awaits_scaling = False
+def _innermost(outer: nn.Module) -> Any:
+    """The block or wrapper itself, if checkpointing or a compiler has put a module around it."""
+    return next(module for module in outer.modules() if isinstance(module, (Block, SublayerWrapper)))
 
 
 def _checked_layers(layers: Any) -> list[Any]:
@@ -258,8 +240,6 @@ def _checked_layers(layers: Any) -> list[Any]:
     if not listed:
         raise ValueError(f"layers must hold at least one block, {example}.")
     for layer, sublayers in enumerate(listed):
-        if isinstance(sublayers, Blueprint):
-            continue
         if not isinstance(sublayers, (Mapping, nn.ModuleDict)):
             raise TypeError(f"layers[{layer}] must be a dict of sublayers, {example}, got {type(sublayers).__name__}.")
         if not sublayers:

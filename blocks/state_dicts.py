@@ -1,48 +1,49 @@
-"""Makes a strict load refuse weights that were saved from another function, though their keys and shapes fit.
+"""Makes a strict load refuse weights that were saved under another ordering or norm, though their keys and shapes fit.
 
-What a module computes is recorded in the state dict's `_metadata`, so no key is added.
+Each wrapper records what it computes in the state dict's metadata, so no key is added.
 """
 
 from typing import Any
 
-from torch import nn
+from .norms import formula_of
+from .orderings import PLACES
+from .private import CHECKPOINTED, METADATA
 
 RECORD = "addnorm"
 ADVICE = "Build the model as it was built then, or pass strict=False to change the function"
-CHECKPOINTED = "_checkpoint_wrapped_module"
 
 
-class Recorded(nn.Module):
-    def _computes(self) -> dict[str, str]:
-        """What decides the function, beside the weights. Only the entries that both sides have are compared."""
-        raise NotImplementedError
-
-    def _described(self) -> str:
-        return ", ".join(filter(None, self._computes().values()))
-
-    def _differences(self, saved: dict[str, str]) -> set[str]:
-        own = self._computes()
-        return {name for name, value in saved.items() if own.get(name, value) != value}
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        record = {"computes": self._computes(), "described": self._described()}
-        for path in _paths(prefix):
-            getattr(destination, "_metadata", {}).setdefault(path, {})[RECORD] = record
-
-    def _load_from_state_dict(
-        self, state: Any, prefix: str, metadata: Any, strict: bool, missing: Any, unexpected: list[str], errors: Any
-    ) -> None:
-        super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
-        saved = metadata.get(RECORD)
-        # `strict` is always True here, and `errors` would be raised under strict=False too. One place is enough.
-        if saved and self._differences(saved["computes"]) and not any(key.endswith(ADVICE) for key in unexpected):
-            place = prefix[:-1] or "The module"
-            unexpected.append(f"{place} was saved from {saved['described']}, but is {self._described()}. {ADVICE}")
+def computes(wrapper: Any) -> dict[str, str]:
+    """Its terms, its design, and the formula of each norm whose formula we know."""
+    terms = [place for place in PLACES if getattr(wrapper.ordering, place)]
+    scales = {name: getattr(wrapper.ordering, name) for name in ("residual_scale", "input_scale", "branch_scale")}
+    terms += [f"{name}={float(scale):.6g}" for name, scale in scales.items() if scale != 1]
+    formulas = {place: formula for place in PLACES if (formula := formula_of(getattr(wrapper, place)))}
+    return {
+        "terms": ", ".join(terms),
+        "design": "" if wrapper.design is None else wrapper.design._identity(),
+        **formulas,
+    }
 
 
-def _paths(prefix: str) -> list[str]:
-    """Where a load may look for the record. PyTorch's checkpoint wrapper hides its name in the keys, but not here."""
+def described(wrapper: Any) -> str:
+    parts = computes(wrapper)
+    norms = dict.fromkeys(f"norm={parts[place]}" for place in PLACES if place in parts)
+    return f"{wrapper.ordering_name}({', '.join(filter(None, [parts['design'], parts['terms'], *norms]))})"
+
+
+def write_record(wrapper: Any, state: Any, prefix: str) -> None:
+    """Wherever a load may look for it: PyTorch's checkpoint wrapper hides its name in the keys, but not here."""
+    record = {"computes": computes(wrapper), "described": described(wrapper)}
     names = [name for name in prefix.split(".")[:-1] if name != CHECKPOINTED]
     wrapped = [[*names[:place], CHECKPOINTED, *names[place:]] for place in range(len(names) + 1)]
-    return [prefix[:-1], *map(".".join, [names, *wrapped])]
+    for path in prefix[:-1], *map(".".join, [names, *wrapped]):
+        getattr(state, METADATA, {}).setdefault(path, {})[RECORD] = record
+
+
+def check_record(wrapper: Any, saved: Any, prefix: str, unexpected: list[str]) -> None:
+    """A difference counts as an unexpected key, which `strict=False` lets pass. Naming the first place is enough."""
+    differs = saved and any(saved["computes"].get(name, own) != own for name, own in computes(wrapper).items())
+    if differs and not any(key.endswith(ADVICE) for key in unexpected):
+        place = prefix[:-1] or "The module"
+        unexpected.append(f"{place} was saved from {saved['described']}, but is {described(wrapper)}. {ADVICE}")

@@ -5,10 +5,12 @@ Runs are named after `build`'s import path, so it has to stay here.
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import blocks
 from blocks.design import OrderingLike
+from blocks.residual import resolve
 
 from .errors import UserError, require_transformers
 
@@ -78,5 +80,6 @@ def _can_be_set(config: Any, key: str) -> bool:
 
 def _scales_weights(ordering: OrderingLike, dim: int, depth: int) -> bool:
     """The names need fit the family only if they are used."""
-    place: dict[str, Any] = {"layer": depth - 1, "depth": depth, "sublayer": 0, "sublayers": 1}
-    return blocks.SublayerWrapper(dim, ordering, device="meta", **place).ordering.init_scale != 1
+    with torch.random.fork_rng(devices=[]):
+        step = resolve(ordering, blocks.Site(dim, "layer", layer=depth - 1, depth=depth, sublayer=0, sublayers=1))
+    return (step.terms if isinstance(step, blocks.Design) else step).init_scale != 1

@@ -114,7 +114,7 @@ def lab(tmp_path):
     params=[
         "reference",
         "fused",
-        "portable",
+        "fallback",
         pytest.param("interpreted", marks=pytest.mark.triton),
         pytest.param("cuda", marks=pytest.mark.gpu),
     ]
@@ -129,7 +129,7 @@ def backend(request, monkeypatch):
         if torch.cuda.is_available():
             pytest.skip("the kernels run on the GPU instead")
         through_triton(monkeypatch)
-    if request.param == "portable":
+    if request.param == "fallback":
         without_a_kernel(monkeypatch)
     with numpy.errstate(over="ignore", invalid="ignore"):  # The interpreter computes with NumPy.
         yield Backend(request.param)

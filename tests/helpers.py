@@ -100,7 +100,7 @@ class Backend:
         def call(*arguments, **options):
             device = "cuda" if self.name == "cuda" else "cpu"
             arguments = [value.to(device) if isinstance(value, torch.Tensor) else value for value in arguments]
-            backend = {"reference": "reference", "portable": "auto"}.get(self.name, "fused")
+            backend = {"reference": "reference", "fallback": "auto"}.get(self.name, "fused")
             result = getattr(blocks, function)(*arguments, **options, backend=backend)
             return tuple(tensor.cpu() for tensor in result) if isinstance(result, tuple) else result.cpu()
 

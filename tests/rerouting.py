@@ -2,20 +2,19 @@
 
 import torch
 
-from blocks.kernels import devices, operators
+from blocks.kernels import autograd, devices, operators
 
 NO_RESULT = {"norm": None, "add_norm": (None, None), "backward": (None, None, None)}
-CPU_ONLY = {"norm_and_rstd": (None, None, None)}
 
 
 def without_a_kernel(monkeypatch):
     monkeypatch.setattr(devices, "PACKAGES", {})
-    give_no_result(monkeypatch, NO_RESULT | CPU_ONLY)
+    as_in_a_new_process(monkeypatch)
 
 
-def give_no_result(monkeypatch, results):
-    for name, nothing in results.items():
-        monkeypatch.setattr(operators, name, lambda *_, nothing=nothing: nothing)
+def as_in_a_new_process(monkeypatch, registered=()):
+    for module in devices, autograd:
+        monkeypatch.setattr(module, "registered_on_cpu", set(registered))
 
 
 def through_triton(monkeypatch):
@@ -25,7 +24,7 @@ def through_triton(monkeypatch):
     prepare, prepared, launches = cuda.prepare, [], []
 
     def noting(name, *arguments):
-        reason = "it is for CPUs only" if name in CPU_ONLY else prepare(name, *arguments)
+        reason = "it is for CPUs only" if name == "norm_and_rstd" else prepare(name, *arguments)
         prepared[:] = [name] if reason is None else []
         return reason
 
@@ -46,7 +45,7 @@ def through_triton(monkeypatch):
     monkeypatch.setattr(cuda, "prepare", noting)
     for name in NO_RESULT:
         monkeypatch.setattr(operators, name, rerouted(name))
-    give_no_result(monkeypatch, CPU_ONLY)
+    as_in_a_new_process(monkeypatch, registered=NO_RESULT)
     round_bfloat16_to_nearest(monkeypatch)
     return launches
 

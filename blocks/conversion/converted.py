@@ -8,10 +8,14 @@ from abc import ABCMeta
 from typing import Any
 
 from torch import Tensor, nn
+from torch.fx import Proxy
 
-from ..norms import RMSNorm
-from .subclasses import namesake
+from ..initialising import INITIALISED
+from ..norms import LayerNorm, RMSNorm
+from ..private import parameters_in
+from ..subclasses import namesake
 
+PYTORCHS: dict[type, Any] = {LayerNorm: nn.LayerNorm, RMSNorm: nn.RMSNorm}
 FOLLOWED = "training", "eps", "forward"
 """The attributes that may change under a formula."""
 
@@ -22,18 +26,24 @@ class Converted(ABCMeta):
     recipe: tuple[type[nn.Module], bool, str | None]
 
 
+class _RMSNormBase(RMSNorm):
+    forward = nn.RMSNorm.forward  # A subclass of PyTorch's norm must still find that under `super()`.
+
+
 @functools.cache  # Pickles call it by this name.
 def converted_class(original: Any, is_rms_norm: bool, eps_alias: str | None) -> Any:
     """With `is_rms_norm` it is an `RMSNorm` too, whose `eps` may stand for the class's own attribute `eps_alias`."""
     keywords = {"x", *list(inspect.signature(original.forward).parameters)[1:]}
+    own_forward = PYTORCHS.get(original, original).forward
 
     @functools.wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
         inputs = [*args, *kwargs.values()]
         if len(inputs) == 1 and self._formula is not None and all(name in keywords for name in kwargs):
             (x,), formula = inputs, self._formula
-            if not formula.first_axis_ranks or (isinstance(x, Tensor) and x.dim() in formula.first_axis_ranks):
-                return formula(self, x, getattr(self, self._backend_name))
+            ranks = formula.first_axis_ranks
+            if isinstance(x, Tensor) and x.dim() in ranks if ranks else isinstance(x, (Tensor, Proxy)):
+                return formula(self, x, getattr(self, self._backend_name), own_forward)
         return original.forward(self, *args, **kwargs)
 
     def build_unconverted(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -45,16 +55,17 @@ def converted_class(original: Any, is_rms_norm: bool, eps_alias: str | None) -> 
         """The formula was found with the attributes as they were. After a change, the class's own code runs again."""
         formula = vars(self).get("_formula")
         if formula and name[0] != "_" and name not in (*FOLLOWED, self._backend_name, formula.eps_name):
-            before = vars(self).get(name, self._parameters.get(name, getattr(original, name, value)))
+            before = vars(self).get(name, parameters_in(self).get(name, getattr(original, name, value)))
             self._formula = formula if _are_alike(before, value) else None
         super(kind, self).__setattr__(name, value)
 
     members: dict[str, Any] = {"forward": forward, "__init__": build_unconverted, "__setattr__": set_attribute}
+    members[INITIALISED] = False  # It is still the model's own norm, which the model's own rule initialises.
     members["recipe"] = original, is_rms_norm, eps_alias
     members["extra_repr"] = nn.Module.extra_repr if original is RMSNorm and eps_alias else original.extra_repr
     if eps_alias:
         members["eps"] = property(lambda self: getattr(self, eps_alias), lambda self, to: setattr(self, eps_alias, to))
-    bases = (original, RMSNorm) if is_rms_norm and original is not RMSNorm else (original,)
+    bases = (original, _RMSNormBase) if is_rms_norm and original is not RMSNorm else (original,)
     kind = namesake(original, bases, members, Converted)
     return kind
 

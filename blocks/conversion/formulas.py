@@ -1,11 +1,11 @@
 """The table of formulas that a model's own norm may compute, and the probe that finds which one it does."""
 
 import copy
-import functools
 import inspect
 import itertools
 import math
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import DTYPES
-from .habits import Habits, imitate
-from .probing import observe, probing
-
-torch.fx.wrap("imitate")
+from ..kernels.choice import normalize
+from ..norms import flattened, one_plus, unflattened
+from ..private import parameters_in
+from .habits import Habit, habit_of
 
 EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
 USUAL_EPS = (1e-5, 1e-6, 1e-8, 1e-12)  # For a class that writes its own into `forward`, as OLMo's does.
@@ -43,15 +43,48 @@ class Formula:
     """The ranks of the inputs that have their features on axis 1. Empty if features go last."""
     layout: str | None = None
     """Whether the result is `contiguous`, or ordered in memory as the `input` is. The model may call `view` on it."""
-    habits: Habits = field(default_factory=dict)
+    habits: dict[Any, Habit] = field(default_factory=dict)
+    """What the class has answered so far."""
 
-    def __call__(self, module: Any, x: Tensor, backend: str) -> Tensor:
+    @property
+    def one_token(self) -> tuple[int, ...]:
+        """The shape of the smallest input."""
+        later_axes = self.first_axis_ranks[0] - 2 if self.first_axis_ranks else 0
+        return 1, *(self.shape or (2,)), *[1] * later_axes
+
+    def __call__(self, module: Any, x: Tensor, backend: str, forward: Callable[..., Tensor] | None = None) -> Tensor:
+        """Given the class's own `forward`, this follows its habit. Otherwise it returns the dtype of x."""
         weight, bias = module.weight if self.gain else None, module.bias if self.bias else None
         eps = self.eps if self.eps_name is None else getattr(module, self.eps_name)
+        habit = (x.dtype, True) if forward is None else habit_of(module, forward, x, weight, self)
         tokens = x.movedim(1, -1) if self.first_axis_ranks else x
-        y = imitate(self.habits, self.shape, tokens, weight, bias, eps, self.center, backend, self.gain == "1 + weight")
+        y = normalize_as(habit, self.shape, tokens, weight, bias, eps, self.center, backend, self.gain == "1 + weight")
         y = y.movedim(-1, 1) if self.first_axis_ranks else y
         return y if self.layout is None else _laid_out(y, x, self.layout)
+
+
+@torch.fx.wrap
+def normalize_as(
+    habit: Habit, shape: Any, x: Tensor, weight: Any, bias: Any, eps: Any, center: bool, backend: str, plus_one: bool
+) -> Tensor:
+    """Our norm, with that habit. `plus_one` makes the gain 1 + weight."""
+    dtype, keeps_input = habit
+    if dtype != x.dtype and (wider := torch.promote_types(dtype, x.dtype)) != x.dtype:
+        x = x.to(wider)
+    elif torch.is_grad_enabled():
+        # We keep x for the backward pass. If the class did not, the model may change x in place.
+        needs_copy = not keeps_input if x.requires_grad else weight is not None and weight.requires_grad
+        x = x.clone() if needs_copy and x.is_contiguous() else x  # Any other is copied anyway.
+    if plus_one:
+        weight = one_plus(weight)
+    if (weight is not None and weight.dtype != x.dtype) or (bias is not None and bias.dtype != x.dtype):
+        wide = torch.promote_types(x.dtype, torch.float32)
+        weight, bias = None if weight is None else weight.to(wide), None if bias is None else bias.to(wide)
+    if shape is not None:
+        x, weight, bias = flattened(shape, x, weight, bias)
+    y = normalize(x, None, weight, bias, eps, center, backend, keep_sum=False, memory_efficient=False)[0]
+    y = y if shape is None else unflattened(shape, y)
+    return y if y.dtype == dtype else y.to(dtype)
 
 
 @torch.fx.wrap
@@ -66,31 +99,26 @@ def recognise(module: nn.Module) -> Formula:
     """The formula whose outputs and gradients are the module's, or raises `Unlike`. The module is not touched."""
     _check_structure(module)
     probe = _ProbeCopy(module)
-    with probing():
+    # The caller's modes must not reach the probe, nor the probe's warnings and random draws the caller.
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        warnings.catch_warnings(action="ignore"),
+    ):
         for formula in _candidates(module):
             if ranks := probe.ranks_computing(formula):
                 formula = replace(formula, first_axis_ranks=ranks if formula.first_axis_ranks else ())
                 probe.check_special_cases(formula, ranks[-1])
-                layout, shape = probe.layout(formula, ranks[-1]), probe.tokens(formula, ranks[0], 1.0).shape
-                return replace(formula, layout=layout, habits=observe(probe.run, shape, formula.gain is not None))
+                return replace(formula, layout=probe.layout(formula, ranks[-1]))
     raise Unlike(probe.complaint)
 
 
 def pytorchs_formula(norm: Any) -> Formula:
     """That of an `nn.LayerNorm` or an `nn.RMSNorm`, which need no probe."""
     center = isinstance(norm, nn.LayerNorm)
-    habits = _pytorchs_habits(nn.LayerNorm if center else nn.RMSNorm)
-    return Formula(center, "weight", center, tuple(norm.normalized_shape), norm.eps, "eps", habits=habits)
-
-
-@functools.cache
-def _pytorchs_habits(kind: type) -> Habits:
-    def run(x: Tensor, dtype: torch.dtype, affine: bool) -> Tensor:
-        return kind(4, elementwise_affine=affine, device="cpu", dtype=dtype).forward(x)
-
-    with probing():
-        plain, affine = (observe(functools.partial(run, affine=has), (2, 4), has) for has in (False, True))
-    return plain | affine
+    return Formula(center, "weight", center, tuple(norm.normalized_shape), norm.eps, "eps")
 
 
 def _check_structure(module: Any) -> None:
@@ -149,7 +177,7 @@ class _ProbeCopy:
 
     def run(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         for name, shape in self.shapes.items():
-            self.module._parameters[name] = self.draw(*shape).to(dtype).requires_grad_()
+            parameters_in(self.module)[name] = self.draw(*shape).to(dtype).requires_grad_()
         return self.module.forward(x)
 
     def tokens(self, formula: Formula, rank: int, size: float) -> Tensor:

@@ -1,71 +1,51 @@
-"""Lets a converted norm return the dtype that its class would, and allow the same changes in place.
+"""Asks a converted norm's own class which dtype it returns, and whether it keeps its input for the backward pass.
 
-We call these two properties a class's *habits*. Pickled models store them under that name.
+We call these two answers its *habit*. A model may rely on both, as `h += f(norm(h))` does on the second.
 """
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from ..checks import not_a_tensor
-from ..kernels.choice import normalize
-from ..norms import flattened, one_plus, unflattened
+from ..kernels.reference_only import why_reference_only
+from ..private import unwatched, with_parameters
 
-Habits = dict[tuple[torch.dtype, torch.dtype | None, torch.dtype | None], tuple[torch.dtype, bool]]
-"""Maps the dtypes of the input, the weight and a GPU's autocast to the dtype that the class returns, and to whether
-it saves its input for the backward pass. Without an entry, it returns the input's dtype and saves the input."""
+Habit = tuple[torch.dtype, bool]
 
 
-# Pickled FX graphs call it by this name, with the arguments in this order.
-def imitate(
-    habits: Habits,
-    shape: tuple[int, ...] | None,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float | None,
-    center: bool,
-    backend: str,
-    plus_one: bool = False,
-) -> Tensor:
-    """Normalize with our kernel, and return the dtype that the converted class would have returned.
-
-    `plus_one` makes the gain 1 + weight.
-    """
-    x, dtype = _prepare_input(habits, x, weight)
-    if plus_one and weight is not None:
-        weight = one_plus(weight)
-    if (weight is not None and weight.dtype != x.dtype) or (bias is not None and bias.dtype != x.dtype):
-        wide = torch.promote_types(x.dtype, torch.float32)
-        weight, bias = None if weight is None else weight.to(wide), None if bias is None else bias.to(wide)
-    if shape is not None:
-        x, weight, bias = flattened(shape, x, weight, bias)
-    y = normalize(x, None, weight, bias, eps, center, backend, keep_sum=False, memory_efficient=False)[0]
-    y = y if shape is None else unflattened(shape, y)
-    return y if y.dtype == dtype else y.to(dtype)
+def habit_of(norm: Any, forward: Callable[..., Tensor], x: Any, weight: Tensor | None, formula: Any) -> Habit:
+    """`forward` is the class's own, and is called on one token of zeros. The formula holds its earlier answers."""
+    if type(x) is Tensor and not is_dynamo_compiling():
+        autocast = _autocast_on("cpu" if x.is_cpu else x.device.type)
+        case = x.dtype, None if weight is None else weight.dtype, autocast
+        if (known := formula.habits.get(case)) is not None:
+            return known
+        if not why_reference_only(x):
+            return formula.habits.setdefault(case, _ask(norm, forward, x, formula.one_token))
+    like = x.values() if isinstance(x, Tensor) and x.is_nested else x
+    # A graph has to hold the question itself. It computes with the definition, which never keeps its input.
+    return forward(norm, like.new_zeros(formula.one_token)).dtype, True
 
 
-def _prepare_input(habits: Habits, x: Tensor, weight: Tensor | None) -> tuple[Tensor, torch.dtype]:
-    """Return the input to give our norm, and the dtype that the converted class would have returned."""
-    if not isinstance(x, Tensor):
-        raise not_a_tensor("x", x)
-    dtype = x.dtype
-    case = dtype, None if weight is None else weight.dtype, None if x.is_cpu else _autocast_dtype(x)
-    result, original_saves_input = habits.get(case, (dtype, True))
-    if result != dtype and (wider := torch.promote_types(dtype, result)) != dtype:
-        return x.to(wider), result
-    if torch.is_grad_enabled():
-        # We save x for the backward pass. If the original class did not, the model may change x in place.
-        if x.requires_grad:
-            needs_copy = not original_saves_input
-        else:
-            needs_copy = weight is not None and weight.requires_grad
-        if needs_copy and x.is_contiguous():  # Any other is copied anyway.
-            return x.clone(), result
-    return x, result
+def _autocast_on(device: str) -> tuple[str, torch.dtype] | None:
+    is_enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return (device, torch.get_autocast_dtype(device)) if is_enabled else None
 
 
-def _autocast_dtype(x: Tensor) -> torch.dtype | None:
-    device = x.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
-    return None
+def _ask(norm: Any, forward: Callable[..., Tensor], x: Tensor, shape: tuple[int, ...]) -> Habit:
+    """The call has zeros for parameters too, and is hidden, so that a model's first call is like all its others."""
+
+    def zeros(shape: Any, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=x.device, requires_grad=True)
+
+    saved: list[Tensor] = []
+    noting = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda nothing: nothing)
+    with unwatched(), torch.inference_mode(False), torch.enable_grad(), noting, suppress(RuntimeError):
+        token = zeros(shape, x.dtype)
+        twin = with_parameters(norm, {name: zeros(own.shape, own.dtype) for name, own in norm.named_parameters()})
+        return forward(twin, token).dtype, any(own.untyped_storage() is token.untyped_storage() for own in saved)
+    return x.dtype, True  # The class refuses this mix of dtypes, so our own rule holds.

@@ -1,7 +1,6 @@
 """Moves the norms of an existing model to our kernels, and back."""
 
 import logging
-import warnings
 from collections import Counter
 from typing import Any, TypeVar
 
@@ -9,20 +8,19 @@ from torch import nn
 
 from ..checks import BACKENDS, check_choice
 from ..design import Design
-from ..kernels.devices import missing_kernel
-from ..norms import DynamicTanh, LayerNorm, OurNorm, PostNormResidual, PostRMSResidual, RMSNorm
+from ..initialising import EMPTY
+from ..norms import FORMULAS, DynamicTanh, LayerNorm, PostNormResidual, PostRMSResidual, RMSNorm
 from ..residual import SublayerWrapper
 from ..streams import WITH_BACKEND
+from ..subclasses import change_class, has_another_forward
 from ..transformer.sublayers import SelfAttention, SwiGLU
-from .converted import Converted, converted_class
+from .converted import PYTORCHS, Converted, converted_class
 from .formulas import EPS_NAMES, Unlike, is_usable_eps, pytorchs_formula, recognise
-from .subclasses import change_class, has_another_forward
 
 log = logging.getLogger("blocks")
 Model = TypeVar("Model", bound=nn.Module)
 Left = dict[tuple[str, str], list[str]]
 OURS: dict[type, type] = {nn.LayerNorm: LayerNorm, nn.RMSNorm: RMSNorm}
-PYTORCHS: dict[type, type] = {LayerNorm: nn.LayerNorm, RMSNorm: nn.RMSNorm}
 ADDING: dict[type, type] = {PostNormResidual: nn.LayerNorm, PostRMSResidual: nn.RMSNorm}
 
 
@@ -45,20 +43,18 @@ def convert(model: Model, *, backend: str | None = None) -> Model:
     _check_model("convert", model)
     if backend is not None:
         check_choice("backend", backend, BACKENDS)
-    taken: list[nn.Module] = []
+    taken: list[str] = []
     left: Left = {}
     for name, module in model.named_modules():
         if _looks_like_a_norm(module):
             try:
                 _take(module)
-                taken.append(module)
+                taken.append(type(module).__name__)
             except Unlike as reason:
                 left.setdefault((type(module).__name__, str(reason)), []).append(name)
         if backend is not None and _has_a_backend(module):
             setattr(module, vars(module).get("_backend_name", "backend"), backend)
-    _summarise("convert", [type(module).__name__ for module in taken], left)
-    if backend != "reference":
-        _warn_if_slower(model, taken)
+    _summarise("convert", taken, left)
     return model
 
 
@@ -104,7 +100,7 @@ def _restore(module: Any, original: Any) -> bool:
     needed = {name: getattr(module, name) for name in original.__constants__} if original in OURS else {}
     if not change_class(module, original):
         return False
-    for name in vars(module).get("_added", ["backend", "memory_efficient", "is_given_the_sum"]):
+    for name in EMPTY, *vars(module).get("_added", ["backend", "memory_efficient", "is_given_the_sum"]):
         vars(module).pop(name, None)
     vars(module).update(needed)
     return True
@@ -116,7 +112,7 @@ def _check_model(function: str, model: object) -> None:
 
 
 def _is_ours(module: nn.Module) -> bool:
-    return isinstance(module, OurNorm) or isinstance(type(module), Converted)
+    return isinstance(module, tuple(FORMULAS)) or isinstance(type(module), Converted)
 
 
 def is_a_norm(module: nn.Module) -> bool:
@@ -172,11 +168,3 @@ def _summarise(function: str, taken: list[str], left: Left) -> None:
     for (kind, why), names in left.items():
         sentences.append(f"It left {len(names)} {kind} alone (first: {names[0] or 'the model'}): {why}.")
     log.log(logging.WARNING if left else logging.INFO, " ".join(sentences))
-
-
-def _warn_if_slower(model: nn.Module, taken: list[nn.Module]) -> None:
-    weights = [next(module.parameters(), next(model.parameters(), None)) for module in taken]
-    reasons = {missing_kernel(weight) for weight in weights if weight is not None and not weight.is_meta}
-    for reason in sorted(filter(None, reasons)):
-        message = f"Expect the converted norms to be slower than before, because {reason}. blocks.revert undoes this."
-        warnings.warn(message, stacklevel=3)

@@ -58,7 +58,9 @@ class Gate(torch.autograd.Function):
             grad_gain += (grad_folded * down).sum(0)
 
         carried, eps = later[0] if later else None, call.options[0]
-        grad_streams = devices.run("backward", "auto", streams, grad_units, carried, None, eps, False, False, False)[0]
+        grad_streams = devices.run("backward", "auto", (streams, grad_units, carried, None, eps, False, False, False))[
+            0
+        ]
         return None, grad_streams, grad_gain, grad_folded * factor, grad_up
 
 

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from .. import reference
 from ..checks import check_memory
-from . import devices, operators
-from .autograd import IN_GRAPH, record
-from .operators import GRADIENTS, fake_backward, fake_norm, library, registered_on_cpu
-from .private import is_in_forward_mode, is_in_transform
+from ..private import is_in_forward_mode, is_in_transform
+from . import devices
+from .autograd import IN_GRAPH, run_and_record
+from .operators import GRADIENTS, library
 from .reference_only import PLAIN, TRACED, why_reference_only
 
 INPUTS = "Tensor x, Tensor? s, Tensor? weight, Tensor? bias, float eps, bool center, bool keep_sum"
@@ -33,40 +33,43 @@ def suits(x: Tensor, *others: Tensor | None) -> bool:
 
 
 def _differentiable(x: Tensor, s: Any, weight: Any, bias: Any, eps: float, center: bool, keep_sum: bool) -> Any:
-    tensors = x, s, weight, bias
-    if why_reference_only(*tensors) == TRACED and not torch.compiler.is_compiling():  # `make_fx` of a `torch.cond`.
+    if why_reference_only(x, s, weight, bias) == TRACED and not torch.compiler.is_compiling():  # `make_fx` of a `cond`.
         z = x if s is None else x + s
-        return (reference.layer_norm if center else reference.rms_norm)(z, weight, bias, eps), z if keep_sum else None
-    needs_gradient = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-    keep_sum = s is not None and (keep_sum or needs_gradient)
-    with torch.no_grad():
-        y, z = torch.ops.addnorm.graph_forward(*tensors, eps, center, keep_sum)
-    return record(*tensors, (y, z, eps, center, IN_GRAPH)) if needs_gradient else (y, z)
+        return reference.normalize(z, weight, bias, eps, center), z if keep_sum else None
+    return run_and_record(_run_in_graph, x, s, weight, bias, (eps, center, IN_GRAPH, keep_sum, False))
 
 
-def _forward(x: Tensor, s: Any, weight: Any, bias: Any, eps: float, center: bool, keep_sum: bool) -> Any:
-    arguments = x, s, weight, bias, eps, center
-    if "norm" in registered_on_cpu:
-        y, z = operators.add_norm(*arguments) if keep_sum else (operators.norm(*arguments), None)
-        if y is not None:
-            return y, z
-    check_memory(x=x, sublayer_output=s, weight=weight, bias=bias)
-    if keep_sum:
-        return tuple(result.contiguous() for result in devices.run("add_norm", "auto", *arguments))
-    return devices.run("norm", "auto", *arguments), None
+@torch.no_grad()
+def _run_in_graph(name: str, backend: str, arguments: tuple[Any, ...]) -> Any:
+    return torch.ops.addnorm.graph_forward(*arguments, name == "add_norm")
 
 
-def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor | None]:
-    keep_sum = arguments[-1]
-    return fake_norm(*arguments), fake_norm(*arguments) if keep_sum else None
+def _forward(*arguments: Any) -> Any:
+    name = "add_norm" if arguments[-1] else "norm"
+    return devices.attempt(name, "auto", arguments[:-1]) or _filled(_fake_forward(*arguments), name, arguments[:-1])
 
 
 def _backward(*arguments: Any) -> Any:
-    if "backward" in registered_on_cpu and (gradients := operators.backward(*arguments))[0] is not None:
-        return gradients
-    check_memory(x=arguments[0], gradient=arguments[1], sum_gradient=arguments[2], weight=arguments[3])
-    pairs = zip(fake_backward(*arguments), devices.run("backward", "auto", *arguments), strict=True)
-    return tuple(None if announced is None else announced.copy_(gradient) for announced, gradient in pairs)
+    return devices.attempt("backward", "auto", arguments) or _filled(_fake_backward(*arguments), "backward", arguments)
+
+
+def _filled(announced: tuple[Any, ...], name: str, arguments: tuple[Any, ...]) -> Any:
+    for tensor in arguments[:4]:
+        check_memory(tensor=tensor)
+    pairs = zip(announced, devices.run(name, "auto", arguments), strict=True)
+    return tuple(None if empty is None else empty.copy_(result) for empty, result in pairs)
+
+
+def _fake_forward(x: Tensor, *others: Any) -> tuple[Tensor, Tensor | None]:
+    keep_sum = others[-1]
+    return x.new_empty(x.shape), x.new_empty(x.shape) if keep_sum else None
+
+
+def _fake_backward(
+    z: Tensor, grad_y: Tensor, grad_sum: Any, weight: Any, eps: float, center: bool, *wants: bool
+) -> Any:
+    dtype = torch.promote_types(z.dtype, torch.float32) if weight is None else weight.dtype
+    return z.new_empty(z.shape), *(z.new_empty(z.shape[-1], dtype=dtype) if wanted else None for wanted in wants)
 
 
 def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
@@ -80,7 +83,7 @@ _define(f"graph_forward({INPUTS}) -> (Tensor y, Tensor z)", _forward, _fake_forw
 _define(
     f"graph_backward(Tensor z, Tensor grad_y, Tensor? grad_sum, Tensor? weight, float eps, {GRADIENTS}",
     _backward,
-    fake_backward,
+    _fake_backward,
 )
 library.define(f"differentiable({INPUTS}) -> (Tensor y, Tensor z)")
 library.impl("differentiable", _differentiable, "CompositeImplicitAutograd")

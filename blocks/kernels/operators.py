@@ -14,9 +14,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..checks import check_tensors
+RSTD_FACTOR = 4.0  # A kept rstd is multiplied by this, or that of the largest tokens would be subnormal.
 
 library = torch.library.Library("addnorm", "DEF")
 # PyTorch would remove the operators as Python starts to exit, while exit handlers and destructors may yet call them.
@@ -36,58 +35,22 @@ UNSUPPORTED_KEYS = (
     "Negative",  # PyTorch would resolve a lazy negation without checking that its memory is there.
 )
 INPUTS = "Tensor x, Tensor s, Tensor weight, Tensor bias, float eps, bool center"
+UPSTREAM = "Tensor grad_y, Tensor grad_sum, Tensor weight"
 GRADIENTS = "bool center, bool wants_weight, bool wants_bias) -> (Tensor grad_z, Tensor grad_weight, Tensor grad_bias)"
 
 
-def _define(schema: str, fake: Callable[..., Any], no_result: Any) -> Callable[..., Any]:
+def _define(schema: str, no_result: Any) -> Callable[..., Any]:
     name = library.define(schema)
     library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     for key in UNSUPPORTED_KEYS:
         library.impl(name, lambda *_: no_result, key)
-    torch.library.register_fake(f"addnorm::{name}", fake, lib=library)
     return getattr(torch.ops.addnorm, name).op  # The call itself, without a Python frame around it.
 
 
-def fake_norm(x: Tensor, s: Tensor | None, weight: Tensor | None, bias: Tensor | None, *options: Any) -> Tensor:
-    check_tensors(x, s, weight, bias)
-    return x.new_empty(x.shape)
-
-
-def _fake_add_norm(*arguments: Any) -> tuple[Tensor, Tensor]:
-    return fake_norm(*arguments), fake_norm(*arguments)
-
-
-def _fake_norm_and_rstd(x: Tensor, *others: Any) -> tuple[Tensor, Tensor | None, Tensor]:
-    y, keep_sum = fake_norm(x, *others), others[-1]
-    return y, x.new_empty(x.shape) if keep_sum else None, x.new_empty(x.numel() // x.shape[-1])
-
-
-def fake_backward(
-    z: Tensor, grad_y: Tensor, grad_sum: Tensor | None, weight: Tensor | None, *others: Any
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    wants_weight, wants_bias = others[-2:]
-    check_tensors(z, grad_y, weight, None)
-    dtype = torch.promote_types(z.dtype, torch.float32) if weight is None else weight.dtype
-    grad_weight = z.new_empty(z.shape[-1], dtype=dtype) if wants_weight else None
-    grad_bias = z.new_empty(z.shape[-1], dtype=dtype) if wants_bias else None
-    return z.new_empty(z.shape), grad_weight, grad_bias
-
-
-norm = _define(f"norm({INPUTS}=True) -> Tensor", fake_norm, no_result=None)
-add_norm = _define(f"add_norm({INPUTS}=True) -> (Tensor y, Tensor z)", _fake_add_norm, no_result=(None, None))
-norm_and_rstd = _define(
-    f"norm_and_rstd({INPUTS}, bool keep_sum) -> (Tensor y, Tensor z, Tensor rstd)",
-    _fake_norm_and_rstd,
-    no_result=(None, None, None),
-)
-backward = _define(
-    f"backward(Tensor z, Tensor grad_y, Tensor grad_sum, Tensor weight, float eps, {GRADIENTS}",
-    fake_backward,
-    no_result=(None, None, None),
-)
+norm = _define(f"norm({INPUTS}) -> Tensor", None)
+add_norm = _define(f"add_norm({INPUTS}) -> (Tensor y, Tensor z)", (None, None))
+norm_and_rstd = _define(f"norm_and_rstd({INPUTS}, bool keep_sum) -> (Tensor y, Tensor z, Tensor rstd)", (None,) * 3)
+backward = _define(f"backward(Tensor z, {UPSTREAM}, float eps, {GRADIENTS}", (None,) * 3)
 backward_from_output = _define(
-    "backward_from_output(Tensor y, Tensor grad_y, Tensor grad_sum, Tensor weight, Tensor bias, Tensor rstd, "
-    + GRADIENTS,
-    fake_backward,
-    no_result=(None, None, None),
+    f"backward_from_output(Tensor y, {UPSTREAM}, Tensor bias, Tensor rstd, {GRADIENTS}", (None,) * 3
 )

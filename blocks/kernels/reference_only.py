@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 
-from .private import is_in_forward_mode, is_in_transform, is_intercepted
+from ..private import is_faking, is_in_forward_mode, is_in_transform, is_intercepted
 
 PLAIN = frozenset({Tensor, nn.Parameter, type(None)})
 TRACED = "operations are being traced or exported"
@@ -21,17 +21,16 @@ def why_reference_only(x: Tensor, *others: Tensor | None) -> str | None:
         return "a torch.func transform is active"
     if is_in_forward_mode():
         return "forward-mode differentiation is active"
-    if torch.jit.is_tracing() or _is_making_a_graph(x):
+    is_watched = is_intercepted() or has_torch_function_unary(x)  # This is far quicker to ask than which mode it is.
+    if torch.jit.is_tracing() or (is_watched and _is_making_a_graph()):
         return TRACED
-    if not PLAIN.issuperset(map(type, (x, *others))):
-        return "a tensor is of a subclass"
+    if not PLAIN.issuperset(map(type, (x, *others))) or (is_watched and is_faking()):
+        return "a tensor is fake or of a subclass"
     if not x.is_cpu and x.device.type in ("xla", "lazy"):
         return "the device compiles its own graphs"
     return None
 
 
-def _is_making_a_graph(x: Tensor) -> bool:
-    if not (is_intercepted() or has_torch_function_unary(x)):  # A tracer is a mode, and this is far quicker to ask.
-        return False
+def _is_making_a_graph() -> bool:
     tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")  # Slow to import, and idle until someone has.
     return tracer is not None and tracer.get_proxy_mode() is not None

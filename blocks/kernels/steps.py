@@ -14,8 +14,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 
 from ..checks import check_memory, has_memory
+from ..private import direct_apply
 from . import devices
-from .private import direct_apply, is_faking
 from .reference_only import why_reference_only
 from .step_operators import Operator, Step
 
@@ -30,7 +30,7 @@ class Call(NamedTuple):
 
 
 def fused(
-    step: Step, node: Any, tensors: int | None = None, suits: Callable[..., bool] | None = None, adapts: bool = False
+    step: Step, node: Any, tensors: int | None = None, suits: Callable[..., bool] | None = None
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Decorates a step's definition, which gains the keyword `backend`.
 
@@ -38,7 +38,6 @@ def fused(
         node: The step's autograd function.
         tensors: How many tensors the definition takes before its options, if not as many as the operator.
         suits: Says whether the node can serve those tensors, if it cannot serve all.
-        adapts: Whether the definition takes `backend` too, because parts of it have an adapter.
     """
     count, record = tensors or len(step.forward.inputs), direct_apply(node)
 
@@ -49,7 +48,7 @@ def fused(
             if backend != "reference" and _has_kernel(step.forward, inputs, suits):
                 return record(Call(step, definition, arguments[count:]), *inputs)
             _check_memory(inputs)
-            return definition(*arguments, backend=backend) if adapts else definition(*arguments)
+            return definition(*arguments)
 
         return choose
 
@@ -57,14 +56,14 @@ def fused(
 
 
 def _has_kernel(operator: Operator, tensors: Tensors, suits: Callable[..., bool] | None = None) -> bool:
-    if why_reference_only(*tensors) or is_faking() or not all([tensor.is_cpu for tensor in tensors]):
+    if why_reference_only(*tensors) or not all([tensor.is_cpu for tensor in tensors]):
         return False
     if suits is not None and not suits(*tensors):
         return False
     dtype = tensors[0].dtype
     if (operator, dtype) in _ready:
         return True
-    if not dtype.is_floating_point or devices.prepare(operator.name, tensors, insist=False) is not None:
+    if not dtype.is_floating_point or devices.prepare(operator.name, tensors) is not None:
         return False
     _ready.add((operator, dtype))
     return True

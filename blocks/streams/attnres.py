@@ -17,7 +17,6 @@ from torch.compiler import is_dynamo_compiling
 from ..checks import check_count
 from ..design import Design, Site
 from ..kernels import steps
-from ..kernels.adapters import adapted
 from ..kernels.step_operators import ATTEND
 from . import shared, sums
 from .growing import append
@@ -53,7 +52,6 @@ class AttentionResiduals:
         return SourceStep(at, self.group, rows=at.index + 1)
 
 
-@adapted("fla", "SoftmaxRead")
 def softmax_read(rows: Tensor, query: Tensor, *more: Tensor, eps: float) -> Tensor:
     """The sources are `rows` and the rows of `more`. Joining them would leave autograd a copy for every read."""
     parts = rows, *more
@@ -73,13 +71,13 @@ def _scores(rows: Tensor, query: Tensor, eps: float) -> Tensor:
     return (dots * sums.inverse_rms(rows, eps)).squeeze(-1).movedim(0, -1)
 
 
-@steps.fused(ATTEND, steps.Attend, adapts=True)
-def attend(rows: Tensor, query: Tensor, group: int, eps: float, backend: str = "reference") -> tuple[Tensor, ...]:
+@steps.fused(ATTEND, steps.Attend)
+def attend(rows: Tensor, query: Tensor, group: int, eps: float) -> tuple[Tensor, ...]:
     """The read, and then what `write` takes from the rows: passed on here, the kernel can add to its gradient."""
     if group == 1:
-        return softmax_read(rows, query, eps=eps, backend=backend), rows
+        return softmax_read(rows, query, eps=eps), rows
     earlier, last, rows = pick(rows, group)
-    return softmax_read(earlier, query, last, eps=eps, backend=backend), rows, last.squeeze(0)
+    return softmax_read(earlier, query, last, eps=eps), rows, last.squeeze(0)
 
 
 class SourceStep(Design):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..checks import check_memory
-from ..kernels.private import unwatched
 from ..kernels.reference_only import why_reference_only
+from ..private import unwatched
 
 
 def append(rows: Tensor, row: Tensor, most_rows: int) -> Tensor:

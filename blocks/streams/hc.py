@@ -83,11 +83,7 @@ class HyperStep(shared.Streams):
         return streams, z, shared.wide(self.bias), shared.wide(self.scale)
 
     def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        streams, *others = self.inputs(state)
-        if self.mixes_late(streams):
-            pre, post, mix = coefficients(streams, *others)
-            return sums.weighted_sum(streams, pre, backend=self.backend), (streams, post, mix)
-        x, mixed, post = hyper_read(streams, *others, backend=self.backend)
+        x, mixed, post = hyper_read(*self.inputs(state), backend=self.backend)
         return x, (mixed, post)
 
     def mix(self, state: Tensor) -> Tensor:

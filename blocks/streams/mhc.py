@@ -14,9 +14,7 @@ from torch import Tensor, nn
 from ..checks import check_count
 from ..design import Design, Site
 from ..kernels import steps
-from ..kernels.adapters import adapted
 from ..kernels.step_operators import IHC_READ, MHC_READ
-from ..materializing import Materializing
 from . import shared, sums
 from .sinkhorn import sinkhorn
 
@@ -51,7 +49,6 @@ class ManifoldHyperConnections:
         return ManifoldStep(at, self.streams)
 
 
-@adapted("liger_kernel", "Projection")
 def projection(streams: Tensor, weight: Tensor, *, eps: float) -> Tensor:
     """W rms(flatten(H)). Dividing after the product needs no normalized copy of the streams."""
     flat = streams.flatten(-2)
@@ -66,7 +63,6 @@ def weights(z: Tensor, bias: Tensor, scale: Tensor, n: int, e: float) -> tuple[T
     return z_pre.sigmoid() + e, 2 * z_post.sigmoid(), *z_mix
 
 
-@adapted("liger_kernel", "Coefficients")
 def coefficients(z: Tensor, bias: Tensor, scale: Tensor, *, n: int, e: float, rounds: int) -> tuple[Tensor, ...]:
     """pre, post and mix."""
     pre, post, logits = weights(z, bias, scale, n, e)
@@ -84,13 +80,13 @@ def mixed_read(
     return read.to(streams.dtype), mixed.to(streams.dtype), post
 
 
-@steps.fused(IHC_READ, steps.ProjectAndRead, adapts=True)
+@steps.fused(IHC_READ, steps.ProjectAndRead)
 def unmixed_read(
-    streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, eps: float, e: float, backend: str = "reference"
+    streams: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, eps: float, e: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The same with the identity for a mix."""
-    pre, post = weights(projection(streams, weight, eps=eps, backend=backend), bias, scale, streams.shape[-2], e)
-    return sums.weighted_sum(streams, pre, backend=backend), streams, post
+    pre, post = weights(projection(streams, weight, eps=eps), bias, scale, streams.shape[-2], e)
+    return sums.weighted_sum(streams, pre), streams, post
 
 
 class SigmoidStep(shared.Streams):
@@ -123,23 +119,17 @@ class ManifoldStep(SigmoidStep):
         super().__init__(at, n, mixes=True)
 
     def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        streams = self.streams_of(state)
-        if self.mixes_late(streams):
-            pre, post, mix = self._coefficients(streams, self.backend)
-            return sums.weighted_sum(streams, pre, backend=self.backend), (streams, post, mix)
-        x, mixed, post = mixed_read(streams, *self.wide_parameters(), self.eps, E, ROUNDS, backend=self.backend)
+        inputs = self.streams_of(state), *self.wide_parameters()
+        x, mixed, post = mixed_read(*inputs, self.eps, E, ROUNDS, backend=self.backend)
         return x, (mixed, post)
 
     def mix(self, state: Tensor) -> Tensor:
-        return self._coefficients(self.streams_of(state), "reference")[2]
-
-    def _coefficients(self, streams: Tensor, backend: str) -> tuple[Tensor, ...]:
         weight, bias, scale = self.wide_parameters()
-        z = projection(streams, weight, eps=self.eps, backend=backend)
-        return coefficients(z, bias, scale, n=self.count, e=E, rounds=ROUNDS, backend=backend)
+        z = projection(self.streams_of(state), weight, eps=self.eps)
+        return coefficients(z, bias, scale, n=self.count, e=E, rounds=ROUNDS)[2]
 
 
-class ManifoldHead(Materializing):
+class ManifoldHead(nn.Module):
     def __init__(self, at: Site, n: int) -> None:
         super().__init__()
         self.count, self.eps, self.backend = n, at.eps, at.backend

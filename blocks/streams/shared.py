@@ -10,7 +10,7 @@ from ..checks import not_a_tensor
 from ..design import Design, Site
 from ..functional import rms_norm
 from ..interop import spread_like
-from ..kernels import adapters, steps
+from ..kernels import steps
 from ..kernels.step_operators import WRITE
 from . import sums
 
@@ -35,14 +35,8 @@ class Streams(Design):
             return torch.stack([state] * self.count, -2)
         return check_state(state, -2, self.count)
 
-    def mixes_late(self, streams: Tensor) -> bool:
-        """Whether `read` leaves the mix to `write`, as Liger's kernels do."""
-        return adapters.may_serve("liger_kernel", self.backend, streams)
-
     def write(self, kept: tuple[Tensor, ...], branch: Tensor) -> Tensor:
-        streams, post, *mix = kept
-        if mix:
-            return sums.mix_and_add(streams, post, *mix, branch.to(streams.dtype), backend=self.backend)
+        streams, post = kept
         return add_branch(streams, post, branch.to(streams.dtype), backend=self.backend)
 
     def summary(self, state: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.adapters import adapted
 from ..kernels.reference_only import why_reference_only
 from ..kernels.steps import rounds_products, without_autocast
 
@@ -26,7 +25,6 @@ def product(left: Tensor, right: Tensor) -> Tensor:
         return left @ right
 
 
-@adapted("liger_kernel", "WeightedSum")
 def weighted_sum(streams: Tensor, pre: Tensor) -> Tensor:
     """sum_i pre_i H_i."""
     if takes_products(streams, pre):
@@ -58,11 +56,6 @@ def added(streams: Tensor, post: Tensor, branch: Tensor) -> Tensor:
     with without_autocast(streams.device.type):
         flat = torch.baddbmm(streams.reshape(-1, n, dim), post.reshape(-1, n, 1), branch.reshape(-1, 1, dim))
     return flat.view(streams.shape)
-
-
-@adapted("liger_kernel", "MixAndAdd")
-def mix_and_add(streams: Tensor, post: Tensor, mix: Tensor, branch: Tensor) -> Tensor:
-    return added(mixed(streams, mix), post, branch)
 
 
 def inverse_rms(x: Tensor, eps: float) -> Tensor:

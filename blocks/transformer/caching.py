@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
+from ..private import version_of
+
 
 class Past(NamedTuple):
     """Keys and values are [batch, heads, tokens, d]. `padding` is None until a call brings a mask."""
@@ -33,7 +35,7 @@ class Memory(NamedTuple):
             return False
         if isinstance(self.stamp, Tensor):
             return torch.equal(tokens, self.stamp)
-        return not tokens.is_inference() and self.stamp == tokens._version
+        return not tokens.is_inference() and self.stamp == version_of(tokens)
 
     def padding_for(self, tokens: Tensor) -> Tensor | None:
         """The padding holds for equal values too, because a copied or unpickled cache has a copy of the memory."""
@@ -48,7 +50,7 @@ def stamp_of(tokens: Tensor) -> int | Tensor | None:
     """What shows a later change in place: PyTorch's count of those, or a copy where it does not count them."""
     if torch.compiler.is_compiling():
         return None
-    return tokens.clone() if tokens.is_inference() else tokens._version
+    return tokens.clone() if tokens.is_inference() else version_of(tokens)
 
 
 class BlockCache:

@@ -1,6 +1,7 @@
 """The presets: a Transformer block and a stack of them, with our own attention and feed-forward."""
 
 import math
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from ..calls import Call, given
 from ..checks import check_choice, check_count, check_flag, not_a_tensor
 from ..design import DEFAULT_NORM, NormLike, OrderingLike, Site, site_for
 from ..layout import wrap_block
-from ..stack import Block, Blueprint, Stack
+from ..stack import Block, Stack
 from . import caching
 from .caching import BlockCache
 from .sublayers import ACTIVATIONS, INITS, CrossAttention, FeedForward, SelfAttention
@@ -24,6 +25,9 @@ class TransformerBlock(Block):
     It maps `[batch, tokens, dim]` to the same shape, or a design's state to the next. It is called as a
     `TransformerStack` is, except that block i takes `cache[i]`. Its sublayers are called `attention`,
     `cross_attention` and `feed_forward`, and each has its own `SublayerWrapper`.
+
+    The keywords from `dropout` on are those of `SublayerWrapper`. Some orderings need `layer` and `depth`. `bias`,
+    `device` and `dtype` apply to the sublayers too.
 
     Args:
         dim: The number of features of a token, or a `Site`.
@@ -44,9 +48,6 @@ class TransformerBlock(Block):
         positions: None, or `"rotary"`. That rotates features i and i + d/2 of each head's queries and keys by the angle
             `position * rotary_base ** (-2 * i / d)`, where d is the width of a head. It comes after `qk_norm`.
         rotary_base: The base in that angle.
-        device: The device of the parameters.
-        **options: The other options of `SublayerWrapper`, except `sublayer` and `sublayers`. Some orderings need
-            `layer` and `depth`. `bias` and `dtype` apply to the sublayers too.
 
     Examples:
         >>> blocks.TransformerBlock(64, heads=4, ordering="pre")(torch.randn(2, 10, 64)).shape
@@ -73,10 +74,22 @@ class TransformerBlock(Block):
         qk_norm: bool = False,
         positions: str | None = None,
         rotary_base: float = 10000.0,
+        dropout: float = 0.0,
+        drop_path: float = 0.0,
+        residual_scale: float | None = None,
+        init_scale: float | None = None,
+        stream_dtype: torch.dtype | None = None,
+        eps: float = 1e-5,
+        bias: bool = True,
+        backend: str = "auto",
+        memory_efficient: bool = False,
         device: Any = None,
-        **options: Any,
+        dtype: torch.dtype | None = None,
+        layer: int | None = None,
+        depth: int | None = None,
     ) -> None:
-        at = site_for(dim, norm, options, device=device)
+        norms = {"eps": eps, "bias": bias, "backend": backend, "memory_efficient": memory_efficient}
+        at = site_for(dim, norm, device=device, dtype=dtype, layer=layer, depth=depth, **norms)
         dim = at.dim
         _check_heads(dim, heads, kv_heads)
         ff_dim = 4 * dim if ff_dim is None else ff_dim
@@ -88,6 +101,8 @@ class TransformerBlock(Block):
         if positions is not None:
             _check_rotary(positions, rotary_base, dim // heads)
         count = _count_sublayers(cross_attention)
+        options: dict[str, Any] = {"dropout": dropout, "drop_path": drop_path, "stream_dtype": stream_dtype}
+        options |= {"residual_scale": residual_scale, "init_scale": init_scale}
         wrappers = wrap_block(at if at.sublayers == count else at.moved_to(sublayers=count), ordering, **options)
 
         scales = [wrapper.ordering.init_scale for wrapper in wrappers]
@@ -129,15 +144,15 @@ class TransformerStack(Stack):
     It maps `[batch, tokens, dim]` to the same shape. It needs no `scale_init_()` and refuses it, because each linear
     map's `reset_parameters()` applies the ordering's `init_scale`.
 
+    The keywords from `causal` on are those of `TransformerBlock`. `drop_path` also takes a list with one rate for each
+    block. With `stream_dtype`, the result has the input's dtype.
+
     Args:
         dim: The number of features of a token.
         heads: The number of attention heads. It must divide `dim`.
         depth: The number of blocks.
         ordering: A name such as `"post"`, `"pre"` or `"mhc"`, or anything else that `SublayerWrapper` takes.
         norm: A name such as `"layer"` or `"rms"`, or anything else that `SublayerWrapper` takes.
-        **options: The other options of `TransformerBlock`, such as `causal` and `cross_attention`, but not `layer`.
-            `drop_path` also takes a list with one rate for each block. With `stream_dtype`, the result has the dtype
-            of the input again.
 
     Examples:
         >>> stack, x = blocks.TransformerStack(64, heads=4, depth=2, causal=True), torch.randn(2, 10, 64)
@@ -154,13 +169,39 @@ class TransformerStack(Stack):
         depth: int,
         ordering: OrderingLike = "post",
         norm: NormLike = "layer",
-        **options: Any,
+        *,
+        causal: bool = False,
+        kv_heads: int | None = None,
+        cross_attention: bool = False,
+        ff_dim: int | None = None,
+        activation: str = "relu",
+        init: str = "xavier",
+        qk_norm: bool = False,
+        positions: str | None = None,
+        rotary_base: float = 10000.0,
+        dropout: float = 0.0,
+        drop_path: float | Sequence[float] = 0.0,
+        residual_scale: float | None = None,
+        init_scale: float | None = None,
+        stream_dtype: torch.dtype | None = None,
+        eps: float = 1e-5,
+        bias: bool = True,
+        backend: str = "auto",
+        memory_efficient: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
+        nn.Module.__init__(self)  # A `Stack` takes finished sublayers, and ours are drawn as their block is built.
         check_count("depth", depth)
-        block = Blueprint(
-            _count_sublayers(options.get("cross_attention", False)), partial(TransformerBlock, heads=heads)
+        place: dict[str, Any] = {"layer": 0, "sublayers": [_count_sublayers(cross_attention)] * depth}
+        first = Site(dim, norm, eps, bias, backend, device, dtype, memory_efficient=memory_efficient, **place)
+        block = partial(
+            TransformerBlock, heads=heads, causal=causal, kv_heads=kv_heads, cross_attention=cross_attention
         )
-        super().__init__(dim, [block] * depth, ordering, norm, **options)
+        block = partial(block, qk_norm=qk_norm, positions=positions, rotary_base=rotary_base, dropout=dropout)
+        block = partial(block, ff_dim=ff_dim, activation=activation, init=init)
+        block = partial(block, residual_scale=residual_scale, init_scale=init_scale)
+        self._build(first, ordering, block, drop_path, stream_dtype)
 
     def scale_init_(self) -> None:
         raise TypeError("A TransformerStack needs no scale_init_(). Each linear map's reset_parameters() scales it.")

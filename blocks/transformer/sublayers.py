@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..initialising import Initialising, claim
 from ..interop import scale_rows
 from ..kernels import steps
 from ..kernels.step_operators import SWIGLU
-from ..materializing import Materializing, watched
-from ..state_dicts import Recorded
+from ..private import parameters_in
 from . import caching, masks
 from .caching import BlockCache, Memory
 from .rotary import rotate, split_and_rotate
@@ -89,14 +89,14 @@ def projection(
         setattr(linear, name, nn.Parameter(torch.empty(parameter.shape, **placement)))
     initialise_with(linear, scales, init, sizes if len(set(sizes)) > 1 else None)
     linear.reset_parameters()
-    return watched(linear)
+    return linear
 
 
 def initialise_with(linear: nn.Linear, *rule: Any) -> None:
-    vars(linear)["reset_parameters"] = Initialiser(linear._parameters, *rule)
+    vars(linear)["reset_parameters"] = Initialiser(parameters_in(linear), *rule)
 
 
-class SelfAttention(Materializing, Recorded):
+class SelfAttention(Initialising):
     """Multi-head self-attention over [batch, tokens, dim].
 
     `head_norm` builds the norms of QK-norm. With `kv_heads`, groups of query heads share their keys and values.
@@ -123,9 +123,7 @@ class SelfAttention(Materializing, Recorded):
         self.output = projection(dim, [(dim, init_scale)], **options)
         self.query_norm: Any = head_norm() if head_norm else None
         self.key_norm: Any = head_norm() if head_norm else None
-
-    def _computes(self) -> dict[str, str]:
-        return {name: f"{name}={getattr(self, name)}" for name in ("heads", "causal", "rotary_base")}
+        claim(self.modules())
 
     def forward(
         self,
@@ -154,7 +152,7 @@ class SelfAttention(Materializing, Recorded):
         return self.output(mixed.transpose(-3, -2).flatten(-2))
 
 
-class CrossAttention(Materializing, Recorded):
+class CrossAttention(Initialising):
     """Attention from the tokens [batch, tokens, dim] to a memory [batch, memory tokens, dim], without positions."""
 
     def __init__(
@@ -174,9 +172,7 @@ class CrossAttention(Materializing, Recorded):
         self.output = projection(dim, [(dim, init_scale)], **options)
         self.query_norm = head_norm() if head_norm else None
         self.key_norm = head_norm() if head_norm else None
-
-    def _computes(self) -> dict[str, str]:
-        return {"heads": f"heads={self.heads}"}
+        claim(self.modules())
 
     def forward(
         self, x: Tensor, memory: Tensor | None, padding_mask: Tensor | None = None, cache: BlockCache | None = None
@@ -210,7 +206,7 @@ class CrossAttention(Materializing, Recorded):
         return key.transpose(-3, -2), value.transpose(-3, -2)
 
 
-class FeedForward(Materializing, Recorded):
+class FeedForward(Initialising):
     """output(activation(hidden(x))) for each token."""
 
     def __init__(
@@ -221,10 +217,7 @@ class FeedForward(Materializing, Recorded):
         self.hidden = projection(dim, [(hidden_dim, init_scale)] * matrices, **options)
         self.activation = SwiGLU(backend) if activation == "swiglu" else ACTIVATIONS[activation]()
         self.output = projection(hidden_dim, [(dim, init_scale)], **options)
-
-    def _computes(self) -> dict[str, str]:
-        name = {kind: name for name, kind in ACTIVATIONS.items()}.get(type(self.activation))
-        return {"activation": f"activation={name}"} if name else {}
+        claim(self.modules())
 
     def forward(self, x: Tensor) -> Tensor:
         return self.output(self.activation(self.hidden(x)))

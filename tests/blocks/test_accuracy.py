@@ -11,8 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from blocks.kernels import three_passes
-
 PROMISED = {torch.float32: 8, torch.float64: 8, torch.bfloat16: 1, torch.float16: 1}  # Machine epsilons.
 
 
@@ -48,15 +46,6 @@ def cases(draw, dtype):
 @given(data=st.data())
 def test_output_and_input_gradient(backend, dtype, center, data):
     assert_promise(backend, *data.draw(cases(dtype)), center)
-
-
-@pytest.mark.parametrize("dtype", sampled(DTYPES, torch.float32, rest="slow"), ids=str)
-@settings(max_examples=150)
-@given(data=st.data())
-def test_the_form_that_compilers_get(dtype, data):
-    token, weight, bias, upstream, eps = data.draw(cases(dtype))
-    errors = token_errors(functools.partial(three_passes.layer_norm, eps=eps), token, weight, bias, upstream, eps)
-    assert max(errors) <= PROMISED[dtype], errors
 
 
 @pytest.mark.parametrize("dtype", sampled(DTYPES, torch.float32, rest="slow"), ids=str)

@@ -93,7 +93,7 @@ def test_half_types_keep_the_input(dtype):
 
 
 def test_a_first_call_and_a_watched_one_keep_the_output_too(monkeypatch):
-    monkeypatch.setattr("blocks.kernels.choice.registered_on_cpu", set())
+    monkeypatch.setattr("blocks.kernels.autograd.registered_on_cpu", set())
     assert keeps(blocks.post_norm_residual(*inputs(4, 8), memory_efficient=True)) == "output"
 
 

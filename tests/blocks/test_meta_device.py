@@ -10,12 +10,8 @@ from torch.testing import assert_close
 
 import blocks
 
+pytestmark = pytest.mark.usefixtures("garbage")
 PLACE = {"layer": 0, "depth": 1, "sublayer": 0, "sublayers": 1}
-
-
-@pytest.fixture(autouse=True)
-def garbage(monkeypatch):
-    monkeypatch.setattr(torch, "empty_like", lambda tensor, **options: torch.full_like(tensor, 7e20, **options))
 
 
 def late(build):
@@ -49,7 +45,7 @@ def test_a_module_alone(build):
 
 def test_the_users_sublayers_and_real_values_are_left_alone():
     stack = late(lambda: blocks.Stack(8, [dict(mlp=nn.Linear(8, 8))], "rezero"))
-    assert (stack.blocks[0].mlp.weight == 7e20).all()
+    assert (stack.blocks[0].mlp.weight == 77).all()
     stack.blocks[0].gate.detach().fill_(3)
     assert stack.double().to("cpu").blocks[0].gate == 3
 
@@ -72,13 +68,34 @@ class Scaling(blocks.Design):
         return kept + self.factor * branch
 
 
-def test_a_design_that_cannot_reset_itself_raises_until_it_is_filled():
-    wrapper, x = late(lambda: blocks.SublayerWrapper(8, Scaling)), torch.randn(3, 8)
-    with pytest.raises(RuntimeError, match="Scaling.factor has had no values"):
-        wrapper(x, torch.sin)
-    nn.init.ones_(wrapper.design.factor)
-    assert_close(wrapper(x, torch.sin), blocks.SublayerWrapper(8, "pre")(x, torch.sin))
-    assert not wrapper.design._forward_pre_hooks
+class Fixed(nn.Module):
+    def __init__(self, dim, eps):
+        super().__init__()
+        self.inner = nn.ParameterList([torch.ones(dim)])
+
+
+class Tempered(nn.LayerNorm):
+    """The `reset_parameters` that it inherits does not know all its parameters."""
+
+    def __init__(self, dim, eps):
+        super().__init__(dim, eps)
+        self.temperature = nn.Parameter(torch.ones(1))
+
+
+@pytest.mark.parametrize(
+    "build, name",
+    [
+        (lambda **place: blocks.SublayerWrapper(8, "pre", Tempered, **place), "Tempered.temperature"),
+        (lambda **place: blocks.SublayerWrapper(8, Scaling, **place), "Scaling.factor"),
+        (lambda **place: blocks.TransformerStack(8, 2, 1, "pre", Fixed, **place), "Fixed.inner.0"),
+        (lambda **place: blocks.final_norm(8, "pre", Fixed, **place), "Fixed.inner.0"),
+    ],
+)
+def test_what_nothing_could_initialise_is_refused_there(build, name):
+    with pytest.raises(TypeError, match=f"{name} is on the meta device.*reset_parameters"):
+        build(device="meta")
+    with pytest.raises(TypeError, match=name), torch.device("meta"):
+        build()
 
 
 class Indirect(blocks.Design):
@@ -110,17 +127,6 @@ class Gain(nn.Module):
         return self.gain * x
 
 
-class Tempered(nn.LayerNorm):
-    """The `reset_parameters` that it inherits does not know all its parameters."""
-
-    def __init__(self, dim, eps):
-        super().__init__(dim, eps)
-        self.temperature = nn.Parameter(torch.ones(1))
-
-    def forward(self, x):
-        return super().forward(x) * self.temperature
-
-
 def test_a_design_with_only_a_submodule_and_a_buffer():
     wrapper, x = late(lambda: blocks.SublayerWrapper(8, Indirect, Gain)), torch.randn(3, 8)
     assert_close(wrapper(x, torch.sin), x + x.sin() / 2)
@@ -133,6 +139,7 @@ def test_a_foreign_final_norm_alone(norm):
 
     assert_close(late(build).state_dict(), build().state_dict())
     assert vars(late(build)).keys() == vars(build()).keys()
+    assert isinstance(late(build), norm)
     assert_close(late(lambda: copy.deepcopy(build())).state_dict(), build().state_dict())
 
 
@@ -141,61 +148,3 @@ def test_a_transformer_draws_what_the_same_seed_draws_elsewhere():
         return blocks.TransformerStack(8, 2, 2, "deepnorm", nn.RMSNorm, qk_norm=True, cross_attention=True)
 
     assert_close(late(build).state_dict(), seeded(build).state_dict(), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_what_an_inherited_reset_leaves_out_raises(is_compiled):
-    wrapper, x = late(lambda: blocks.SublayerWrapper(8, "pre", Tempered)), torch.randn(3, 8)
-    call = torch.compile(wrapper, fullgraph=True, backend="aot_eager") if is_compiled else wrapper
-    with pytest.raises(RuntimeError, match="Tempered.temperature has had no values"):
-        call(x, torch.sin)
-    nn.init.ones_(wrapper.norm_in.temperature)
-    assert_close(call(x, torch.sin), blocks.SublayerWrapper(8, "pre")(x, torch.sin))
-
-
-def model_of_transformers(build):
-    import transformers
-
-    class Model(transformers.PreTrainedModel):
-        config_class = transformers.PretrainedConfig
-
-        def __init__(self, config=None):
-            super().__init__(config or transformers.PretrainedConfig())
-            self.linear, self.ours = nn.Linear(8, 8), build()
-            self.post_init()
-
-    return Model
-
-
-@pytest.mark.slow
-def test_from_pretrained_initialises_a_users_norm_and_design_and_keeps_what_it_loaded(tmp_path):
-    kind, x = model_of_transformers(lambda: blocks.SublayerWrapper(8, Indirect, Gain)), torch.randn(3, 8)
-    model = kind()
-    nn.init.normal_(model.ours.design.linear.weight)
-    model.save_pretrained(
-        tmp_path, state_dict={key: own for key, own in model.state_dict().items() if "gain" not in key}
-    )
-    assert_close(kind.from_pretrained(tmp_path).ours(x, torch.sin), model.ours(x, torch.sin))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("case", ["wrapper", "scaled wrapper", "stack"])
-def test_post_init_leaves_deepnorm_unscaled_and_from_pretrained_does_not(case, tmp_path):
-    def build():
-        if case == "stack":
-            return blocks.Stack(8, [dict(mlp=nn.Linear(8, 8))], "deepnorm", scaled_weights={"mlp": ["weight"]})
-        wrapper = blocks.SublayerWrapper(8, "deepnorm", depth=6)
-        if case == "scaled wrapper":
-            wrapper.scale_init_(torch.ones(1))
-        return wrapper
-
-    def train(model):
-        model.train().ours(torch.randn(3, 8), *[model.linear] * (case != "stack")).sum().backward()
-
-    kind = model_of_transformers(build)
-    with pytest.raises(RuntimeError, match="scale_init_"):
-        train(model := kind())
-    model.ours.scale_init_(*[model.linear.weight] * (case != "stack"))
-    train(model)
-    model.save_pretrained(tmp_path)
-    train(kind.from_pretrained(tmp_path))

@@ -35,7 +35,7 @@ EQUATIONS = {
 def test_each_ordering_is_its_equation(ordering, norm):
     sublayer, x = nn.Linear(DIM, DIM), torch.randn(2, 5, DIM)
     for layer in 0, 1, 2, 7:
-        wrapper = randomize(SublayerWrapper(DIM, ordering, norm, layer=layer, depth=DEPTH))
+        wrapper = randomize(SublayerWrapper(DIM, ordering, norm, layer=layer, depth=DEPTH)).eval()
         assert_close(wrapper(x, sublayer), EQUATIONS[ordering](wrapper, NORMS[norm], sublayer, x, layer + 1))
 
 
@@ -181,9 +181,11 @@ def test_a_deepnorm_wrapper_counts_the_steps_that_it_is_told_of(sublayers, steps
 def test_a_deepnorm_wrapper_does_not_train_on_weights_that_nobody_scaled(remedy):
     wrapper, linear, x = SublayerWrapper(DIM, "deepnorm", depth=6), nn.Linear(DIM, DIM), torch.randn(3, DIM)
     wrapper.scale_init_(linear.weight.to("meta"))  # That scales nothing.
-    y = wrapper(x, linear)
-    with pytest.raises(RuntimeError, match=r"scale_init_\(\)"):
-        y.sin().sum().backward()
+    with torch.no_grad():
+        assert_close(wrapper(x, linear), F.layer_norm(12**0.25 * x + linear(x), [DIM]))
+    for train in lambda: wrapper(x, linear), lambda: torch.fx.symbolic_trace(wrapper):
+        with pytest.raises(RuntimeError, match=r"scale_init_\(\)"):
+            train()
     if remedy == "scale":
         wrapper.scale_init_(linear.weight)
     elif remedy == "load":

@@ -195,7 +195,7 @@ def test_deepnorm_on_the_meta_device_waits_for_its_weights(loads):
     for key, parameter in late.to_empty(device="cpu").named_parameters():
         parameter.detach().copy_(plain.get_parameter(key))
     late.load_state_dict({}, strict=False)
-    with pytest.raises(RuntimeError, match=r"Call stack.scale_init_\(\)"):
+    with pytest.raises(RuntimeError, match=r"call stack.scale_init_\(\)"):
         late(x, **keywords)
     if loads:
         late.load_state_dict(plain.state_dict(), strict=False)
@@ -284,8 +284,8 @@ def one(**options):
         (lambda: Stack(DIM, [dict(a=Mix(), b=nn.Linear(DIM, 1))], "parallel")(torch.ones(2, DIM)), "is broadcast"),
         (lambda: one(drop_path=[0.1, 0.2]), "one for each of the 1 blocks, got 2"),
         (lambda: one(drop_path=[2]), "drop_path must be a probability"),
-        (lambda: one(heads=2), "no option 'heads'"),
-        (lambda: one(depth=2), "no option 'depth'"),
+        (lambda: one(heads=2), "unexpected keyword argument 'heads'"),
+        (lambda: one(depth=2), "unexpected keyword argument 'depth'"),
         (lambda: one(scaled_weights=["linear.weight"]), "must map each sublayer's name"),
         (lambda: one(scaled_weights={"mix": ["liner.weight"]}), "'liner.weight' for 'mix', but no sublayer"),
         (lambda: one(scaled_weights={"mixx": []}), "for 'mixx', but no sublayer"),

@@ -1,6 +1,7 @@
-"""A strict load takes only weights that were saved from the same function."""
+"""A strict load takes only weights that were saved under the same ordering and kinds of norm."""
 
 import io
+import itertools
 
 import pytest
 import torch
@@ -89,12 +90,11 @@ def test_the_same_function_under_another_name_loads(source, target):
     assert_close(second(X), first(X))
 
 
-def test_a_norm_alone_is_checked_and_still_trades_weights_with_pytorchs():
-    ours = blocks.RMSNorm(8)
-    with pytest.raises(RuntimeError, match="saved from rms, but is layer"):
-        blocks.LayerNorm(8, bias=False).load_state_dict(saved(ours))
-    nn.RMSNorm(8).load_state_dict(saved(ours))
-    ours.load_state_dict(saved(nn.RMSNorm(8)))
+def test_a_norm_alone_takes_any_weights_that_fit_as_pytorchs_do():
+    norms = [disturb(blocks.RMSNorm(8, 0.1)), blocks.LayerNorm(8, bias=False), nn.RMSNorm(8), blocks.RMSNorm(8)]
+    for source, target in itertools.pairwise(norms):
+        target.load_state_dict(saved(source))
+    assert torch.equal(norms[-1].weight, norms[0].weight)
 
 
 def test_a_printed_wrapper_shows_its_ordering():
@@ -103,27 +103,19 @@ def test_a_printed_wrapper_shows_its_ordering():
     assert repr(stack("mhc").blocks[0]).count("ordering=mhc(") == 2
 
 
-def test_a_design_whose_class_was_renamed_loads_and_another_does_not():
-    class Mean(blocks.Design):
-        def write(self, kept, branch):
-            return (kept + branch) / 2
-
+def test_a_users_design_is_known_by_its_name():
     class Third(blocks.Design):
         def write(self, kept, branch):
             return (kept + branch) / 3
 
-    stack(Mean).load_state_dict(weights := saved(stack(Halving)))
     with pytest.raises(RuntimeError, match="saved from Halving.*but is Third"):
-        stack(Third).load_state_dict(weights)
+        stack(Third).load_state_dict(saved(stack(Halving)))
 
 
-@pytest.mark.parametrize(
-    "option", [{"heads": 4}, {"activation": "gelu"}, {"positions": "rotary"}, {"causal": True}, {"eps": 0.1}], ids=str
-)
-def test_the_options_that_no_shape_shows_are_checked(option):
-    weights = saved(TransformerStack(**{"dim": 8, "heads": 2, "depth": 1} | option))
-    with pytest.raises(RuntimeError, match="was saved from"):
-        TransformerStack(8, 2, 1).load_state_dict(weights)
+def test_causal_weights_serve_a_stack_that_is_given_the_mask():
+    causal, masked = stack("pre", causal=True), stack("pre")
+    masked.load_state_dict(saved(causal))
+    assert_close(masked(X, attn_mask=torch.ones(5, 5, dtype=torch.bool).triu(1)), causal(X))
 
 
 @pytest.mark.parametrize("kind", [blocks.TransformerBlock, SublayerWrapper])
@@ -148,17 +140,15 @@ def test_a_load_without_its_keys_leaves_a_deepnorm_wrapper_unscaled():
     model.wrapper(X, model.linear).sum().backward()
 
 
-def test_a_deepnorm_wrapper_of_three_sublayers_does_not_guess_its_scale():
+def test_weights_without_a_version_are_todays():
     def build(**options):
         return SublayerWrapper(8, "deepnorm", depth=6, **{"sublayers": 3} | options)
 
     wrapper = build()
     with pytest.raises(RuntimeError, match="was saved from deepnorm"):
         wrapper.load_state_dict(saved(build(sublayers=2)))
-    with pytest.raises(RuntimeError, match="residual_scale=1.861"):
-        wrapper.load_state_dict(dict(saved(build())))
+    wrapper.load_state_dict(dict(saved(build())))
     assert wrapper.ordering.residual_scale == 18**0.25
-    build(residual_scale=18**0.25).load_state_dict(dict(saved(build())))
 
 
 @pytest.mark.parametrize("place", [{}, {"depth": 6}])

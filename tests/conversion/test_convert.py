@@ -3,13 +3,13 @@ import pickle
 
 import pytest
 import torch
+from blocks.experiments.benchmark.counting import Count
 from blocks.experiments.benchmark.model_costs import saved_bytes
 from helpers import DTYPES, dtype_under_cuda_autocast, every_dtype, randomize, runs_on_the_kernel, with_gradients
 from torch import nn
 from torch.testing import assert_close
 
 import blocks
-from blocks.kernels import devices
 
 
 def homemade(forward):
@@ -48,6 +48,11 @@ def test_a_models_own_rms_norm_is_recognised_and_keeps_its_dtypes(forward):
 class ChannelsFirst(nn.LayerNorm):
     def forward(self, x):
         return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
+class CallsSuper(nn.RMSNorm):
+    def forward(self, x):
+        return super().forward(x)
 
 
 class Llama(nn.Module):
@@ -102,6 +107,7 @@ KINDS = {
     "olmo": OlmoNorm,
     "images": Images,
     "subclass": lambda: randomize(ChannelsFirst(8)),
+    "rms subclass": lambda: randomize(CallsSuper(8)),
 }
 
 
@@ -130,7 +136,7 @@ def test_each_formula_runs_on_the_kernel_and_stays_what_it_was(pair):
     assert isinstance(converted, type(original))
     assert repr(converted) == repr(original)
     assert isinstance(converted, nn.LayerNorm) == isinstance(original, nn.LayerNorm)
-    assert isinstance(converted, nn.RMSNorm) == (type(original) in (nn.RMSNorm, Llama))
+    assert isinstance(converted, nn.RMSNorm) == (type(original) in (nn.RMSNorm, CallsSuper, Llama))
 
 
 def test_copies_stay_converted_and_revert_leaves_no_trace(pair):
@@ -324,10 +330,29 @@ def test_the_backend_is_checked_and_can_be_changed(pair):
     assert blocks.convert(blocks.LayerNorm(8), backend="reference").backend == "reference"
 
 
-def test_a_device_without_a_kernel_gets_a_warning(monkeypatch):
-    monkeypatch.delitem(devices.PACKAGES, "cpu")
-    with pytest.warns(UserWarning, match="slower than before, because there is no kernel for cpu tensors"):
-        blocks.convert(nn.Sequential(nn.Linear(8, 8), OlmoNorm()))
+def test_a_class_is_asked_once_for_each_mix_of_dtypes_and_unseen():
+    asked = []
+    norm = blocks.convert(homemade(lambda m, x: asked.append(x.shape) or Llama.forward(m, x)))
+    asked.clear()
+    counts = []
+    for x in tokens(), tokens(), tokens().bfloat16():
+        with Count() as count:
+            norm(x)
+        counts.append(count.launches)
+    assert asked == [(1, 8)] * 2
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("result", [torch.float32, torch.bfloat16], ids=str)
+def test_a_class_that_looks_at_autocast_is_asked_under_it(result):
+    def forward(module, x):
+        return Llama.forward(module, x).to(result if torch.is_autocast_enabled("cpu") else x.dtype)
+
+    norm = blocks.convert(homemade(forward))
+    assert norm(tokens()).dtype == torch.float32
+    with torch.autocast("cpu"):
+        assert runs_on_the_kernel(norm, tokens())
+        assert norm(tokens()).dtype == result
 
 
 @pytest.mark.parametrize("ordering", ["post", "sandwich"])

@@ -24,9 +24,25 @@ PAGE = (ROOT / "docs/api.md").read_text(encoding="utf-8")
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_a_docstring_lists_every_argument_in_order(name):
-    section = inspect.getdoc(PUBLIC[name]).partition("\nArgs:\n")[2].partition("\n\n")[0]
-    arguments = [argument for argument in inspect.signature(PUBLIC[name]).parameters if not argument.startswith("_")]
-    assert re.findall(r"^    \**(\w+): ", section, re.MULTILINE) == arguments
+    """Or it names the class whose keywords the later ones are. They then have that class's defaults."""
+    text, parameters = inspect.getdoc(PUBLIC[name]), inspect.signature(PUBLIC[name]).parameters
+    arguments = [argument for argument in parameters if not argument.startswith("_")]
+    if shared := re.search(r"keywords from `(\w+)` on\s+are those of `(\w+)`", text):
+        first, others = arguments.index(shared[1]), inspect.signature(PUBLIC[shared[2]]).parameters
+        assert [parameters[own].default for own in arguments[first:]] == [
+            others[own].default for own in arguments[first:]
+        ]
+        del arguments[first:]
+    assert (
+        re.findall(r"^    \**(\w+): ", text.partition("\nArgs:\n")[2].partition("\n\n")[0], re.MULTILINE) == arguments
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in blocks.__all__ if name != "from_pretrained"])
+def test_a_signature_names_its_keywords(name):
+    assert inspect.Parameter.VAR_KEYWORD not in [
+        own.kind for own in inspect.signature(PUBLIC[name]).parameters.values()
+    ]
 
 
 @pytest.mark.parametrize(

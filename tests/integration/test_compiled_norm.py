@@ -84,7 +84,7 @@ def test_both_results_and_their_gradients(compiler, center, shape, expected):
 
 
 @compilers
-@pytest.mark.parametrize("has_kernel", [True, False], ids=["kernel", "portable"])
+@pytest.mark.parametrize("has_kernel", [True, False], ids=["kernel", "fallback"])
 @pytest.mark.parametrize("case", ["strided", "half", "half branch", "half tokens", "bias alone", "frozen input"])
 def test_a_graph_gives_the_bits_of_eager_mode(compiler, has_kernel, case, monkeypatch):
     if not has_kernel:

@@ -119,30 +119,6 @@ def test_from_pretrained_with_modules_of_ours_added(ordering, tmp_path, monkeypa
 
 
 @pytest.mark.slow
-def test_from_pretrained_keeps_what_it_loads_and_what_the_model_initialises(tmp_path):
-    import transformers
-
-    class Extended(transformers.BertModel):
-        def __init__(self, config, bias=False):
-            super().__init__(config)
-            self.add_norm, self.step = (
-                blocks.PostNormResidual(8, bias=bias),
-                blocks.SublayerWrapper(8, "rezero") if bias else None,
-            )
-
-        def _init_weights(self, module):
-            super()._init_weights(module)
-            if isinstance(module, blocks.SublayerWrapper):
-                nn.init.constant_(module.gate, 0.25)
-
-    config = transformers.BertConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1, num_attention_heads=2)
-    (stored := disturb(Extended(config))).save_pretrained(tmp_path)
-    model = Extended.from_pretrained(tmp_path, bias=True)
-    assert torch.equal(model.add_norm.weight, stored.add_norm.weight)
-    assert (model.add_norm.bias.tolist(), model.step.gate.item()) == ([0] * 8, 0.25)
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("place", ["cpu", "disk"])
 @pytest.mark.parametrize("ordering", ["rezero", *DESIGNS])
 def test_accelerate_offloads_a_stack(ordering, place, tmp_path):

@@ -121,7 +121,7 @@ def test_tensors_changed_after_the_forward_pass_are_checked_again():
 def test_parameters_narrowed_before_the_backward_pass_get_gradients_of_their_size():
     x, _, weight, _ = inputs(4, 768)
     upstream = torch.randn(4, 768)
-    _, _, grad_bias = devices.run("backward", "fused", x, upstream, None, weight.bfloat16(), 1e-5, True, True, True)
+    _, _, grad_bias = devices.run("backward", "fused", (x, upstream, None, weight.bfloat16(), 1e-5, True, True, True))
     assert_close(grad_bias, upstream.sum(0).bfloat16())
 
 

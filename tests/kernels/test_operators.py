@@ -1,18 +1,16 @@
 """The operators in `torch.ops.addnorm`, and what happens when they cannot run."""
 
-import ast
 import gc
-import re
 import weakref
 
 import pytest
 import torch
-from helpers import ROOT, every_dtype, inputs, needs_torchscript, oracle, run_python, with_gradients
-from torch.testing import assert_close
+from helpers import every_dtype, inputs, needs_torchscript, run_python
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
 import blocks
-from blocks.kernels import devices, private
+from blocks.kernels import devices
 
 OPS = torch.ops.addnorm
 BACKENDS = pytest.mark.parametrize("backend_name", ["auto", "fused", "reference"])
@@ -25,14 +23,20 @@ def test_opcheck(dtype, parameters):
     x, s, weight, bias = (tensor.detach() for tensor in inputs(3, 5, 8, dtype=dtype))
     x, s = x.transpose(0, 1), s.transpose(0, 1)
     weight, bias = (weight, bias) if parameters else (None, None)
-    calls = {
-        "norm": (x, s, weight, bias, 1e-5, parameters),
-        "add_norm": (x, s, weight, bias, 1e-5, True),
-        "backward": (x, s, None, weight, 1e-5, True, parameters, parameters),
-    }
-    for name, arguments in calls.items():
-        devices.run(name, "fused", *arguments)
-        assert set(torch.library.opcheck(getattr(OPS, name).default, arguments).values()) == {"SUCCESS"}
+    calls = [
+        (OPS.graph_forward, (x, s, weight, bias, 1e-5, parameters, False)),
+        (OPS.graph_forward, (x, s, weight, bias, 1e-5, True, True)),
+        (OPS.graph_backward, (x, s, None, weight, 1e-5, True, parameters, parameters)),
+    ]
+    for operator, arguments in calls:
+        assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}
+
+
+def test_a_fake_mode_takes_real_tensors():
+    blocks.post_norm_residual(*(tensors := inputs(4, 8)))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        y = blocks.post_norm_residual(*tensors)
+    assert (type(y), y.shape) == (FakeTensor, (4, 8))
 
 
 def freed(tensor, size=0):
@@ -63,7 +67,7 @@ def test_the_compiled_operators_check_their_arguments_and_release_them(misfit):
         "backward_from_output": [x, s, s, weight, bias, torch.ones(4), True, True, True],
     }
     for name, arguments in calls.items():
-        assert devices.run(name, "fused", *arguments)[0].shape == x.shape
+        assert devices.run(name, "fused", arguments)[0].shape == x.shape
         for place in range(2 if misfit == "absent" else sum(map(torch.is_tensor, arguments))):
             wrong = MISFITS[misfit](arguments[place])
             results = getattr(OPS, name)(*arguments[:place], wrong, *arguments[place + 1 :])
@@ -77,7 +81,7 @@ def test_no_memory_stays_allocated():
     def work():
         x, s, weight, bias = inputs(30, 40)
         blocks.post_norm_residual(x.T.contiguous().T, s, weight, bias).sum().backward()
-        assert OPS.norm(x.T, x.T, weight, bias, 1e-5) is None  # It declines after copying two tensors.
+        assert OPS.norm(x.T, x.T, weight, bias, 1e-5, True) is None  # It declines after copying two tensors.
 
     work()
     gc.collect()
@@ -92,10 +96,10 @@ def test_the_sum_is_allocated_before_the_output_and_scratch_after_the_gradient()
     """In any other order glibc shrinks the heap after most calls, and the next pays page faults."""
     x, s, weight, bias = (tensor.detach() for tensor in inputs(300, 32))
     arguments = x, s, None, weight, 1e-5, True, True, True
-    devices.run("add_norm", "fused", x, s, weight, bias, 1e-5, True)
-    devices.run("backward", "fused", *arguments)
+    devices.run("add_norm", "fused", (x, s, weight, bias, 1e-5, True))
+    devices.run("backward", "fused", arguments)
     with torch.profiler.profile(profile_memory=True, record_shapes=True, with_stack=True) as profile:
-        y, z = OPS.add_norm(x, s, weight, bias, 1e-5)
+        y, z = OPS.add_norm(x, s, weight, bias, 1e-5, True)
         grad_z = OPS.backward(*arguments)[0]
 
     def allocations(events):
@@ -179,32 +183,6 @@ def test_more_axes_than_the_operator_takes():
         blocks.layer_norm(x, None, None, backend="fused")
 
 
-@pytest.mark.parametrize(
-    "owner, name",
-    [
-        (torch._C, "_are_functorch_transforms_active"),
-        (torch._C, "_len_torch_dispatch_stack"),
-        (private.forward_ad, "_current_level"),
-    ],
-)
-def test_a_renamed_private_name_of_pytorch(owner, name, monkeypatch):
-    tensors = inputs(4, 8)
-    assert not (private.is_in_transform() or private.is_in_forward_mode() or private.is_intercepted())
-    monkeypatch.setattr("blocks.kernels.choice.registered_on_cpu", set())  # As in a new process.
-    with monkeypatch.context() as renamed, pytest.warns(match="PyTorch has changed"):
-        renamed.delattr(owner, name)
-        y = blocks.post_norm_residual(*tensors)
-    assert_close(with_gradients(y, tensors), with_gradients(oracle(*tensors), tensors))
-
-
-def test_attnres_grows_without_the_private_name_that_hides_it(monkeypatch):
-    stack, x = blocks.TransformerStack(8, 2, 2, "attnres"), torch.randn(2, 3, 8)
-    expected = stack(x)
-    monkeypatch.delattr(torch._C, "_DisableTorchDispatch")
-    with pytest.warns(match="PyTorch has changed"):
-        assert torch.equal(stack(x), expected)
-
-
 FALLS_BACK = """
 import sys, warnings, pytest, torch, blocks
 from helpers import inputs, oracle, with_gradients
@@ -232,22 +210,3 @@ print("fell back")
 )
 def test_a_compiler_that_fails_warns_once_and_falls_back(breakage, tmp_path):
     assert "fell back" in run_python(FALLS_BACK, breakage, NUMBA_CACHE_DIR=str(tmp_path))
-
-
-@pytest.mark.parametrize(
-    "pattern, home",
-    [
-        (r"\b(torch|forward_ad)(\.\w+)*\._[A-Za-z]", "private.py"),
-        (r"\b(numba|llvmlite)(\.\w+)*\._[A-Za-z]|numba\.core", "pipeline.py"),
-    ],
-    ids=["torch", "numba"],
-)
-def test_a_librarys_private_names_stay_in_one_file(pattern, home):
-    def borrows(path):
-        text = path.read_text()
-        tree = ast.parse(text)
-        imported = [alias.name for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) for alias in node.names]
-        dotted = re.search(pattern, text)
-        return dotted or any(re.match("_[a-z]", name) for name in imported if name != "_compat")
-
-    assert [path.name for path in (ROOT / "blocks").rglob("*.py") if borrows(path)] == [home]

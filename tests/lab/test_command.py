@@ -160,7 +160,6 @@ def test_benchmark(addnorm, monkeypatch):
     monkeypatch.setattr("blocks.experiments.benchmark.model_costs.SIZES", [(2, 4, 16, 2)])
     monkeypatch.setattr("blocks.experiments.benchmark.rivals.SIZES", [(16, 2)])
     monkeypatch.setattr("blocks.experiments.benchmark.designs.CELLS", [("hc", 16, 2, 1)])
-    monkeypatch.setattr("blocks.experiments.benchmark.counting.WITH_LIGER", ())  # Liger takes long to import.
     grid = [
         "shapes=[[1,32],[8,32]]",
         "compile=false",

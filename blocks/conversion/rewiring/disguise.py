@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ...kernels.private import without_subclasses
+from ...private import tensor_without_memory, without_subclasses
 
 Kind = TypeVar("Kind", bound="Disguised")
 
@@ -23,7 +23,7 @@ def disguised(tensor: Tensor, kind: type[Kind]) -> Kind:
     if torch.compiler.is_dynamo_compiling() or type(tensor) in (Tensor, torch.nn.Parameter):
         result, inner = tensor.as_subclass(kind), None
     else:  # A tensor that has a class of its own, as the fake ones of torch.export have, cannot take another.
-        result = Tensor._make_wrapper_subclass(_shell(kind), (), dtype=tensor.dtype, device=torch.device("meta"))
+        result = tensor_without_memory(_shell(kind), (), dtype=tensor.dtype, device=torch.device("meta"))
         inner = tensor
     result.stands_in_for = inner
     return result

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...calls import first_of, with_first
-from ...kernels.private import is_in_subgraph, without_subclasses
+from ...private import is_in_subgraph, without_subclasses
 from .disguise import Disguised, disguised, held, itself, replaced, replaced_in_output
 from .hooks import OfBlock
 from .norm_functions import Norm, called, matches, one_token_like

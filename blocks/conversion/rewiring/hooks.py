@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...calls import first_of, with_first
+from ...private import hooks_after, hooks_before, modules_in
 from . import weights
 from .norm_functions import Norm, looked_up, one_token_like
 from .places import OTHER_PATH, Reading
@@ -52,23 +53,26 @@ class Rewired(nn.Module):
     def _gradient_checkpointing_func(self, checkpoint: Callable[..., Any]) -> None:
         vars(self)["_gradient_checkpointing_func"] = checkpoint
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *others: Any) -> None:
+        from ...legacy.rewired import before_loading
+
+        before_loading(self, state, prefix, knows_its_modules="version" in metadata)
         weights.unlock(self, state, prefix)
         if not isinstance(self.rewiring, Rewiring):  # PEFT stands around it, and loads with strict=False.
             weights.check_wiring(
                 self.rewiring, state.pop(f"{prefix}rewiring.{weights.KEY}", None), others[-1], others[-1]
             )
-        super()._load_from_state_dict(state, prefix, *others)
+        super()._load_from_state_dict(state, prefix, metadata, *others)
 
 
 class RewiredSequential(Rewired):
     """An `nn.Sequential` would call `rewiring` as one of its modules."""
 
     def __iter__(self) -> Iterator[Any]:
-        return (module for name, module in self._modules.items() if name != "rewiring")
+        return (module for name, module in modules_in(self).items() if name != "rewiring")
 
     def __len__(self) -> int:
-        return len(self._modules) - 1
+        return len(modules_in(self)) - 1
 
 
 class OfBlock:
@@ -140,7 +144,7 @@ def hook_branches(block: Any) -> list[Any]:
     for number in range(len(block.rewiring.steps)):
         if (name := _branch_of(block, number)[0]) is not None:
             module = block.get_submodule(name)
-            if not any(isinstance(hook, AtBranch) and hook.block is block for hook in module._forward_hooks.values()):
+            if not any(isinstance(hook, AtBranch) and hook.block is block for hook in hooks_after(module).values()):
                 handles.append(module.register_forward_hook(AtBranch(block, number), prepend=True))
     return handles
 
@@ -171,7 +175,7 @@ def give_stream(norm: nn.Module, args: Any, output: Tensor) -> Tensor | None:
 
 def _get_past_other_hooks(norm: Any) -> None:
     """A hook that someone adds later must change the wrapper's call of the norm, and not the block's as well."""
-    after, before = norm._forward_hooks, norm._forward_pre_hooks
+    after, before = hooks_after(norm), hooks_before(norm)
     if len(after) > 1:
         ours = [key for key, hook in after.items() if getattr(hook, "func", hook) in (give_tokens, give_stream)]
         for key in ours if ours != list(after)[-len(ours) :] else ():

@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from ...checks import DTYPES
 from ...design import NormLike, OrderingLike, Site, has_a_state
 from ...layout import as_an_end, lay_out, wrap_block
-from ...residual import PLACES, SublayerWrapper
+from ...orderings import PLACES
+from ...private import hooks_after
+from ...residual import SublayerWrapper
+from ...subclasses import change_class, subclass
 from ..formulas import EPS_NAMES, is_usable_eps
-from ..subclasses import change_class, subclass
 from . import ending, hooks, running, saving
 from .finding import LISTS
 from .hooks import Borrowed, Rewired
@@ -33,7 +35,8 @@ NEW_NORM = "norm_rewiring"
 class Installation:
     """The changes to one model. `undo.close()` takes them all back, and `norms` counts what became of its norms."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, will_be_loaded: bool = False) -> None:
+        self.will_be_loaded = will_be_loaded
         self.model, self.undo, self.norms = model, ExitStack(), Counter[str]()
         self.unused: list[tuple[nn.Module, str]] = []
         """The frozen parameters, each as a module and a name within it."""
@@ -87,9 +90,11 @@ class Installation:
                 )
             norm = partial(_copy_of, neutral_copy(template, origin.dim))
         device = "meta" if weight.is_meta else None
-        return Site(
+        site = Site(
             origin.dim, norm, eps or 1e-5, device=device, dtype=weight.dtype, layer=0, sublayers=origin.sublayers
         )
+        site.will_be_loaded = self.will_be_loaded
+        return site
 
     def _lay_out(self, origin: Origin, blocks: list[Placed], ordering: OrderingLike) -> list[Rewiring]:
         def build_block(at: Site) -> Rewiring:
@@ -165,13 +170,13 @@ class Installation:
             check = partial(hooks.check_end, path.removeprefix(name).lstrip("."), origin.first_block)
             self.undo.enter_context(around[name].register_forward_pre_hook(check))
         for name, module in around.items() if carries_a_state else ():
-            if (not name or is_pretrained(module)) and return_tokens not in module._forward_hooks.values():
+            if (not name or is_pretrained(module)) and return_tokens not in hooks_after(module).values():
                 self.undo.enter_context(module.register_forward_hook(return_tokens))
 
     def bypass(self, name: str) -> None:
         """For a final norm that the ordering has no place for."""
         norm = self.model.get_submodule(name)
-        if hooks.give_input not in norm._forward_hooks.values():
+        if hooks.give_input not in hooks_after(norm).values():
             self.undo.enter_context(norm.register_forward_hook(hooks.give_input))
             self._freeze(self.model, name)
 

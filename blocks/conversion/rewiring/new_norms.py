@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import nn
 
+from ...private import hooks_after, hooks_before
 from .plan import Placed
 
 
@@ -20,7 +21,7 @@ def first_norm(model: nn.Module, blocks: list[Placed], dim: int) -> nn.Module | 
 @torch.no_grad()
 def neutral_copy(norm: nn.Module, dim: int) -> nn.Module:
     """A new norm of the same kind. Gains start at 1 in most classes and at 0 in Gemma's, so both are tried."""
-    without_hooks = {id(own): type(own)() for own in (norm._forward_hooks, norm._forward_pre_hooks)}
+    without_hooks = {id(own): type(own)() for own in (hooks_after(norm), hooks_before(norm))}
     neutral = copy.deepcopy(norm, without_hooks).requires_grad_()
     if not (parameters := list(neutral.parameters())):
         return neutral

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ...private import VERSION
+
 
 def _named(names: str) -> set[Any]:
     """Each of these as a function, a method and an operator, where PyTorch has that."""
@@ -35,7 +37,7 @@ KEEPING = CASTS | RESHAPES | {Tensor.__getitem__}
 CLAMPS = _named("clamp clip")
 OVERFLOW_TESTS = _named("isinf isnan isfinite")
 # These are about the tensor itself and its gradient, and not about its values.
-_PROPERTIES = "requires_grad grad grad_fn is_leaf _version dtype device is_cuda is_cpu is_meta is_nested"
+_PROPERTIES = f"requires_grad grad grad_fn is_leaf {VERSION} dtype device is_cuda is_cpu is_meta is_nested"
 RECORDS = {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()} | {
     *(getattr(Tensor, name).__set__ for name in ("requires_grad", "grad")),
     *(Tensor.retain_grad, Tensor.register_hook, Tensor.is_floating_point, torch.is_floating_point),

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
-from ...kernels.private import is_in_autograd_function
+from ...private import is_in_autograd_function
 from .norm_functions import NormFunction, matches
 from .stream import Place, Stream, stream_at, without_streams
 

@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 from ...design import NormLike, OrderingLike
-from ..subclasses import namesake
-from . import format1, saving, weights
+from ...legacy import rewired as format1
+from ...subclasses import namesake
+from . import saving, weights
 from .hooks import Rewired
 from .installing import Installation
 from .norm_functions import norm_from_json, renamed
@@ -167,7 +168,7 @@ class Loading:
         return namesake(model_class, (model_class,), members, type(model_class))
 
     def _rewire(self, model: nn.Module) -> None:
-        self.installation, modules = Installation(model), dict(model.named_modules())
+        self.installation, modules = Installation(model, will_be_loaded=True), dict(model.named_modules())
         keys = dict(model.named_parameters())
 
         def live(name: str) -> str:

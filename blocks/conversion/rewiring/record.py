@@ -9,6 +9,7 @@ from torch import nn
 
 from ...norms import DyT
 from ...orderings import Ordering
+from ...private import CHECKPOINTED, COMPILED, SHARDED, hooks_after, hooks_before
 from ...residual import name_of
 from ...streams import DESIGNS
 from . import hooks
@@ -46,7 +47,7 @@ def ordering_from(description: str) -> Any:
 
 def live_modules(model: nn.Module) -> dict[str, Any]:
     """By the names that their weights have, without the modules that compiling and checkpointing put around them."""
-    wrappers = r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(\.|$)"
+    wrappers = rf"({COMPILED}|{CHECKPOINTED}|{SHARDED})(\.|$)"
     return {re.sub(wrappers, "", name).rstrip("."): module for name, module in model.named_modules()}
 
 
@@ -71,15 +72,15 @@ def record_of(model: nn.Module) -> dict[str, Any] | None:
                 )
             placed = Placed(stored(name), own.layer, own.steps, own.format)
             stacks.setdefault((name.rpartition(".")[0], own.origin), []).append(dataclasses.asdict(placed))
-        for hook in module._forward_pre_hooks.values():
+        for hook in hooks_before(module).values():
             if getattr(hook, "func", None) is hooks.check_end:
                 hook(module, ())
-    bypassed = [stored(name) for name, own in modules.items() if hooks.give_input in own._forward_hooks.values()]
+    bypassed = [stored(name) for name, own in modules.items() if hooks.give_input in hooks_after(own).values()]
     lengths = {stored(path): len(modules[path]) for path, _ in stacks if isinstance(modules[path], nn.ModuleList)}
     listed = [dataclasses.asdict(origin) | {"blocks": blocks} for (_, origin), blocks in stacks.items()]
     origins, ends = [origin for _, origin in stacks], []
     for name, module in modules.items():
-        for end in module._forward_hooks.values():
+        for end in hooks_after(module).values():
             if isinstance(end, NewEnd) and end.origin in origins:
                 function = end.function and renamed(end.function, stored)
                 ends.append(

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from ...calls import first_of
 from ...design import NormLike, OrderingLike
-from ...interop import scale_rows
+from ...legacy import rewired as format1
+from ...private import COMPILED
 from ...residual import SublayerWrapper
-from ...scaling import row_factors
-from . import finding, format1, record, weights
+from ...scaling import row_factors, scale_once
+from . import finding, record, weights
 from .example import distance, runner, tensors_in
 from .installing import Installation, is_pretrained
 from .norm_functions import UNNAMED, Norm, NormFunction
@@ -98,7 +99,7 @@ def rewire(
         factors = _initial_scales(model, plans, scaled_weights)
         installation.undo = undo.pop_all()
     for weight, own in factors.items():
-        scale_rows(weight, own)
+        scale_once(weight, own)
     _summarise(plans, installation, f"{stand_ins.described()}, the outputs changed by {moved:.2g}", left)
     return model
 
@@ -150,7 +151,7 @@ def _check_model(model: Any) -> None:
         raise TypeError(f"rewire takes a torch.nn.Module, got {type(model).__name__}.")
     if any(isinstance(module, Rewiring) for module in model.modules()):
         raise ValueError("This model is rewired already. Keep a copy of the original for each ordering.")
-    if any(hasattr(module, "_orig_mod") for module in model.modules()):
+    if any(hasattr(module, COMPILED) for module in model.modules()):
         raise ValueError("rewire follows the model's own code, so call it before torch.compile.")
     if any(hasattr(module, "active_adapters") and hasattr(module, "base_layer") for module in model.modules()):
         raise ValueError("PEFT would not save the parameters that rewire adds. Rewire before you add an adapter.")

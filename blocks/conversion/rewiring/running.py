@@ -5,7 +5,7 @@ hooks in `hooks.py` make the block's own calls of its norms stand aside.
 """
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ...calls import first_of, with_first
 from ...design import has_streams, why_no_arithmetic
-from ...kernels.private import is_in_subgraph
+from ...private import is_in_subgraph
 from ...residual import SublayerWrapper
 from ...stack import Residuals
 from ...streams import WITH_BACKEND
@@ -94,8 +94,11 @@ class Rewiring(Residuals):
             )
         return given
 
-    def _owned(self) -> Iterable[nn.Module]:
-        return self.modules()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        from .saving import watch
+
+        super().__setstate__(state)
+        watch()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Our designs stay float32 in a half-precision model, where a small update would not move a bias of 3."""

@@ -31,8 +31,6 @@ GUARD = "transformers_weights"
 ADVICE = (
     "this model is rewired, so load it with blocks.from_pretrained(ModelClass, folder), or with trust_remote_code=True"
 )
-BEFORE_SAVING: list[Callable[[Any], None]] = []
-"""For models that were pickled with an earlier release."""
 _record: ContextVar[Any] = ContextVar("record")
 """While a model is being saved, its record or None."""
 
@@ -63,8 +61,9 @@ def watch() -> None:
 def _saving_a_model(save: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(save)
     def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
-        for migrate in BEFORE_SAVING:
-            migrate(model)
+        from ...legacy.rewired import after_unpickling
+
+        after_unpickling(model)
         record, keys = record_of(model), locked_keys(model)
         call = inspect.signature(save).bind(model, *args, **kwargs)
         if record and call.arguments.get("state_dict") is not None:

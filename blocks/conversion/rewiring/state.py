@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ...design import has_streams
-from ...kernels.private import is_in_subgraph, without_subclasses
+from ...private import is_in_subgraph, version_of, without_subclasses
 from ...streams import Streams
 from .disguise import Disguised, disguised, held, itself, replaced, replaced_in_output
 from .operations import IN_PLACE, RECORDS, SUMS, affine_operands, as_function_of
@@ -136,13 +136,13 @@ def tokens_of(carried: State) -> Tensor:
             tokens = (
                 carried.maker.design.summary(held(carried)) if carried.parts is None else carried.parts[1]
             ).clone()
-        carried.shown = tokens, tokens._version
+        carried.shown = tokens, version_of(tokens)
     return carried.shown[0]
 
 
 def _was_changed(carried: State) -> bool:
     shown = None if torch.compiler.is_compiling() else vars(carried).get("shown")
-    return shown is not None and shown[0]._version != shown[1]
+    return shown is not None and version_of(shown[0]) != shown[1]
 
 
 def return_tokens(model: nn.Module, args: Any, output: Any) -> Any:

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ...norms import formula_of
-from ...residual import PLACES
+from ...orderings import PLACES
+from ...state_dicts import computes, described
 from .norm_functions import parameter_names
 
 FORMAT = 2
@@ -22,12 +23,12 @@ KEY, SIZE = "wiring", 256
 
 
 def wiring_of(rewiring: Any) -> Tensor:
-    steps = [[own._computes()[part] for part in ("terms", "design")] for own in rewiring.wrappers]
-    computes = json.dumps([steps, bool(rewiring.last_wrapper.ordering.final_norm), *_new_norms(rewiring)])
-    described = " with ".join([rewiring.wrappers[0]._described(), *_new_norms(rewiring)[:1]])
-    described = described.encode("ascii", "replace").decode()[:120]
-    digest = hashlib.sha256(computes.encode()).hexdigest()[:16]
-    return _encoded({"format": rewiring.format, "ordering": described, "sha256": digest})
+    steps = [[computes(own)[part] for part in ("terms", "design")] for own in rewiring.wrappers]
+    computed = json.dumps([steps, bool(rewiring.last_wrapper.ordering.final_norm), *_new_norms(rewiring)])
+    name = " with ".join([described(rewiring.wrappers[0]), *_new_norms(rewiring)[:1]])
+    name = name.encode("ascii", "replace").decode()[:120]
+    digest = hashlib.sha256(computed.encode()).hexdigest()[:16]
+    return _encoded({"format": rewiring.format, "ordering": name, "sha256": digest})
 
 
 def _new_norms(rewiring: Any) -> list[str]:

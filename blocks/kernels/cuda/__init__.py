@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from ...checks import check_memory
-from ..devices import NO_FLOAT64
+from ...private import unwatched
 from ..operators import library, registered_on_cuda
-from ..private import unwatched
 from .checking import HAS_TOKENS, check, needs_long_sums
 from .launch import Backward, Forward, most_tokens
 
@@ -23,7 +22,7 @@ def prepare(name: str, arguments: tuple[Any, ...], insist: bool) -> str | None:
     tensors, flags = arguments[:4], arguments[5:]
     tokens, key = tensors[0], _key(name, tensors, flags)
     if tokens.dtype == torch.float64:
-        return NO_FLOAT64
+        return "the CUDA kernels take no float64"
     if tokens.numel() // tokens.shape[-1] > (most := most_tokens(tokens.shape[-1])):
         return f"the CUDA kernels take at most {most:,} tokens of this width"
     if key in passed:
@@ -87,12 +86,12 @@ def _dense_copy(tensor: Tensor) -> Tensor | None:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
-def _norm(x: Tensor, s: Any, weight: Any, bias: Any, eps: float, center: bool = True) -> Tensor | None:
+def _norm(x: Tensor, s: Any, weight: Any, bias: Any, eps: float, center: bool) -> Tensor | None:
     results = _run("norm", (x, s, weight, bias), eps, (center,))
     return None if results is None else results[0]
 
 
-def _add_norm(x: Tensor, s: Tensor, weight: Any, bias: Any, eps: float, center: bool = True) -> Any:
+def _add_norm(x: Tensor, s: Tensor, weight: Any, bias: Any, eps: float, center: bool) -> Any:
     return _run("add_norm", (x, s, weight, bias), eps, (center,)) or (None, None)
 
 

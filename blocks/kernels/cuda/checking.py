@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import portable
+from .. import fallback
 from .launch import ADD_UP, ADD_UP_ROWS, MOST_HELD
 
 # Which of an operator's four tensors have one row for each token. The others are parameters.
@@ -38,11 +38,11 @@ def check(name: str, kernel: Any, tensors: tuple[Any, ...], flags: tuple[Any, ..
         samples[2] /= sizes  # Or the sum's gradient would drown the tiny one of the huge token.
 
     on_device = [None if sample is None else sample.to(device) for sample in samples]
-    expected = getattr(portable, name)(*samples, EPS, *flags)
+    expected = getattr(fallback, name)(*samples, EPS, *flags)
     if name == "backward":
         agrees = _agree(kernel(*on_device, EPS, BLOCK_SIZE), expected, units=[1 / sizes, 1, 1])
     else:
-        agrees = _agree(kernel(*on_device, EPS), [expected, None] if name == "norm" else expected, units=[1, sizes])
+        agrees = _agree(kernel(*on_device, EPS), expected, units=[1, sizes])
     if needs_long_sums(name, tensors[0]) and kernel.has_sums:
         columns = min(width, 2 * ADD_UP.block)  # Every program runs the same code, so two are enough.
         sums = random(ADD_UP_ROWS + 2, 2, columns)

@@ -7,7 +7,7 @@ float64, and only while no bias is large beside its weight or beside the normali
 
 from typing import Any
 
-from ...portable import RSTD_FACTOR
+from ...operators import RSTD_FACTOR
 from ..interface import ABSENT, FLOAT32, FLOAT64, Input
 from ..simd import rows
 from ..simd.llvm import inline

@@ -14,7 +14,7 @@ compiled out.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...portable import RSTD_FACTOR
+from ...operators import RSTD_FACTOR
 from ..simd import rows
 from ..simd.llvm import inline, opaque
 from ..simd.rows import features_at, in_lane_order, inside, lanes_of, prefetch, present, span, spill, tokens_at

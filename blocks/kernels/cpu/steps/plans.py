@@ -14,7 +14,7 @@ import llvmlite.binding
 import torch
 from torch import Tensor
 
-from ...private import unwatched
+from ....private import unwatched
 from ...step_operators import (
     ATTEND,
     GATE,

@@ -15,12 +15,12 @@ def namesake(original: Any, bases: tuple[type, ...], members: dict[str, Any], me
 
 
 @functools.cache
-def subclass(original: Any, mixin: type) -> Any:
+def subclass(original: Any, mixin: Any) -> Any:
     def __reduce_ex__(self: Any, protocol: int) -> Any:
         return new_instance, (original, mixin), self.__getstate__()
 
     members: dict[str, Any] = {"__reduce_ex__": __reduce_ex__}
-    if issubclass(mixin, nn.Module):  # Callers read the signature, to see which arguments they may pass.
+    if "forward" in vars(mixin):  # Callers read the signature, to see which arguments they may pass.
 
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             return mixin.forward(self, *args, **kwargs)

@@ -12,16 +12,17 @@ from typing import Any
 
 from torch import nn
 
-from ...orderings import Ordering
-from ...residual import NAMED, PLACES
-from .ending import NewEnd, at_last
-from .hooks import Borrowed, Rewired, give_input
-from .installing import Installation
-from .new_norms import neutral_copy
-from .norm_functions import Norm, NormFunction, parameter_names
-from .plan import SCALES, Origin, Plan, Step
-from .record import BASE, RECORD, Stack, base_prefix, ordering_from
-from .weights import KEY, decoded
+from ..conversion.rewiring.ending import NewEnd, at_last
+from ..conversion.rewiring.hooks import Borrowed, Rewired, give_input
+from ..conversion.rewiring.installing import Installation
+from ..conversion.rewiring.new_norms import neutral_copy
+from ..conversion.rewiring.norm_functions import Norm, NormFunction, parameter_names
+from ..conversion.rewiring.plan import SCALES, Origin, Plan, Step
+from ..conversion.rewiring.record import BASE, RECORD, Stack, base_prefix, ordering_from
+from ..conversion.rewiring.weights import KEY, decoded
+from ..orderings import PLACES, Ordering
+from ..private import hooks_after
+from ..residual import NAMED
 
 UNSEEN_FINAL_NORMS = "_final_norms_of_format_1"
 """The attribute of a stack's last block that lists the bypassed norms which format 1 did not find."""
@@ -123,7 +124,7 @@ def _wire_as_before(block: Any, stored: dict[str, Any] | None) -> None:
 
 def _apply_again(last_block: nn.Module, norm: Any) -> None:
     """`norm` is a bypassed module, or the parameters of a bypassed function."""
-    hooks = (norm if isinstance(norm, nn.Module) else last_block)._forward_hooks
+    hooks = hooks_after(norm if isinstance(norm, nn.Module) else last_block)
     for key in [key for key, hook in hooks.items() if hook in (give_input, at_last) or isinstance(hook, NewEnd)]:
         del hooks[key]
     for parameter in norm.parameters() if isinstance(norm, nn.Module) else norm:

@@ -1,0 +1,1 @@
+"""All that only the stored data of earlier releases needs. It adds their names to our modules, and changes no class."""
