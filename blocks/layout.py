@@ -20,11 +20,12 @@ class End(Initialising, nn.Sequential):
     """A design's last read of its state, and then the final norm."""
 
 
-def as_an_end(norm: Any) -> nn.Module:
+def as_an_end(norm: nn.Module) -> nn.Module:
     """Marks a final norm as ours, for `residual_parameters` and for leaving the meta device."""
     vars(norm)[ENDS_A_STACK] = True
     if is_on_meta(norm) and not isinstance(norm, Initialising):  # No module of ours lies around it.
-        change_class(norm, subclass(type(norm), Initialising))
+        original: Any = type(norm)
+        change_class(norm, subclass(original, Initialising))
     return norm
 
 

@@ -1,8 +1,5 @@
-import functools
 import gc
-import io
 import os
-import pickle
 import re
 import shutil
 import sys
@@ -10,10 +7,10 @@ from unittest.mock import patch
 
 import numpy
 import pytest
+import shortcuts
 import torch
 from helpers import STORED, Backend, Finished
 from hypothesis import HealthCheck, settings
-from omegaconf import OmegaConf, grammar_parser
 from rerouting import through_triton, without_a_kernel
 
 settings.register_profile(
@@ -41,23 +38,16 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def parse_configs_once():
-    """Hydra parses the same files and interpolations for every job, which is half the time of the lab's tests."""
-    load = OmegaConf.load
-
-    @functools.cache
-    def parsed(text, name):
-        stream = io.StringIO(text)
-        stream.name = name  # For the parser's errors.
-        return pickle.dumps(load(stream))
-
-    def load_once(file):
-        return pickle.loads(parsed(file.read(), getattr(file, "name", ""))) if hasattr(file, "read") else load(file)
-
+def quicker_hydra():
     with pytest.MonkeyPatch.context() as patched:
-        patched.setattr(OmegaConf, "load", staticmethod(load_once))
-        patched.setattr("omegaconf.base.parse", functools.cache(grammar_parser.parse))
+        shortcuts.take(patched)
         yield
+
+
+@pytest.fixture
+def short_sinkhorn(monkeypatch):
+    """For compilers and exporters, which unroll its twenty equal rounds in every step."""
+    monkeypatch.setattr("blocks.streams.mhc.ROUNDS", 2)
 
 
 @pytest.fixture(autouse=True)
@@ -90,8 +80,11 @@ def addnorm(tmp_path, monkeypatch, capsys, request):
             assert re.search(r": (addnorm .*|'?[+\w.]+=[^:]+|'report.columns=.*')$", caution), "Nothing to type"
         return Finished(status, captured.err + captured.out + message)
 
-    if not request.node.get_closest_marker("figures"):
+    if not (figures := request.node.get_closest_marker("figures")):
         monkeypatch.setattr("blocks.experiments.report.publish._figures", lambda *_: [])
+    elif not figures.args:
+        for name in "png", "pdf":
+            monkeypatch.setattr(f"blocks.experiments.report.publish.{name}", lambda figure, name=name: name.encode())
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     threads = torch.get_num_threads()

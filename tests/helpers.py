@@ -1,6 +1,8 @@
 import contextlib
+import importlib
 import itertools
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -217,6 +219,25 @@ def finish(process):
     output = process.communicate(timeout=900)[0]
     assert process.returncode == 0, output
     return output
+
+
+def on_two_ranks(function, *arguments):
+    """Runs `function(rank, *arguments)` in two processes. They are forked, which saves them their imports."""
+    importlib.import_module("torch.distributed.fsdp")
+    importlib.import_module("torch.distributed.checkpoint.state_dict")
+
+    def run(rank):
+        torch.set_num_threads(1)  # A fork has none of its parent's threads.
+        torch.compiler.reset()
+        function(rank, *arguments)
+
+    processes = [multiprocessing.get_context("fork").Process(target=run, args=[rank]) for rank in range(2)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(timeout=900)
+        process.kill()
+    assert [process.exitcode for process in processes] == [0, 0]
 
 
 def run_python(code, *arguments, **environment):

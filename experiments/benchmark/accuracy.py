@@ -1,5 +1,6 @@
 """Errors against exact arithmetic, in machine epsilons of the sizes that docs/accuracy.md names."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable
@@ -56,22 +57,27 @@ def parameter_errors(
     norm: Norm, dtype: torch.dtype, center: bool = True, tokens: int = 262144, width: int = 32
 ) -> list[float]:
     """The errors of the weight's gradient and, with `center`, the bias's, on random tokens and with eps 1e-5."""
+    x, upstream, values, exact = _parameter_case(dtype, center, tokens, width)
+    parameters = list(values.clone().requires_grad_())
+    found = torch.autograd.grad(norm(x, *parameters), parameters if center else parameters[:1], upstream)
+    pairs = zip(found, exact, strict=False)
+    return [((own - truth).abs().max() / truth.abs().max()).item() / torch.finfo(dtype).eps for own, truth in pairs]
+
+
+@functools.lru_cache(2)  # The exact sums take longer than any norm.
+def _parameter_case(dtype: torch.dtype, center: bool, tokens: int, width: int) -> tuple[Tensor, ...]:
+    """The tokens, the upstream gradient, the two parameters, and their exact gradients."""
     generator = torch.Generator().manual_seed(0)
     x, upstream = torch.randn(2, tokens, width, generator=generator, dtype=torch.float64)
     shrink = 2**-4 if dtype == torch.float16 else 1  # Or the bias's gradient would not fit.
     x, upstream = x.to(dtype), ((upstream + 0.5) * shrink).to(dtype)
-    parameters = list(torch.randn(2, width, generator=generator).to(dtype).requires_grad_())
-    found = torch.autograd.grad(norm(x, *parameters), parameters if center else parameters[:1], upstream)
     z = x.double()
     if center:
         z = z - z.mean(-1, keepdim=True)
     terms = upstream.double() * z / (z.square().mean(-1, keepdim=True) + 1e-5).sqrt(), upstream.double()
-    errors = []
-    for gradient, summands in zip(found, terms, strict=False):
-        columns = summands.T.contiguous().numpy()
-        exact = torch.tensor([math.fsum(column.data) for column in columns], dtype=torch.float64)
-        errors.append(((gradient - exact).abs().max() / exact.abs().max()).item() / torch.finfo(dtype).eps)
-    return errors
+    sums = [[math.fsum(column.data) for column in summands.T.contiguous().numpy()] for summands in terms]
+    parameters = torch.randn(2, width, generator=generator).to(dtype)
+    return x, upstream, parameters, torch.tensor(sums, dtype=torch.float64)
 
 
 def hard_tokens() -> dict[str, Tensor]:

@@ -45,7 +45,7 @@ def test_checkpointing_each_block(ordering, kind):
 
 
 @pytest.mark.rare
-def test_compiling_each_of_twelve_blocks(ordering):
+def test_compiling_each_of_twelve_blocks(ordering, short_sinkhorn):
     stack, x = build(ordering, 12)
     expected = results(stack, x)
     torch.compiler.reset()
@@ -55,7 +55,7 @@ def test_compiling_each_of_twelve_blocks(ordering):
 
 
 @pytest.mark.rare
-def test_compiling_a_whole_stack(ordering):
+def test_compiling_a_whole_stack(ordering, short_sinkhorn):
     stack, x = build(ordering, 1)
     torch.compiler.reset()
     compiled = torch.compile(stack, fullgraph=True, backend="aot_eager")

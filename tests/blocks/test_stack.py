@@ -230,7 +230,7 @@ def test_checkpointing_by_block_and_copies(ordering):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ordering", sampled(["post", "rezero", "parallel", *DESIGNS], "mhc"))
-def test_compiling(ordering):
+def test_compiling(ordering, short_sinkhorn):
     stack, x, keywords = build(ordering, stream_dtype=torch.float32)
     torch.compiler.reset()
     compiled = torch.compile(stack, fullgraph=True, backend="aot_eager")

@@ -319,7 +319,7 @@ def test_two_threads_inside_one_block_at_once():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("wiring, ordering", [(pre, "mhc"), (post, "pre"), (branch, "post")])
-def test_compiling(wiring, ordering):
+def test_compiling(wiring, ordering, short_sinkhorn):
     model = disturb(rewired(GPT(wiring, depth=2), ordering), 0.1)
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="eager")

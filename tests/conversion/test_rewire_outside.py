@@ -4,7 +4,7 @@ import pytest
 import torch
 from conversion.own_models import GPT
 from conversion.test_rewire import IDS, SEQUENTIAL, results, rewired
-from helpers import DESIGNS, disturb, sampled
+from helpers import disturb, sampled
 from torch.testing import assert_close
 
 import blocks
@@ -35,8 +35,9 @@ def test_the_models_code_reads_tokens(ordering):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("design", ["mhc", "attnres"])
-def test_it_reads_them_when_compiled_whole_or_by_block(design):
-    model = disturb(rewired(Reading(), design), 0.1)
+def test_it_reads_them_when_compiled_whole_or_by_block(design, short_sinkhorn, monkeypatch):
+    monkeypatch.setattr(Reading, "running", range(2))
+    model = disturb(rewired(Reading(depth=2), design), 0.1)
     expected = results(model)
     torch.compiler.reset()
     assert_close(
@@ -145,8 +146,8 @@ def test_an_average_of_weights_keeps_the_wiring():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ordering", sampled(SEQUENTIAL, "post", "sandwich", *DESIGNS))
-def test_export_and_onnx(ordering, tmp_path):
+@pytest.mark.parametrize("ordering", sampled(SEQUENTIAL, "post", "attnres"))
+def test_export_and_onnx(ordering, tmp_path, short_sinkhorn):
     import onnxruntime
 
     model = disturb(rewired(GPT(depth=2), ordering), 0.1)

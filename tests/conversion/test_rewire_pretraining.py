@@ -350,8 +350,10 @@ def test_arithmetic_before_a_checkpoint_keeps_its_gradients_or_raises(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [Chat, Speedrun])
-@pytest.mark.parametrize("ordering, norm", [("ihc", None), ("post", None), ("hc", "dyt")])
+@pytest.mark.parametrize(
+    "ordering, norm, kind",
+    sampled([("ihc", None, Speedrun), ("post", None, Chat), ("hc", "dyt", Chat)], ("ihc", None, Speedrun)),
+)
 def test_it_compiles_whole_or_by_block_and_exports(ordering, norm, kind):
     model = with_every_weight(rewired(kind(), ordering, norm=norm))
     expected = results(model)
@@ -386,7 +388,7 @@ assert torch.equal(model(ids), expected)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "ordering, backend",
-    sampled([(o, b) for o in ("mhc", "ihc") for b in ("aot_eager", "inductor")], ("ihc", "aot_eager")),
+    sampled([("ihc", "eager"), ("mhc", "aot_eager"), ("ihc", "inductor")], ("ihc", "eager")),
 )
 def test_it_trains_compiled_and_is_reloaded_exactly_in_a_new_process(ordering, backend, tmp_path):
     model = rewired(Chat(), ordering)

@@ -137,7 +137,7 @@ def test_hidden_states_are_tokens(family, return_dict):
             assert_close(found, expected, rtol=0.02, atol=0.02)
 
 
-def test_compiling_with_hidden_states_and_checkpointing():
+def test_compiling_with_hidden_states_and_checkpointing(short_sinkhorn):
     model = disturb(blocks.rewire(tiny("llama"), "mhc"), 0.1).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     torch.compiler.reset()
@@ -176,7 +176,7 @@ def test_gemma_2_loses_the_norms_of_its_branches_under_pre():
 
 
 @pytest.mark.parametrize("ordering", sampled(["post", "mhc", "attnres"], "mhc"))
-def test_a_llama_runs_in_onnxruntime(ordering, tmp_path):
+def test_a_llama_runs_in_onnxruntime(ordering, tmp_path, short_sinkhorn):
     import onnxruntime
 
     model = Logits(disturb(blocks.rewire(tiny("llama"), ordering), 0.1)).eval()

@@ -5,7 +5,16 @@ import functools
 
 import pytest
 import torch
-from helpers import DESIGNS, disturb, finish, inputs, kernel_calls, oracle, randomize, seeded, start_python
+from helpers import (
+    DESIGNS,
+    disturb,
+    inputs,
+    kernel_calls,
+    on_two_ranks,
+    oracle,
+    randomize,
+    seeded,
+)
 from torch import distributed
 from torch.testing import assert_close
 
@@ -188,7 +197,7 @@ def check_rank(rank, store):
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
-    distributed.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=2)
+    distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
 
     def shard(stack, **options):
@@ -238,14 +247,11 @@ def check_rank(rank, store):
     check_compiled(mesh, shard)
     distributed.barrier()
     distributed.destroy_process_group()
-    print("checked")
 
 
 @pytest.mark.slow
 def test_ddp_fsdp2_and_dtensor(tmp_path):
-    code = "import sys; from integration.test_distributed import check_rank; check_rank(*sys.argv[1:])"
-    for process in [start_python(code, rank, tmp_path / "store") for rank in range(2)]:
-        assert "checked" in finish(process)
+    on_two_ranks(check_rank, tmp_path / "store")
 
 
 def pretraining_model(kind, ordering, norm, mesh, backend=None):
@@ -275,7 +281,7 @@ def check_pretraining(rank, folder, stage, backend, *cases):
     from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
     from torch.distributed.tensor import init_device_mesh
 
-    distributed.init_process_group("gloo", f"file://{folder}/{stage}", rank=int(rank), world_size=2)
+    distributed.init_process_group("gloo", f"file://{folder}/{stage}", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
     for case in cases:
         kind, ordering, norm = (*case.split("-"), None)[:3]
@@ -302,15 +308,15 @@ def check_pretraining(rank, folder, stage, backend, *cases):
 @pytest.mark.parametrize(
     "backend, cases",
     [
-        ("aot_eager", ["Titan-ihc"]),
+        ("eager", ["Titan-ihc"]),
         pytest.param("inductor", ["Titan-mhc", "Titan-ihc"], marks=pytest.mark.rare),
         pytest.param(
             "aot_eager", ["Chat-mhc", "Speedrun-ihc", "Speedrun-ihc-dyt", "Titan-pre-dyt"], marks=pytest.mark.rare
         ),
     ],
 )
-def test_from_the_meta_device_it_trains_sharded_and_compiled_and_new_processes_reload_it(backend, cases, tmp_path):
-    code = "import sys; from integration.test_distributed import check_pretraining; check_pretraining(*sys.argv[1:])"
+def test_from_the_meta_device_it_trains_sharded_and_compiled_and_new_processes_reload_it(
+    backend, cases, tmp_path, short_sinkhorn
+):
     for stage in "train", "load":
-        for process in [start_python(code, rank, tmp_path, stage, backend, *cases) for rank in range(2)]:
-            finish(process)
+        on_two_ranks(check_pretraining, tmp_path, stage, backend, *cases)

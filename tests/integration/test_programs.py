@@ -5,7 +5,7 @@ import runpy
 
 import pytest
 import torch
-from helpers import ROOT, disturb, finish, start_python
+from helpers import ROOT, disturb, on_two_ranks
 from torch.nn import functional as F
 from torch.testing import assert_close
 
@@ -65,19 +65,15 @@ def test_the_plain_script_trains_every_parameter_once_and_reloads(tmp_path, monk
     assert torch.equal(names["reloaded"](ids), model(ids))
 
 
-SHARDED = """
-import os, runpy, sys, torch
-rank, folder, programs = sys.argv[1:]
-os.chdir(folder), sys.path.append(programs)
-torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=int(rank), world_size=2)
-assert runpy.run_path(f"{programs}/sharded_training.py")["loss"] < 0.1
-"""
-
-
 @pytest.mark.slow
-def test_the_sharded_script_trains_on_two_ranks(tmp_path):
-    for process in [start_python(SHARDED, rank, tmp_path, ROOT / "docs/programs") for rank in range(2)]:
-        finish(process)
+def test_the_sharded_script_trains_on_two_ranks(tmp_path, monkeypatch):
+    def train(rank):
+        torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
+        assert run("sharded_training")["loss"] < 0.1
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "docs/programs")
+    on_two_ranks(train)
     assert (tmp_path / "checkpoint/.metadata").exists()
 
 

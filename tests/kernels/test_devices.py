@@ -124,7 +124,12 @@ def assert_right(*shape, **options):
         (8, torch.float64, []),
     ],
 )
-def test_tokens_of_any_width_get_the_triton_kernels(launches, width, dtype, expected):
+def test_tokens_of_any_width_get_the_triton_kernels(launches, width, dtype, expected, monkeypatch):
+    from blocks.kernels.cuda import launch
+
+    monkeypatch.setattr(
+        launch, "ADD_UP", launch.Tiling(block=2048, threads=256)
+    )  # The interpreter is slow per program.
     assert_right(2, width, dtype=dtype)
     assert launches == expected
 

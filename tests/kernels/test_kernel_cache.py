@@ -100,7 +100,8 @@ def test_a_second_process_compiles_nothing_and_gives_the_same_bits(tmp_path):
     import torch, blocks
     from helpers import disturb
     torch.manual_seed(0)
-    stack, x = disturb(blocks.TransformerStack(20, 2, 2, "mhc")), torch.randn(2, 9, 20, requires_grad=True)
+    stack = disturb(blocks.TransformerStack(20, 2, 1, "pre", activation="swiglu"))  # A norm's kernels, and a step's.
+    x = torch.randn(2, 9, 20, requires_grad=True)
     y = stack(x)
     print("bits", y.tolist(), torch.autograd.grad(y.sin().sum(), x)[0].tolist())
     """
@@ -118,14 +119,15 @@ def test_without_a_writable_cache(compile_and_call, tmp_path, monkeypatch):
     assert not compile_and_call(1)
 
 
-def test_an_edit_in_any_of_the_kernels_folders_makes_a_new_cache(tmp_path, monkeypatch):
-    (tmp_path / "simd").mkdir()
+@pytest.mark.parametrize("file, caches", [("cpu/simd/rows.py", 2), ("step_operators.py", 2), ("choice.py", 1)])
+def test_only_an_edit_to_what_the_kernels_are_made_of_makes_a_new_cache(tmp_path, monkeypatch, file, caches):
+    (tmp_path / "cpu/simd").mkdir(parents=True)
     monkeypatch.setattr(compiler, "__file__", str(tmp_path / "cpu/compiler.py"))
     fingerprints = set()
     for source in "a = 1", "a = 2":
-        (tmp_path / "simd/rows.py").write_text(source)
+        (tmp_path / file).write_text(source)
         fingerprints.add(compiler._fingerprint.__wrapped__())
-    assert len(fingerprints) == 2
+    assert len(fingerprints) == caches
 
 
 @pytest.mark.slow

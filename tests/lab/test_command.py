@@ -183,6 +183,7 @@ def test_benchmark(addnorm, monkeypatch):
 @pytest.mark.slow
 def test_the_benchmark_of_designs(addnorm, monkeypatch):
     monkeypatch.setattr("blocks.experiments.benchmark.designs.CELLS", [(name, 16, 2, 1) for name in DESIGNS])
+    monkeypatch.setattr("blocks.experiments.benchmark.designs.in_fresh_process", lambda run, *given, **_: run(*given))
     grid = ["benchmark=designs", "benchmark.compile=false", "benchmark.rounds=1"]
     assert "Memory kept" in addnorm("experiment=benchmark", *grid, "out=speed").succeeded()
     kept = pd.DataFrame(read_result("speed")["designs"]).pivot(index="design", columns="entrant", values="kept_bytes")

@@ -32,7 +32,7 @@ def test_a_run_compiles_one_graph_for_the_steps_that_are_not_measured(addnorm, m
 
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=noting))
     with torch.compiler.config.patch(recompile_limit=1):  # Each run of a process starts its count again.
-        assert_trains_alike(addnorm, "ordering=ihc")
+        assert_trains_alike(addnorm, "ordering=ihc", "model.depth=1")
         addnorm(*TRAIN, "ordering=pre", "trainer.compile=true", "trainer.diagnostics=false", "out=other").succeeded()
     assert [calls.count(graph) for graph in dict.fromkeys(calls)] == [12 - 5, 12]
 

@@ -69,7 +69,7 @@ def test_latex_compiles_and_shows_the_names(addnorm, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.figures
+@pytest.mark.figures("every format")
 @needs_latex
 def test_a_figures_text_stays_text(addnorm, tmp_path):
     report_on(addnorm, NAMES[:5])

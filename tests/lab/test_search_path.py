@@ -1,8 +1,7 @@
 """Where Hydra finds an option: among the user's files, and then among ours."""
 
-import pandas as pd
 import pytest
-from helpers import HERE, ROOT
+from helpers import ROOT
 from hydra import compose, initialize_config_dir
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -38,13 +37,6 @@ def test_a_users_main_config_is_used_only_when_it_is_named(addnorm, mine):
     (mine / "config.yaml").write_text((ROOT / "configs/config.yaml").read_text().replace("seed: 0", "seed: 5"))
     assert "config.yaml would replace our main config" in addnorm("-cd", "mine").refused()
     assert "seed: 5" in shown(addnorm, "-cd", "mine", "-cn", "config")
-
-
-@pytest.mark.slow
-def test_the_jobs_of_a_sweep_get_the_users_file(addnorm, mine):
-    (mine / "ordering/pre.yaml").write_text("name: sandwich\n")
-    addnorm("-cd", "mine", *HERE, "ordering=pre,post", "hydra/launcher=cores").succeeded()
-    assert sorted(pd.read_csv("sweep/runs.csv").ordering) == ["post", "sandwich"]
 
 
 def test_a_users_config_may_build_on_ours_and_have_its_own_search_path(addnorm, mine, tmp_path):

@@ -26,11 +26,12 @@ def numbers(folder):
 
 @pytest.mark.slow
 def test_a_tiny_ablation_through_the_real_command(tmp_path):
-    output = run_addnorm(
-        "experiment=ablation", *TINY, "seed=0", "optim.lr=1e-3,1e30", "out=s", cwd=tmp_path
-    ).succeeded()
+    (tmp_path / "mine/norm").mkdir(parents=True)
+    (tmp_path / "mine/norm/rms.yaml").write_text("name: rms1p\n")  # The jobs' processes must prefer it to ours too.
+    command = ["-cd", "mine", "experiment=ablation", *TINY, "seed=0", "optim.lr=1e-3,1e30", "out=s"]
+    output = run_addnorm(*command, cwd=tmp_path).succeeded()
     runs = pd.read_csv(tmp_path / "s/runs.csv")
-    assert len(runs) == 8
+    assert (len(runs), set(runs.norm)) == (8, {"layer", "rms1p"})
     assert list(runs)[:7] == ["ordering", "norm", "depth", "lr", "seed", "status", "val_loss"]
     assert set(runs.status) == {"collapsed", "diverged"}
     assert "init=xavier, depth=2, warmup_steps=0" in output

@@ -65,6 +65,7 @@ def _digest(paths: Iterable[Path]) -> str:
 
 @functools.cache
 def _fingerprint() -> str:
-    sources = _digest(Path(__file__).parents[1].rglob("*.py"))
+    here = Path(__file__).parent  # Outside it, the kernels depend only on what the operators declare.
+    sources = _digest([*here.rglob("*.py"), *here.parent.glob("*operators.py")])
     parts = sources, processor(), sys.version, numba.__version__, llvmlite.__version__
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
