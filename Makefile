@@ -4,6 +4,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
+TESTS := not slow and not triton and not pretrained and not rare and not gpu
 
 .PHONY: run test test-more test-all lint docs gpu
 
@@ -12,11 +13,11 @@ run: .venv/.installed
 	$(BIN)/addnorm experiment=compare
 
 test: .venv/.installed
-	$(PYTEST) -m "not slow and not triton and not pretrained and not rare and not gpu"
+	$(PYTEST) -m "$(TESTS)"
 
-# With `make test`, all but the rare tests: sweeps, processes, compilers and other libraries.
+# All but the rare tests: the quick ones, and sweeps, processes, compilers and other libraries.
 test-more: .venv/.developer
-	$(PYTEST) -m "(slow or triton or pretrained) and not rare"
+	$(MAKE) test TESTS="not rare and not gpu"
 
 test-all: .venv/.developer
 	$(PYTEST)

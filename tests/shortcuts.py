@@ -3,10 +3,13 @@
 Each shortcut gives what Hydra would have computed. Tests that start the real command run without them.
 """
 
+import dataclasses
 import functools
 import io
 import pickle
+from pathlib import Path
 
+from helpers import ROOT
 from hydra._internal import defaults_list
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.config_store import ConfigStore
@@ -36,24 +39,30 @@ def parse_files_once(patched):
 
 
 def merge_files_once(patched):
-    compose, merged = ConfigLoaderImpl._compose_config_from_defaults_list, {}
-    choices = defaults_list._create_interpolation_map
+    """A job's choices of groups decide its files. A test's own folder may change, so it gets no shortcut."""
+    find, merge = defaults_list.create_defaults_list, ConfigLoaderImpl._compose_config_from_defaults_list
+    found, merged = {}, {}
 
-    def compose_once(loader, defaults, repo):
-        loaded = [repo.load_config(default.config_path) for default in defaults]
-        key = tuple(
-            (own.config_path, own.package, own.primary, file.provider, str(file.config))
-            for own, file in zip(defaults, loaded, strict=True)
-        )
-        if key not in merged:
-            merged[key] = pickle.dumps(compose(loader, defaults, repo))
-        return pickle.loads(merged[key])
+    def find_once(repo, config_name, overrides_list, **flags):
+        sources = [(source.scheme(), source.path) for source in repo.get_sources()]
+        if any(scheme == "file" and not Path(path).is_relative_to(ROOT) for scheme, path in sources):
+            return find(repo, config_name, overrides_list, **flags)
+        values = defaults_list.Overrides(repo, overrides_list).config_overrides
+        choices = [override for override in overrides_list if not any(override is own for own in values)]
+        key = config_name, *sources, *flags.items(), *(override.input_line for override in choices)
+        if key not in found:
+            found[key] = find(repo, config_name, choices, **flags)
+            merged[id(found[key].defaults)] = None
+        return dataclasses.replace(found[key], config_overrides=values)
 
-    def choices_if_needed(overrides, defaults, self_added):
-        return choices(overrides, defaults, self_added) if any(own.is_interpolation() for own in defaults) else None
+    def merge_once(loader, defaults, repo):
+        if id(defaults) not in merged:
+            return merge(loader, defaults, repo)
+        merged[id(defaults)] = merged[id(defaults)] or pickle.dumps(merge(loader, defaults, repo))
+        return pickle.loads(merged[id(defaults)])
 
-    patched.setattr(ConfigLoaderImpl, "_compose_config_from_defaults_list", compose_once)
-    patched.setattr(defaults_list, "_create_interpolation_map", choices_if_needed)
+    patched.setattr("hydra._internal.config_loader_impl.create_defaults_list", find_once)
+    patched.setattr(ConfigLoaderImpl, "_compose_config_from_defaults_list", merge_once)
 
 
 def copy_quickly(patched):

@@ -64,7 +64,7 @@ class Initialiser:
         weight, bias = self.parameters.get("weight"), self.parameters.get("bias")
         if bias is not None:
             bias.zero_()
-        if weight is None:  # Pruning or a parametrization computes it.
+        if weight is None or weight.is_meta:  # Pruning or a parametrization may compute it.
             return
         rows, inputs = weight.shape
         sizes = self.sizes or [rows // len(self.scales)] * len(self.scales)

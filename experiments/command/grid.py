@@ -149,8 +149,9 @@ class Composer:
             config.hydra.runtime.output_dir = str(self.out.absolute())
         HydraConfig.instance().set_config(config)  # For values that use `${hydra:...}`.
         settings = read_settings(config)
-        own = OmegaConf.masked_copy(config, [str(key) for key in config if key not in ("hydra", "out")])
-        if self.subdir_pattern == "${run_name:}" and not MAY_FOLLOW_QUICK_KEYS.search(OmegaConf.to_yaml(own)):
+        values: Any = OmegaConf.to_container(config)
+        own = [value for key, value in values.items() if key not in ("hydra", "out")]
+        if self.subdir_pattern == "${run_name:}" and not MAY_FOLLOW_QUICK_KEYS.search(str(own)):
             composition.settings = settings
         return config, settings
 

@@ -118,7 +118,7 @@ def test_hard_tokens(backend, center, name):
 
 @pytest.mark.slow
 @pytest.mark.heavy
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("dtype", sampled([torch.float32, torch.float64], torch.float32), ids=str)
 @pytest.mark.parametrize("pair", [(0.1, 0.7), (-1.1, 1.3)])
 def test_two_alternating_values_at_width_2_to_the_20(backend, dtype, pair):
     others = torch.randn(3, 4, dtype=dtype).repeat(1, 2**18)

@@ -229,7 +229,7 @@ def test_checkpointing_by_block_and_copies(ordering):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ordering", sampled(["post", "rezero", "parallel", *DESIGNS], "mhc"))
+@pytest.mark.parametrize("ordering", sampled(["post", "rezero", "parallel", *DESIGNS], "rezero"))
 def test_compiling(ordering, short_sinkhorn):
     stack, x, keywords = build(ordering, stream_dtype=torch.float32)
     torch.compiler.reset()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from conversion.own_models import GPT
-from conversion.test_rewire import IDS, SEQUENTIAL, results, rewired
+from conversion.test_rewire import IDS, results, rewired
 from helpers import disturb, sampled
 from torch.testing import assert_close
 
@@ -34,7 +34,7 @@ def test_the_models_code_reads_tokens(ordering):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("design", ["mhc", "attnres"])
+@pytest.mark.parametrize("design", sampled(["mhc", "attnres"], "attnres"))
 def test_it_reads_them_when_compiled_whole_or_by_block(design, short_sinkhorn, monkeypatch):
     monkeypatch.setattr(Reading, "running", range(2))
     model = disturb(rewired(Reading(depth=2), design), 0.1)
@@ -146,7 +146,7 @@ def test_an_average_of_weights_keeps_the_wiring():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ordering", sampled(SEQUENTIAL, "post", "attnres"))
+@pytest.mark.parametrize("ordering", sampled(["post", "sandwich", "rezero", *DESIGNS], "ihc"))
 def test_export_and_onnx(ordering, tmp_path, short_sinkhorn):
     import onnxruntime
 

@@ -352,7 +352,7 @@ def test_arithmetic_before_a_checkpoint_keeps_its_gradients_or_raises(kind):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "ordering, norm, kind",
-    sampled([("ihc", None, Speedrun), ("post", None, Chat), ("hc", "dyt", Chat)], ("ihc", None, Speedrun)),
+    sampled([("ihc", None, Speedrun), ("post", None, Chat), ("hc", "dyt", Chat)], ("post", None, Chat)),
 )
 def test_it_compiles_whole_or_by_block_and_exports(ordering, norm, kind):
     model = with_every_weight(rewired(kind(), ordering, norm=norm))

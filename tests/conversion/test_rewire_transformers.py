@@ -175,7 +175,7 @@ def test_gemma_2_loses_the_norms_of_its_branches_under_pre():
     assert torch.equal(logits(model), logits(plain))
 
 
-@pytest.mark.parametrize("ordering", sampled(["post", "mhc", "attnres"], "mhc"))
+@pytest.mark.parametrize("ordering", sampled(["post", "mhc", "attnres"], "post"))
 def test_a_llama_runs_in_onnxruntime(ordering, tmp_path, short_sinkhorn):
     import onnxruntime
 

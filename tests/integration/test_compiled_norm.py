@@ -20,6 +20,7 @@ pytestmark = pytest.mark.slow
 LARGE, SMALL = (4, 128, 64), (4, 8, 64)
 BOTH_PASSES = ["forward", "backward"]
 compilers = pytest.mark.parametrize("compiler", sampled(["aot_eager", "eager", "inductor"], "aot_eager"))
+BITS = [("aot_eager", True), ("aot_eager", False), ("inductor", True)]
 assert_near = functools.partial(assert_close, rtol=1e-4, atol=1e-4)
 
 
@@ -83,8 +84,7 @@ def test_both_results_and_their_gradients(compiler, center, shape, expected):
         assert_near(compiled(ours, compiler)(*tensors), found[0])
 
 
-@compilers
-@pytest.mark.parametrize("has_kernel", [True, False], ids=["kernel", "fallback"])
+@pytest.mark.parametrize("compiler, has_kernel", sampled(BITS, *BITS[:2]))
 @pytest.mark.parametrize("case", ["strided", "half", "half branch", "half tokens", "bias alone", "frozen input"])
 def test_a_graph_gives_the_bits_of_eager_mode(compiler, has_kernel, case, monkeypatch):
     if not has_kernel:

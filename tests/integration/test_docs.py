@@ -83,10 +83,13 @@ def test_the_tutorials_comparison_ends_in_a_verdict(addnorm):
 @pytest.mark.rare
 @pytest.mark.parametrize("page", ["README.md", "tutorial.md"])
 def test_the_first_pages_commands_work_in_a_fresh_clone(page, tmp_path):
-    """Installs, and runs each line in a shell. Only a bare `addnorm`, as the tutorial types it, gets fewer steps."""
+    """Installs, and runs each line in a shell. Only a bare `addnorm`, as the tutorial types it, gets fewer steps.
+
+    `make test` is left to CI.
+    """
     shutil.copytree(ROOT, tmp_path, ignore=shutil.ignore_patterns(".venv", ".git", "outputs"), dirs_exist_ok=True)
     shutil.copy(STORED / "book.txt", tmp_path)
-    script = f'addnorm() {{ command addnorm "$@" {FEW_STEPS}; }}\n{SCRIPTS[page]}'
+    script = f'addnorm() {{ command addnorm "$@" {FEW_STEPS}; }}\n{SCRIPTS[page].replace("make test", "")}'
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST", "MAKE"))}
     environment["PIP_CONSTRAINT"] = str(ROOT / "constraints.txt")
     shell = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)

@@ -8,7 +8,7 @@ import pickle
 
 import pytest
 import torch
-from helpers import ORDERINGS, inputs, kernel_calls, needs_torchscript, oracle, randomize, with_gradients
+from helpers import ORDERINGS, inputs, kernel_calls, needs_torchscript, oracle, randomize, sampled, with_gradients
 from torch import func, nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -49,7 +49,7 @@ def test_the_default_backend_runs_the_kernel_both_ways():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.rare)])
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", sampled([False, True], False))
 def test_compile(compiler, dynamic):
     torch.compiler.reset()
     eager = model()

@@ -125,11 +125,10 @@ def assert_right(*shape, **options):
     ],
 )
 def test_tokens_of_any_width_get_the_triton_kernels(launches, width, dtype, expected, monkeypatch):
-    from blocks.kernels.cuda import launch
+    from blocks.kernels.cuda import checking, launch
 
-    monkeypatch.setattr(
-        launch, "ADD_UP", launch.Tiling(block=2048, threads=256)
-    )  # The interpreter is slow per program.
+    for module in checking, launch:  # Fewer programs to interpret.
+        monkeypatch.setattr(module, "ADD_UP", launch.Tiling(block=256, threads=256))
     assert_right(2, width, dtype=dtype)
     assert launches == expected
 

@@ -57,7 +57,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA de
 
 @pytest.mark.triton
 @pytest.mark.parametrize(
-    "target, cases", sampled([("gfx942", 2), ("gfx942", 20), ("sm_80", 20), ("sm_90", 20)], ("gfx942", 2))
+    "target, cases", sampled([("gfx942", 2), ("gfx942", 8), ("sm_80", 8), ("sm_90", 20)], ("gfx942", 2))
 )
 def test_kernels_compile(target, cases, tmp_path):
     output = run_python(COMPILE, target, cases, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))

@@ -33,7 +33,9 @@ def test_widths_are_found_whenever_any_would_do(target, depth, step, ratio):
 CASES = [(ordering, depth) for ordering in ["pre", "parallel", *DESIGNS] for depth in (2, 12)]
 
 
-@pytest.mark.parametrize("ordering, depth", sampled(CASES, ("pre", 2), ("mhc", 12), rest="slow"))
+@pytest.mark.parametrize(
+    "ordering, depth", sampled(CASES, ("pre", 2), ("mhc", 12), ("attnres", 2), ("gated", 2), rest="rare")
+)
 def test_each_design_and_depth_gets_the_budget(ordering, depth):
     options = [f"ordering={ordering}", f"model.depth={depth}", f"model.tie_head={depth == 2}"]
     settings = settings_for("experiment=compare", "model.parameters=100000", *options)
