@@ -4,7 +4,7 @@ import pytest
 import torch
 from conversion.own_models import GPT
 from conversion.test_rewire import IDS, results, rewired
-from helpers import disturb, sampled
+from helpers import DESIGNS, disturb, sampled
 from torch.testing import assert_close
 
 import blocks
