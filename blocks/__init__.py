@@ -1,6 +1,6 @@
 """The Transformer's Add & Norm: exact, fused norms, and the orderings that place them."""
 
-from .conversion import convert, from_pretrained, revert, rewire
+from .conversion import convert, revert
 from .design import Design, Site
 from .functional import add_norm, layer_norm, layer_norm_forward, post_norm_residual, rms_norm
 from .layout import final_norm
@@ -9,6 +9,8 @@ from .norms import DyT, LayerNorm, PostNormResidual, RMSNorm
 from .orderings import Ordering, Position
 from .parameters import residual_parameters
 from .residual import SublayerWrapper
+from .rewiring.pretrained import from_pretrained
+from .rewiring.rewire import rewire
 from .stack import Stack
 from .streams import (
     AttentionResiduals,

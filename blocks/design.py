@@ -205,10 +205,11 @@ def has_streams(design: Design) -> bool:
 
 
 def why_no_arithmetic(design: Design) -> str:
-    return (
-        f"This design carries {design.carries or 'a state of its own'}, and has no parallel streams that arithmetic "
-        "between the blocks could scale or add to. Choose one that has, such as mhc or ihc."
-    )
+    lack = "has no parallel streams that arithmetic between the blocks could scale or add to"
+    if not type(design).__module__.startswith("blocks."):
+        lack = f"arithmetic between the blocks needs {type(design).__name__}.each_stream. Define that method"
+        return f"This design carries {design.carries or 'a state of its own'}, so {lack}."
+    return f"This design carries {design.carries}, and {lack}. Choose one that has, such as mhc or ihc."
 
 
 OrderingLike = str | Ordering | Callable[[Site], Ordering | Design]

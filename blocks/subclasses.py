@@ -19,7 +19,7 @@ def subclass(original: Any, mixin: Any) -> Any:
     def __reduce_ex__(self: Any, protocol: int) -> Any:
         return new_instance, (original, mixin), self.__getstate__()
 
-    members: dict[str, Any] = {"__reduce_ex__": __reduce_ex__}
+    members: dict[str, Any] = {"__reduce_ex__": __reduce_ex__, "_made_from": (original, mixin)}
     if "forward" in vars(mixin):  # Callers read the signature, to see which arguments they may pass.
 
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -32,6 +32,15 @@ def subclass(original: Any, mixin: Any) -> Any:
 
 def new_instance(original: type, mixin: type) -> Any:  # Pickles call it by this name.
     return object.__new__(subclass(original, mixin))
+
+
+def own_class(module: object) -> Any:
+    """Its class without our mixin."""
+    return vars(type(module)).get("_made_from", [type(module)])[0]
+
+
+def with_mixin_of(module: nn.Module, kind: type) -> Any:
+    return kind if own_class(module) is type(module) else subclass(kind, module._made_from[1])  # type: ignore[index]
 
 
 def change_class(module: Any, kind: Any) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from blocks import Stack, SublayerWrapper
 from blocks.calls import with_first
-from blocks.conversion.rewiring.state import State, state_of
+from blocks.rewiring.state import State, state_of
 
 Blocks = Stack | Iterable[nn.Module]
 StreamNames = Mapping[str, int]

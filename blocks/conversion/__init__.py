@@ -1,7 +1,5 @@
-"""Changes a model that already exists."""
+"""Moves the norms of an existing model to our kernels."""
 
-from .rewiring.pretrained import from_pretrained
-from .rewiring.rewire import rewire
 from .swapping import convert, revert
 
-__all__ = ["convert", "from_pretrained", "revert", "rewire"]
+__all__ = ["convert", "revert"]

@@ -12,7 +12,7 @@ from ..initialising import EMPTY
 from ..norms import FORMULAS, DynamicTanh, LayerNorm, PostNormResidual, PostRMSResidual, RMSNorm
 from ..residual import SublayerWrapper
 from ..streams import WITH_BACKEND
-from ..subclasses import change_class, has_another_forward
+from ..subclasses import change_class, has_another_forward, own_class, with_mixin_of
 from ..transformer.sublayers import SelfAttention, SwiGLU
 from .converted import PYTORCHS, Converted, converted_class
 from .formulas import EPS_NAMES, Unlike, is_usable_eps, pytorchs_formula, recognise
@@ -78,7 +78,7 @@ def revert(model: Model) -> Model:
     taken: list[str] = []
     left: Left = {}
     for name, module in model.named_modules():
-        kind = type(module)
+        kind = own_class(module)
         original: Any = kind.recipe[0] if isinstance(kind, Converted) and "recipe" in vars(kind) else kind
         original = PYTORCHS.get(original, original)
         if module in wrapped:  # A wrapper can do the addition itself.
@@ -98,7 +98,7 @@ def revert(model: Model) -> Model:
 
 def _restore(module: Any, original: Any) -> bool:
     needed = {name: getattr(module, name) for name in original.__constants__} if original in OURS else {}
-    if not change_class(module, original):
+    if not change_class(module, with_mixin_of(module, original)):
         return False
     for name in EMPTY, *vars(module).get("_added", ["backend", "memory_efficient", "is_given_the_sum"]):
         vars(module).pop(name, None)
@@ -139,7 +139,7 @@ def _looks_like_a_norm(module: nn.Module) -> bool:
 
 
 def _take(module: Any) -> None:
-    original: Any = type(module)
+    original = own_class(module)
     if has_another_forward(module):
         raise Unlike("its forward method has been replaced")
     if original in OURS and not is_usable_eps(module, "eps"):
@@ -158,7 +158,7 @@ def _take(module: Any) -> None:
         kind = converted_class(OURS.get(original, original), is_rms_norm, alias)
     except Exception as error:  # A metaclass or `__init_subclass__` may raise anything.
         raise Unlike("its class cannot be subclassed") from error
-    change_class(module, kind)
+    change_class(module, with_mixin_of(module, kind))
     vars(module).update(added, _added=[*added, "_added"])
 
 

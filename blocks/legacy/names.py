@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from .. import calls, conversion, layout, norms, residual, stack, subclasses, transformer
 from ..conversion import converted, formulas, habits
-from ..conversion.rewiring import hooks, pretrained, running, saving, state
 from ..initialising import claim
 from ..kernels.choice import normalize
+from ..rewiring import ending, hooks, pretrained, record, running, state
 from ..streams import mhc, sums
 from ..transformer import caching, masks, preset, rotary, sublayers
+from . import rewired
 from .deepnorm import take_older_scale
 
 
@@ -117,7 +118,7 @@ class RefusesPlainLoading:
     """Format 1 mixed this into the class of a rewired model's config, which held the record."""
 
     def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in super().to_dict().items() if key != saving.RECORD}  # type: ignore[misc]
+        return {key: value for key, value in super().to_dict().items() if key != record.RECORD}  # type: ignore[misc]
 
 
 def _no_longer_needed(*_: Any) -> None:
@@ -137,19 +138,27 @@ MOVED_MODULES = {
     "blocks.rotary": rotary,
     "blocks.sublayers": sublayers,
     "blocks.conversion.rewiring.subclasses": subclasses,
+    **{
+        name.replace("blocks", "blocks.conversion"): module
+        for name, module in list(sys.modules.items())
+        if name.startswith("blocks.rewiring.")
+    },
+}
+_HOOKS_ON_NORMS: dict[str, Any] = dict.fromkeys(["stand_aside", "give_tokens", "give_stream"], rewired.retired_hook) | {
+    "_keeping_the_stream": rewired.unwrapped_hook,
+    "give_input": ending.NewEnd(None, None, None, None),
 }
 # By the module in which a release had them.
 MOVED_NAMES: dict[Any, dict[str, Any]] = {
     conversion: {"RecastRMSNorm": RecastRMSNorm},
     formulas: {"imitate": imitate},
     habits: {"imitate": imitate},
+    hooks: _HOOKS_ON_NORMS,
     mhc: {"manifold_read": _manifold_read},
     norms: {"imitate": imitate, "_normalize_axes": _normalize_axes, "_one_plus": norms.one_plus},
     pretrained: {"RefusesPlainLoading": RefusesPlainLoading, "_with_summaries": state.return_tokens},
-    running: {
-        name: getattr(hooks, name)
-        for name in ["Borrowed", "Rewired", "stand_aside", "give_tokens", "give_stream", "give_input"]
-    }
+    running: {"Borrowed": hooks.Borrowed, "Rewired": hooks.Rewired}
+    | _HOOKS_ON_NORMS
     | dict.fromkeys(["keep_input", "refuse_a_state"], _no_longer_needed),
     residual: {
         "final_norm": layout.final_norm,

@@ -3,18 +3,17 @@
 import copy
 from typing import Any
 
-import torch
 from torch import nn
 
 from .. import norms
 from ..conversion.converted import Converted, converted_class
 from ..conversion.formulas import pytorchs_formula
-from ..conversion.rewiring import weights
-from ..conversion.rewiring.running import Rewiring
 from ..initialising import EMPTY, claim
 from ..residual import SublayerWrapper
+from ..rewiring.running import Rewiring
 from ..stack import Block
 from ..transformer import TransformerBlock, sublayers
+from .rewired import upgrade_rewiring
 
 # Each with the value that means "as before". A default on the class would hide a submodule of that name.
 ADDED_ATTRIBUTES: dict[type, dict[str, Any]] = {
@@ -40,8 +39,8 @@ def upgrade(module: Any) -> None:
     if isinstance(module, Block) and vars(module).pop("awaits_scaling", False):
         for name in module.names:
             module.wrapper_of(name).awaits_scaling = True
-    if isinstance(module, Rewiring) and not hasattr(module, "end_scale"):
-        _upgrade_rewiring(module)
+    if isinstance(module, Rewiring) and not hasattr(module, "libraries"):
+        upgrade_rewiring(module)
     if vars(module).pop("_habits", None) is not None:
         _convert_again(module)
     if EMPTY not in vars(module) and not isinstance(type(module), Converted):
@@ -53,13 +52,3 @@ def _convert_again(norm: Any) -> None:
     norm.__class__ = converted_class(norm.__class__, isinstance(norm, nn.RMSNorm), None)
     added = {"_backend_name": "backend", "_formula": pytorchs_formula(norm)}
     vars(norm).update(added, _added=["backend", *added, "_added"])
-
-
-def _upgrade_rewiring(rewiring: Any) -> None:
-    """From format 1 of rewired models."""
-    rewiring.format, rewiring.origin, rewiring.layer, rewiring.end_scale = 1, None, None, 1.0
-    design = rewiring.wrapper_of(rewiring.names[0]).design
-    rewiring.continues_a_state = (
-        None if design is not None and not hasattr(design, "is_first") else not getattr(design, "is_first", True)
-    )
-    rewiring.wiring = nn.Buffer(torch.zeros(weights.SIZE, dtype=torch.uint8))

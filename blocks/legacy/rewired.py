@@ -1,35 +1,136 @@
-"""All that is needed only to read rewired models of format 1: their folders, their state dicts and their pickles.
+"""All that is needed only to read older rewired models: their folders, adapters, state dicts and pickles.
 
-That format counted a second norm of a step as part of the sublayer, normalized a branch after the model's own scales,
-left a design's end unscaled, and went on applying a final norm that reads only some tokens. A block keeps that wiring
-once it has weights from then.
+Format 1 had other rules. It counted a second norm of a step as part of the sublayer, normalized a branch after the
+model's own scales, left a design's end unscaled, and went on applying a final norm that reads only some tokens. Its
+weights have no wiring tensor.
+
+In the folders and adapters of format 2, one weight of each stack is *locked*: it has a further axis of size 1.
 """
 
+import copy
+import functools
 import json
-import logging
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from ..conversion.rewiring.ending import NewEnd, at_last
-from ..conversion.rewiring.hooks import Borrowed, Rewired, give_input
-from ..conversion.rewiring.installing import Installation
-from ..conversion.rewiring.new_norms import neutral_copy
-from ..conversion.rewiring.norm_functions import Norm, NormFunction, parameter_names
-from ..conversion.rewiring.plan import SCALES, Origin, Plan, Step
-from ..conversion.rewiring.record import BASE, RECORD, Stack, base_prefix, ordering_from
-from ..conversion.rewiring.weights import KEY, decoded
-from ..orderings import PLACES, Ordering
-from ..private import hooks_after
+from ..design import NormLike, OrderingLike
+from ..orderings import Ordering
+from ..private import hooks_after, hooks_before, modules_in
 from ..residual import NAMED
+from ..rewiring import configs, hooks, saving, wiring
+from ..rewiring.example import runner
+from ..rewiring.installing import Installation
+from ..rewiring.loading import Loading
+from ..rewiring.norm_functions import NormFunction, parameter_names
+from ..rewiring.plan import SCALES, Origin, Placed, Plan, Step
+from ..rewiring.planning import planned
+from ..rewiring.record import BASE, RECORD, Stack, base_prefix, described, live_modules, ordering_from, stacks_in
+from ..rewiring.rewire import Model, check_model
+from ..rewiring.running import Rewiring
+from ..rewiring.stand_ins import StandIns
+from ..subclasses import own_class
 
-UNSEEN_FINAL_NORMS = "_final_norms_of_format_1"
-"""The attribute of a stack's last block that lists the bypassed norms which format 1 did not find."""
-SHARED_FINAL_NORMS = "_shared_final_norms_of_format_1"
-"""The same for those that the embedding uses too. Format 1 bypassed both calls."""
+KEY = f"rewiring.{wiring.KEY}"
+ADVICE = (
+    "If these weights come from a model that was rewired before version 0.3.0, pass a model that is not rewired yet to "
+    "blocks.legacy.load_rewired(model, ordering, state_dict)"
+)
 
 
+def load_rewired(
+    model: Model, ordering: OrderingLike, state_dict: Mapping[str, Tensor], *, example: Any = None, layers: Any = None
+) -> Model:
+    """Rewire a plain model as `rewire` did before version 0.3.0, load a state dict from then, and return the model.
+
+    `ordering`, `example` and `layers` are as in `rewire`.
+    """
+    check_model(model)
+    installation = Installation(model)
+    with installation.undo as undo:
+        trace, plans, _, _ = planned(installation, layers, runner(model, example, StandIns(model)))
+        for plan in plans:
+            blocks = [replace(own, steps=tuple(map(_older, own.steps))) for own in _placed(plan)]
+            ends_in_a_norm = installation.install(Origin.of(plan, described(ordering)), blocks, ordering)
+            found = {own.norm for own in trace.calls[blocks[-1].name][0].result.children if isinstance(own.norm, str)}
+            if len(found) == 1 and plan.needs_final_norm and not ends_in_a_norm:
+                installation.end(found.pop(), None, None)
+        state: Any = copy.copy(state_dict)
+        for name, block in _blocks(model).items():
+            state.setdefault(f"{name}.{KEY}", wiring.wiring_of(block.rewiring))
+        model.load_state_dict(state)
+        installation.undo = undo.pop_all()
+    saving.forget_source(model)
+    return model
+
+
+def _older(step: Step) -> Step:
+    old = replace(step, norm_branch=None) if isinstance(step.norm_branch, NormFunction) else step.with_one_norm()
+    return replace(old, source=None, tail="") if old != step or step.tail == SCALES else step
+
+
+def _placed(plan: Plan) -> list[Placed]:
+    return [replace(own, format=1) for own in plan.placed()]
+
+
+def _blocks(model: nn.Module) -> dict[str, Any]:
+    return {name: own for name, own in live_modules(model).items() if isinstance(own, hooks.Rewired)}
+
+
+class FirstRewiring(Rewiring):
+    """PEFT demands every key of this module's own state dict, and an adapter of format 1 has no wiring."""
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not prefix:
+            del destination[wiring.KEY]
+
+
+def wire_as_before(rewiring: Rewiring) -> None:
+    rewiring.__class__, rewiring.end_scale = FirstRewiring, 1.0
+
+
+# State dicts and adapters.
+class _MissingWiring(str):
+    """It is the key itself, but the error of a strict load shows it with our advice."""
+
+    def __format__(self, specification: str) -> str:
+        return f"{self!s} ({ADVICE})"
+
+
+def before_loading(block: Any, state: dict[str, Any], prefix: str, missing: list[str], errors: list[str]) -> None:
+    for name, parameter in block.named_parameters():
+        if getattr(state.get(prefix + name), "shape", None) == (1, *parameter.shape):
+            state[prefix + name] = state[prefix + name][0]
+    key, is_bare = prefix + KEY, isinstance(block.rewiring, Rewiring)
+    if key not in state and is_bare and not any(isinstance(own, _MissingWiring) for own in missing):
+        missing.append(_MissingWiring(key))
+        state[key] = wiring.wiring_of(block.rewiring)
+    if not is_bare:  # PEFT stands around it, and has not moved this key of an older adapter.
+        wiring.check(block.rewiring, state.get(key), errors)
+    if (wiring.decoded(state.get(key)) or {}).get("format") == 1 != block.rewiring.format and ADVICE not in errors:
+        errors.append(ADVICE)
+
+
+def load_adapter(model: Any, peft_model_id: Any = None, *args: Any, **options: Any) -> Any:
+    """transformers' own goes past `load_state_dict`, where a block would unlock its weights."""
+    if peft_model_id is not None and options.get("adapter_state_dict") is None:
+        from peft import load_peft_weights
+
+        state = load_peft_weights(str(peft_model_id), "cpu", **options.get("adapter_kwargs") or {})
+        for name, block in _blocks(model).items():
+            block.rewiring.check(state.get(f"base_model.model.{name}.{KEY}"))
+        options["adapter_state_dict"] = {
+            key: own[0] if ".lora_A." in key and own.dim() == 3 and len(own) == 1 else own for key, own in state.items()
+        }
+    return type(model).load_adapter(model, peft_model_id, *args, **options)
+
+
+# Folders.
 def _plans(record: dict[str, Any]) -> list[Plan]:
     return [
         Plan(own["dim"], {name: tuple(map(Step.from_json, steps)) for name, steps in own["blocks"]}, own["final_norm"])
@@ -37,115 +138,146 @@ def _plans(record: dict[str, Any]) -> list[Plan]:
     ]
 
 
-def stacks_in(record: dict[str, Any]) -> list[Stack]:
+def _first_stacks(record: dict[str, Any]) -> list[Stack]:
     ordering = json.dumps({key: value for key, value in record["ordering"].items() if key != "terms"})
-    return [(Origin.of(plan, ordering), plan.placed(format=1)) for plan in _plans(record)]
+    return [(Origin.of(plan, ordering), _placed(plan)) for plan in _plans(record)]
 
 
-def bypassed(record: dict[str, Any], ends_in_a_norm: list[bool]) -> list[str]:
-    pairs = zip(_plans(record), ends_in_a_norm, strict=True)
-    return [str(plan.final_norm) for plan, wanted in pairs if plan.final_norm and plan.needs_final_norm and not wanted]
+class OlderLoading(Loading):
+    def __init__(
+        self, record: dict[str, Any], ordering: OrderingLike | None, norm: NormLike | None, folder: Any
+    ) -> None:
+        self.is_first, self.given = record.get("format") == 1, ordering
+        super().__init__({"lengths": {}} | record, ordering, norm, folder)
+
+    def _stacks(self) -> list[Stack]:
+        return _first_stacks(self.record) if self.is_first else stacks_in(self.record)
+
+    def _install(self, stacks: list[Stack]) -> None:
+        if self.is_first and len(stacks) < len(self.stacks):  # Its weights could not show a stack that is left plain.
+            raise self._other_class("it lacks one of the stacks")
+        super()._install(stacks)
+
+    def _ends(self, end_in_a_norm: list[bool]) -> list[dict[str, Any]]:
+        names = self.record.get("bypassed", [])
+        if self.is_first:
+            pairs = zip(_plans(self.record), end_in_a_norm, strict=True)
+            names = [plan.final_norm for plan, wanted in pairs if plan.needs_final_norm and not wanted]
+        bypassed = [{"at": name, "function": None, "is_replaced": False} for name in names if name]
+        return bypassed + self.record.get("ends", [])
+
+    def _rewire(self, model: Any) -> None:
+        super()._rewire(model)
+        self.locked = _locked_keys(model) if self.record.get("is_locked", not self.is_first) else []
+        for key in self.locked:
+            _reshape(model, key, lambda weight: weight[None])
+        if saving.is_pretrained(model):
+            model.load_adapter = functools.partial(load_adapter, model)
+
+    def _check(self, model: Any, info: dict[str, Any]) -> None:
+        if self.is_first:
+            self._check_ordering([block.rewiring for block in _blocks(model).values()])
+            kept = [key for key in info["missing_keys"] if not key.endswith(f".{wiring.KEY}")]
+            info["missing_keys"] = type(info["missing_keys"])(kept)
+        unexpected = [key for key in info["unexpected_keys"] if self.is_first and not key.endswith(KEY)]
+        super()._check(model, info | {"missing_keys": [*info["missing_keys"], *unexpected]})
+        if wrong := {*info["missing_keys"], *(entry[0] for entry in info["mismatched_keys"])} & set(self.locked):
+            raise ValueError(f"The weights in {self.folder} do not fit its config. One that differs is {min(wrong)}.")
+        for key in self.locked:
+            _reshape(model, key, lambda weight: weight[0])
+
+    def _check_ordering(self, rewirings: list[Any]) -> None:
+        stored, found = self.record["ordering"], [wrapper.ordering for own in rewirings for wrapper in own.wrappers]
+        if "terms" in stored:
+            is_same = [Ordering(**terms) for terms in stored["terms"]] == found
+        else:
+            ours, given = ordering_from(json.dumps(stored)), self.given
+            is_same = given is None or NAMED.get(given, given) == NAMED.get(ours, ours)  # type: ignore[arg-type]
+        if not is_same:
+            raise wiring.OtherWiring(f"that is {stored.get('own', stored)}.")
 
 
-def difference(record: dict[str, Any], rewirings: list[Any], given: Any) -> str | None:
-    """How the ordering that the user has passed differs from the recorded one."""
-    stored, found = record["ordering"], [wrapper.ordering for own in rewirings for wrapper in own.wrappers]
-    if "terms" in stored:
-        return None if [Ordering(**terms) for terms in stored["terms"]] == found else f"that is {stored['own']}"
-    ours = ordering_from(json.dumps(stored))
-    same = given is None or NAMED.get(given, given) == NAMED.get(ours, ours)
-    return None if same else f"that is {stored}"
+def _locked_keys(model: nn.Module) -> list[str]:
+    """In each list of blocks, the first weight of a norm, or else the first of the fewest axes."""
+    keys: dict[str, str] = {}
+    for name, block in _blocks(model).items():
+        norms = [norm for step in block.rewiring.steps for own in step.norms.values() for norm in own]
+        axes = {key: own.dim() for key, own in block.named_parameters() if not key.startswith("rewiring.")}
+        for key in [key for norm in norms for key in parameter_names(block, norm)] or sorted(
+            axes, key=axes.__getitem__
+        ):
+            keys.setdefault(name.rpartition(".")[0], f"{name}.{key}")
+    return list(keys.values())
 
 
-def note_unseen(installation: Installation, last_block: str, norms: list[Norm]) -> None:
-    model = installation.model
-    unseen = [
-        model.get_submodule(own) if isinstance(own, str) else [*map(model.get_parameter, parameter_names(model, own))]
-        for own in norms
-    ]
-    if unseen:
-        installation.set(model.get_submodule(last_block), UNSEEN_FINAL_NORMS, unseen)
+def _reshape(model: nn.Module, key: str, change: Callable[[Tensor], Tensor]) -> None:
+    path, _, name = key.rpartition(".")
+    module, parameter = model.get_submodule(path), model.get_parameter(key)
+    hook: Any = getattr(module, "_hf_hook", None)
+    if (offloaded := getattr(hook, "weights_map", None)) is not None:  # accelerate keeps the weight on disk.
+        hook.weights_map = {own: offloaded[own] for own, _ in module.named_parameters(recurse=False)}
+        hook.weights_map[name] = change(offloaded[name])
+    setattr(module, name, nn.Parameter(change(parameter.detach()), parameter.requires_grad))
 
 
-def before_loading(block: Any, state: dict[str, Any], prefix: str, knows_its_modules: bool) -> None:
-    """Give a block the wiring of format 1, if it is about to load all its weights from then.
-
-    A plain model's weights may have the same keys. A state dict that still lists its modules tells the two apart.
-    """
-    rewiring, stored = block.rewiring, decoded(state.get(f"{prefix}rewiring.{KEY}"))
-    own_keys = [prefix + name for name, _ in block.named_parameters()]
-    has_wiring = any(key.startswith(f"{prefix}rewiring.") and key.endswith(KEY) for key in state)  # PEFT moves it.
-    is_whole = not has_wiring and all(key in state for key in own_keys)
-    if rewiring.format == 1 or not _could_have_been(rewiring) or not (stored["format"] == 1 if stored else is_whole):
-        return
-
-    def if_it_was_rewired(rewiring: Any, _: Any, __: str, metadata: dict[str, Any], *___: Any) -> None:
-        handle.remove()
-        if "version" in metadata:
-            _wire_as_before(block, stored)
-
-    if stored or not knows_its_modules:
-        _wire_as_before(block, stored)
-    else:
-        handle = rewiring.register_load_state_dict_pre_hook(if_it_was_rewired)
+# Pickles.
+def retired_hook(*_: Any) -> None:
+    """Stands for each hook that once made a block's norm stand aside, until `upgrade_block` has removed it."""
 
 
-def _could_have_been(rewiring: Any) -> bool:
-    norms = [norm for step in rewiring.steps for norm in (*step.norms_in, step.norm_out)]
-    is_newer = rewiring.origin.norm is not None or rewiring.steps[0].arithmetic
-    return not (is_newer or any(isinstance(norm, NormFunction) for norm in norms))
+def upgrade_block(block: Any) -> None:
+    for name in "_final_norms_of_format_1", "_shared_final_norms_of_format_1":
+        vars(block).pop(name, None)
+    children = {name: own for name, own in modules_in(block).items() if own is not None and name != "rewiring"}
+    for name, module in [pair for key, own in children.items() for pair in own.named_modules(prefix=key)]:
+        is_a_norm = False
+        for own in hooks_before(module), hooks_after(module):
+            for key, hook in list(own.items()):
+                if getattr(hook, "func", None) is unwrapped_hook:
+                    own[key] = hook.args[0]
+                elif getattr(hook, "func", hook) is retired_hook:
+                    is_a_norm = True
+                    del own[key]
+                elif isinstance(hook, hooks.AtBranch) and block.rewiring.steps[hook.number].norm_branch:
+                    del own[key]
+        if is_a_norm:
+            hooks.set_aside(block, name, None)
+            module._name_in_block = next((own for own in _norms_of(block) if f"{name}.".startswith(f"{own}.")), name)
 
 
-def _wire_as_before(block: Any, stored: dict[str, Any] | None) -> None:
-    rewiring = block.rewiring
-    older = [_older(step, wrapper) for step, wrapper in zip(rewiring.steps, rewiring.wrappers, strict=True)]
-    final_norms, shared = vars(block).pop(UNSEEN_FINAL_NORMS, []), vars(block).pop(SHARED_FINAL_NORMS, [])
-    if stored is None and tuple(older) == rewiring.steps and rewiring.end_scale == 1 and not (final_norms or shared):
-        return
-    for norm in shared:
-        norm.requires_grad_(False).register_forward_hook(give_input)
-    for norm in final_norms:
-        _apply_again(block, norm)
-    for step, old, wrapper in zip(rewiring.steps, older, rewiring.wrappers, strict=True):
-        if old.norm_branch != step.norm_branch:
-            norms = [
-                block.get_submodule(name).requires_grad_() for names in step.norms.values() for name in map(str, names)
-            ]
-            for place in (place for place in PLACES if isinstance(getattr(wrapper, place), Borrowed)):
-                setattr(wrapper, place, neutral_copy(norms[0], rewiring.origin.dim))
-            Installation(block).lend_norms(block, old, wrapper)
-    rewiring.steps, rewiring.end_scale, rewiring.format = tuple(older), 1.0, 1
-    if stored is None and (rewiring.layer == 0 or rewiring.end is not None or final_norms or shared):
-        logging.getLogger("blocks").warning(
-            f"These weights do not record their wiring, so {rewiring.name} is now wired as before version 0.3.0. "
-            "If they are those of a plain model, load them before you rewire."
-        )
+def _norms_of(block: Any) -> list[str]:
+    return [str(norm) for step in block.rewiring.steps for norm in (*step.norms_in, step.norm_out)]
 
 
-def _apply_again(last_block: nn.Module, norm: Any) -> None:
-    """`norm` is a bypassed module, or the parameters of a bypassed function."""
-    hooks = hooks_after(norm if isinstance(norm, nn.Module) else last_block)
-    for key in [key for key, hook in hooks.items() if hook in (give_input, at_last) or isinstance(hook, NewEnd)]:
-        del hooks[key]
-    for parameter in norm.parameters() if isinstance(norm, nn.Module) else norm:
-        parameter.requires_grad_()
+def unwrapped_hook(hook: Callable[..., Any], *arguments: Any) -> Any:
+    """Format 2 put a function around each hook of the user's on a norm."""
+    return hook(*arguments)
 
 
-def _older(step: Step, wrapper: Any) -> Step:
-    if isinstance(step.norm_branch, NormFunction):  # It stays in its place, where format 1 left it too.
-        return step
-    old = step.with_one_norm()
-    changes = old != step or (step.tail == SCALES and step.norm_branch is None and wrapper.norm_branch is not None)
-    return replace(old, source=None, tail="") if changes else step
+def upgrade_rewiring(rewiring: Any) -> None:
+    if not hasattr(rewiring, "end_scale"):
+        rewiring.format, rewiring.origin, rewiring.layer = 1, None, None
+        design = rewiring.wrapper_of(rewiring.names[0]).design
+        knows = design is None or hasattr(design, "is_first")
+        rewiring.continues_a_state = not getattr(design, "is_first", True) if knows else None
+    if rewiring.format == 1:
+        wire_as_before(rewiring)
+    device = rewiring.wiring.device if hasattr(rewiring, wiring.KEY) else None
+    rewiring.register_buffer(wiring.KEY, torch.zeros(wiring.SIZE, dtype=torch.float32, device=device))
+    rewiring.libraries = [saving.wrapped(library) for library in saving.MODELS if library in sys.modules]
 
 
-def after_unpickling(model: nn.Module) -> None:
-    """A pickled block did not know how it was rewired. Its model's config did."""
+def find_origins(model: nn.Module, name: str, rewiring: Any) -> None:
+    """A pickled block of format 1 did not know how it was rewired. Its model's config did."""
     for owner in model.modules():
-        record = getattr(vars(owner).get("config"), RECORD, None)
-        for origin, blocks in stacks_in(record) if record else []:
-            for placed in blocks:
-                name = placed.name.replace(BASE, base_prefix(owner), 1)
-                block = dict(owner.named_modules()).get(name)
-                if isinstance(block, Rewired) and block.rewiring.origin is None:
+        config, blocks = vars(owner).get("config"), _blocks(owner)
+        for origin, stack in _first_stacks(getattr(config, RECORD)) if hasattr(config, RECORD) else []:
+            for placed in stack:
+                block = blocks.get(placed.name.replace(BASE, base_prefix(owner), 1))
+                if block is not None and block.rewiring.origin is None:
                     block.rewiring.origin, block.rewiring.layer = origin, placed.layer
+    if rewiring.origin is None:
+        raise ValueError(f"{name} does not know how it was rewired. {ADVICE}.")
+    for config in [own.config for own in model.modules() if hasattr(vars(own).get("config"), RECORD)]:
+        vars(config).pop(RECORD, None)
+        configs.set_class(config, own_class(config))

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 import blocks
-from blocks.conversion.rewiring.example import tensors_in
+from blocks.rewiring.example import tensors_in
 
 from . import families, other_models
 

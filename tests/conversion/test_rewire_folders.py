@@ -42,9 +42,9 @@ def test_the_trainer_trains_saves_and_resumes(tmp_path):
     halfway = blocks.from_pretrained(transformers.AutoModelForCausalLM, tmp_path / "whole/checkpoint-2")
     resumed = train(halfway, tmp_path / "again", resume_from_checkpoint=str(tmp_path / "whole/checkpoint-2"))
     assert_close(logits(resumed), logits(whole))
-    for other in tiny("llama"), blocks.rewire(tiny("llama"), "post"):
-        with pytest.raises(RuntimeError, match="size mismatch|was saved from"):
-            train(other, tmp_path / "other", resume_from_checkpoint=str(tmp_path / "whole/checkpoint-2"))
+    with pytest.raises(RuntimeError, match="was saved from mhc"):
+        other = blocks.rewire(tiny("llama"), "post")
+        train(other, tmp_path / "other", resume_from_checkpoint=str(tmp_path / "whole/checkpoint-2"))
 
 
 def own_ordering(at):
@@ -96,8 +96,73 @@ def test_a_server_cannot_take_it_for_a_plain_model(tmp_path):
     config = transformers.AutoConfig.from_pretrained(tmp_path, trust_remote_code=True)
     with pytest.raises(ValueError, match="cannot be built from its config alone"):
         transformers.AutoModel.from_config(config, trust_remote_code=True)
-    with pytest.raises(RuntimeError, match="size mismatch"):
-        tiny("llama").load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"), strict=False)
+    with pytest.raises(RuntimeError, match="Unexpected key.*rewiring.wiring"):
+        tiny("llama").load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"))
+    pickle.loads(pickle.dumps(config)).save_pretrained(tmp_path / "again")
+    assert json.loads((tmp_path / "again/config.json").read_text()) == stored
+    for _ in range(2):  # Saving must not take the guard away.
+        with pytest.raises(ValueError, match=ADVICE):
+            transformers.LlamaForCausalLM.from_pretrained(tmp_path, config=config)
+        config.save_pretrained(tmp_path)
+
+
+def test_saved_weights_have_their_true_shapes(tmp_path):
+    import safetensors.torch
+
+    (model := blocks.rewire(tiny("llama"), "post")).save_pretrained(tmp_path)
+    assert_close(safetensors.torch.load_file(tmp_path / "model.safetensors"), dict(model.state_dict()))
+
+
+def test_the_folders_config_is_of_the_family_and_keeps_what_the_user_changes(tmp_path):
+    sizes = {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 50, "bos_token_id": 1, "eos_token_id": 2}
+    classifier = transformers.GPT2ForSequenceClassification(
+        transformers.GPT2Config(**sizes, num_labels=3, pad_token_id=0)
+    )
+    blocks.rewire(classifier, "ihc").save_pretrained(tmp_path)
+    config = transformers.AutoConfig.from_pretrained(tmp_path, trust_remote_code=True, resid_pdrop=0.25)
+    assert isinstance(config, transformers.GPT2Config)
+    assert (config.hidden_size, config.model_type) == (32, "addnorm_rewired")
+    config.pooling, auto = "last", transformers.AutoModelForSequenceClassification
+    loaded = auto.from_pretrained(tmp_path, config=config, trust_remote_code=True).config
+    assert (loaded.pooling, loaded.resid_pdrop, loaded.model_type) == ("last", 0.25, "gpt2")
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+        auto.from_pretrained(tmp_path, num_labels=5, trust_remote_code=True)
+    assert len(blocks.from_pretrained(auto, tmp_path, num_labels=5, ignore_mismatched_sizes=True).score.weight) == 5
+
+
+def test_a_rewired_model_does_not_name_the_plain_one_as_its_source(tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    model = blocks.rewire(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), "post")
+    assert {model.name_or_path, model.model.name_or_path, model.config._name_or_path} == {""}
+    model.save_pretrained(tmp_path)
+    assert blocks.from_pretrained(type(model), tmp_path).config._name_or_path == str(tmp_path)
+
+
+def test_an_older_transformers_is_refused_before_any_training(monkeypatch):
+    monkeypatch.setattr("blocks.rewiring.rewire.version", lambda name: "4.57.1")
+    with pytest.raises(ValueError, match="transformers 4.57.1 could not load"):
+        blocks.rewire(tiny("llama"), "post")
+
+
+WRAPS = """
+import pickle, sys, torch, transformers, blocks
+methods = lambda: dict(vars(transformers.PreTrainedModel)), lambda: dict(vars(transformers.PreTrainedConfig))
+before, layer = [own() for own in methods], torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+blocks.rewire(torch.nn.TransformerEncoder(layer, 1), "pre", example=(torch.randn(1, 2, 8),))
+assert [own() for own in methods] == before
+whole = pickle.load(open(sys.argv[1] + "/model.pickle", "rb"))
+print([name for own, old in zip(methods, before) for name in own() if own()[name] is not old.get(name)])
+whole.save_pretrained(sys.argv[1])
+assert "peft" not in sys.modules
+"""
+
+
+def test_one_method_is_wrapped_and_only_for_a_model_of_that_library(tmp_path):
+    whole = transformers.BertModel(transformers.BertConfig(**SIZES, vocab_size=128)).eval()
+    blocks.rewire(whole.encoder, "pre", example=(torch.randn(1, 3, 32),))
+    (tmp_path / "model.pickle").write_bytes(pickle.dumps(whole))
+    assert run_python(WRAPS, tmp_path).splitlines()[0] == "['save_pretrained']"
+    assert_close(blocks.from_pretrained(transformers.BertModel, tmp_path)(IDS)[0], whole(IDS)[0])
 
 
 WITHOUT_THE_PACKAGE = """
@@ -134,9 +199,12 @@ def test_a_config_that_is_saved_apart_from_the_weights(tmp_path):
     with pytest.raises(ValueError, match=ADVICE):
         transformers.LlamaForCausalLM.from_pretrained(tmp_path)
     assert torch.equal(logits(blocks.from_pretrained(transformers.AutoModelForCausalLM, tmp_path)), logits(model))
-    twin = transformers.LlamaForCausalLM(model.config)
-    with pytest.raises(ValueError, match="wired differently share this config"):
-        twin.config.save_pretrained(tmp_path / "twin")
+    transformers.LlamaForCausalLM(model.config).save_pretrained(tmp_path / "twin")
+    copy.deepcopy(model.config).save_pretrained(tmp_path / "twin")
+    with pytest.raises(ValueError, match="do not fit this ordering"):
+        blocks.from_pretrained(transformers.AutoModelForCausalLM, tmp_path / "twin")
+    tiny("llama").config.save_pretrained(tmp_path)
+    assert "addnorm" not in (tmp_path / "config.json").read_text()
 
 
 @pytest.mark.parametrize("saved", [None, ["rewiring"]])
@@ -156,10 +224,11 @@ def test_an_adapter_loads_onto_its_own_wiring_only(saved, tmp_path):
     by_name = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
     for model in adapted, by_transformers, by_name:
         assert torch.equal(logits(model), expected)
-    with pytest.raises(RuntimeError, match="was saved from pre"):
-        peft.PeftModel.from_pretrained(blocks.rewire(tiny("gemma2"), "post"), folder)
-    with pytest.raises(ValueError, match="for another ordering"):
-        blocks.rewire(tiny("gemma2"), "post").load_adapter(folder)
+    if saved:
+        with pytest.raises(RuntimeError, match="was saved from pre"):
+            peft.PeftModel.from_pretrained(blocks.rewire(tiny("gemma2"), "post"), folder)
+        with pytest.raises(ValueError, match="was saved from pre"):
+            blocks.rewire(tiny("gemma2"), "post").load_adapter(folder)
     with pytest.raises(ValueError, match="Rewire before you add an adapter"):
         blocks.rewire(peft.get_peft_model(tiny("llama"), config), "mhc", example=(IDS,))
 
@@ -200,7 +269,7 @@ def test_a_model_of_diffusers_whose_norms_have_no_weights(tmp_path):
     model = kind(num_attention_heads=2, attention_head_dim=8, num_layers=2, sample_size=4, in_channels=3).eval()
     example = PIXELS[..., :4, :4], torch.tensor([1, 2]), torch.tensor([3, 4])
     disturb(blocks.rewire(model, "hc", example=example), 0.1).save_pretrained(tmp_path)
-    with pytest.raises((ValueError, RuntimeError), match="shape|mismatch"):
+    with pytest.raises((ValueError, RuntimeError), match=ADVICE):
         kind.from_pretrained(tmp_path)
     loaded = blocks.from_pretrained(kind, tmp_path)
     assert torch.equal(loaded(*example)[0], model(*example)[0])
@@ -258,7 +327,7 @@ def test_a_users_ordering_is_passed_again(tmp_path):
     assert torch.equal(logits(load(ordering=lambda at: own_ordering(at))), logits(model))
     with pytest.raises(ValueError, match="your own ordering, own_ordering. Pass it again as ordering="):
         load()
-    with pytest.raises(ValueError, match="do not fit this ordering"):
+    with pytest.raises(ValueError, match="not the one that .* was rewired to"):
         load(ordering="sandwich")
     with pytest.raises(ValueError, match="not the one that .* was rewired to"):
         load(ordering=lambda at: blocks.Ordering(norm_in=True, norm_out=at.sublayer == 1, layer_scale=0.5))
@@ -281,7 +350,7 @@ def test_a_twin_of_the_same_config_stays_plain_and_an_owner_does_not(tmp_path):
 @pytest.mark.parametrize(
     "change, message",
     [
-        (('"format": 2', '"format": 3'), "from a newer addnorm"),
+        (('"format": 3', '"format": 4'), "from a newer addnorm"),
         ((r"{\"name", r"{\"class"), "is damaged"),
         (("base_model.layers", "base_model.h"), "does not have"),
     ],
@@ -308,12 +377,10 @@ def test_the_manuals_recipe_for_lora(ordering, tmp_path, monkeypatch):
     merged.save_pretrained("merged")
     loaded = blocks.from_pretrained(names["AutoModelForCausalLM"], "merged")
     assert_close(logits(loaded), logits(names["adapted"]), rtol=1e-4, atol=1e-4)
-    from peft import AutoPeftModelForCausalLM, PeftModel
+    from peft import AutoPeftModelForCausalLM
 
     by_name = AutoPeftModelForCausalLM.from_pretrained("adapter", trust_remote_code=True)
     assert torch.equal(logits(by_name), logits(names["adapted"]))
-    with pytest.raises(RuntimeError, match="size mismatch"):
-        PeftModel.from_pretrained(tiny("llama"), "adapter")
 
 
 LOAD = """

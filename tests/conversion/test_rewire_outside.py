@@ -132,7 +132,7 @@ def test_weights_load_only_into_their_own_wiring():
 def test_a_plain_models_weights_leave_the_wiring_as_it_is():
     plain = GPT(lambda block, x: x + block.ln_2(block.attn(block.ln_1(x))))
     model = disturb(rewired(plain, "pre"))
-    model.load_state_dict(plain.state_dict())
+    model.load_state_dict(plain.state_dict(), strict=False)
     assert torch.equal(model(IDS), rewired(plain, "pre")(IDS))
 
 

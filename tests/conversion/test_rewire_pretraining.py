@@ -296,8 +296,7 @@ def test_weights_of_format_1_bypass_a_shared_final_norm_in_both_places():
     plain.transformer.wte = nn.Sequential(plain.transformer.wte, plain.transformer.ln_f)
     model = rewired(plain, "post")
     assert not torch.allclose(model(IDS), expected)
-    model.load_state_dict({key: value for key, value in model.state_dict().items() if not key.endswith("wiring")})
-    assert_close(model(IDS), expected, **EXACT)
+    assert_close(blocks.legacy.load_rewired(plain, "post", plain.state_dict(), example=(IDS,))(IDS), expected, **EXACT)
 
 
 def test_a_final_function_that_cannot_be_told_is_asked_about():

@@ -70,7 +70,7 @@ def test_a_new_norm_is_of_the_models_kind_and_starts_neutral():
     for family, gain in ("llama", 1), ("gemma", 0):
         layer = blocks.rewire(tiny(family), "sandwich").model.layers[0]
         new = layer.rewiring.step0_residual.norm_branch
-        assert type(new) is type(layer.input_layernorm)
+        assert type(new) is type(tiny(family).model.norm)
         assert new.weight.tolist() == [gain] * 32
 
 

@@ -12,7 +12,7 @@ from blocks.experiments.benchmark.survey import WORKS, survey, survey_others
 from torch import nn
 
 import blocks
-from blocks.conversion.rewiring import finding, pretrained, saving
+from blocks.rewiring import finding, pretrained, saving
 
 SAMPLE = [
     "llama",
@@ -80,7 +80,6 @@ def test_the_survey_notices_another_start(monkeypatch):
 @pytest.mark.slow
 def test_the_survey_notices_a_folder_that_loads_as_a_plain_model(monkeypatch):
     monkeypatch.setattr(saving, "record_of", lambda model: None)
-    monkeypatch.setattr(saving, "locked_keys", lambda model: [])
     assert survey(["llama"]) == {"llama": "WRONG under mhc: it loads as a plain model"}
 
 

@@ -1,6 +1,7 @@
 """What docs/layout.md says about the source."""
 
 import ast
+import graphlib
 import re
 
 import torch
@@ -60,3 +61,18 @@ def test_legacy_changes_no_class():
         getattr(member, "__code__", None) for kind in modules for base in kind.__mro__ for member in vars(base).values()
     }
     assert not [code for code in homes - {None} if "/legacy/" in code.co_filename]
+
+
+def test_the_imports_of_rewiring_have_no_circle():
+    imports = {
+        path.stem: {
+            node.module or name.name
+            for node in ast.walk(tree)
+            if isinstance(node, ast.ImportFrom) and node.level == 1
+            for name in node.names
+        }
+        for path, tree in SOURCES.items()
+        if path.parent.name == "rewiring"
+    }
+    order = list(graphlib.TopologicalSorter(imports).static_order())
+    assert order.index("stream") < order.index("installing") < order.index("rewire")

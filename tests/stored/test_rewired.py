@@ -1,12 +1,14 @@
 """Rewired models, as the releases stored them in tests/stored/format_rewired1 and format_rewired2, still open."""
 
+import pickle
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from helpers import ROOT
 from stored.comparing import OUTPUT_TOLERANCE
 from stored.kinds import Averaging
-from stored.write_rewired import FORMAT_1, FORMAT_2, IDS, SCRIPTS, outputs, rewired, script
+from stored.write_rewired import FORMAT_1, FORMAT_2, IDS, SCRIPTS, outputs, plain, rewired, script
 from torch.testing import assert_close
 
 import blocks
@@ -31,13 +33,22 @@ def test_a_folder_a_pickle_and_a_state_dict_compute_what_they_did_and_are_saved_
 
     folder, own = FIRST if case in FORMAT_1 else SECOND, {"ordering": Averaging} if case == "llama-own" else {}
     stored = torch.load(folder / "cases.pt", weights_only=False)[case]
-    from_a_state_dict, x = rewired(case)
-    from_a_state_dict.load_state_dict(stored["state"])
-    for model in stored["model"], blocks.from_pretrained(AutoModel, folder / case, **own), from_a_state_dict:
+    x = plain(case)[1]
+
+    def from_a_state_dict(state):
+        model = rewired(case)[0]
+        if case in FORMAT_2:
+            model.load_state_dict(state)
+            return model
+        with pytest.raises(RuntimeError, match=r"blocks.legacy.load_rewired\(model, ordering, state_dict\)"):
+            model.load_state_dict(state)
+        return blocks.legacy.load_rewired(plain(case)[0], FORMAT_1[case][2], state, example=(x,))
+
+    from_a_folder = blocks.from_pretrained(AutoModel, folder / case, **own)
+    for model in stored["model"], from_a_folder, from_a_state_dict(stored["state"]):
         model.save_pretrained(tmp_path)
-        anew = rewired(case)[0]
-        anew.load_state_dict(model.state_dict())
-        for version in model, anew, blocks.from_pretrained(AutoModel, tmp_path, **own):
+        pickled, anew = pickle.loads(pickle.dumps(model)), from_a_state_dict(model.state_dict())
+        for version in model, pickled, anew, blocks.from_pretrained(AutoModel, tmp_path, **own):
             assert_close(outputs(version, x), stored["outputs"], rtol=0, atol=OUTPUT_TOLERANCE)
 
 
@@ -54,13 +65,29 @@ def test_a_folders_own_code_loads_it(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("base", [FIRST / "gemma2-mhc", SECOND / "llama-ihc"], ids=lambda base: base.name)
-def test_an_adapter(base):
+def test_an_adapter_by_every_route(base, tmp_path, monkeypatch):
     from peft import PeftModel
     from transformers import AutoModel
 
-    model = PeftModel.from_pretrained(blocks.from_pretrained(AutoModel, base), base.with_name("adapter"))
-    expected = torch.load(base.with_name("adapter") / "outputs.pt")
-    assert_close(outputs(model, IDS), expected, rtol=0, atol=OUTPUT_TOLERANCE)
+    monkeypatch.chdir(base.parent)  # The adapter names its base by a relative path.
+    blocks.from_pretrained(AutoModel, base).save_pretrained(tmp_path)
+    models = [PeftModel.from_pretrained(blocks.from_pretrained(AutoModel, own), "adapter") for own in (base, tmp_path)]
+    models.append(blocks.from_pretrained(AutoModel, base))
+    models[-1].load_adapter("adapter")
+    if base.parent == SECOND:
+        models.append(AutoModel.from_pretrained("adapter", trust_remote_code=True))
+    for model in models:
+        assert_close(outputs(model, IDS), torch.load("adapter/outputs.pt"), rtol=0, atol=OUTPUT_TOLERANCE)
+
+
+@pytest.mark.slow
+def test_a_folders_weights_load_as_a_state_dict_as_when_the_trainer_resumes():
+    from safetensors.torch import load_file
+
+    model, x = rewired("llama-ihc")
+    model.load_state_dict(load_file(SECOND / "llama-ihc/model.safetensors"))
+    expected = torch.load(SECOND / "cases.pt", weights_only=False)["llama-ihc"]["outputs"]
+    assert_close(outputs(model, x), expected, rtol=0, atol=OUTPUT_TOLERANCE)
 
 
 @pytest.mark.parametrize("case", SCRIPTS)

@@ -39,12 +39,16 @@ FORMAT_2 = {
 IDS = torch.arange(1, 7)[None]
 
 
-def rewired(case):
+def plain(case):
     import transformers
 
-    family, sizes, ordering, *norm = (FORMAT_1 | FORMAT_2)[case]
+    family, sizes, *_ = (FORMAT_1 | FORMAT_2)[case]
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **sizes)).eval()
-    x = IDS if "vocab_size" in sizes else torch.arange(48.0).sin().view(1, 3, 4, 4)
+    return model, IDS if "vocab_size" in sizes else torch.arange(48.0).sin().view(1, 3, 4, 4)
+
+
+def rewired(case):
+    (model, x), (_, _, ordering, *norm) = plain(case), (FORMAT_1 | FORMAT_2)[case]
     return blocks.rewire(model, ordering, example=(x,), norm=norm[0] if norm else None), x
 
 

@@ -1,15 +1,14 @@
 """Finds the stacks of blocks in a model, by their names."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 
-from ..swapping import is_a_norm
-from .tracing import Refusal
+from ..conversion.swapping import is_a_norm
 
 LISTS = nn.ModuleList, nn.Sequential, nn.ModuleDict
 
@@ -45,21 +44,13 @@ def inner_lists(model: nn.Module, stack: list[str]) -> list[list[str]]:
     return [innermost for own in inner for innermost in inner_lists(model, own) or [own]]
 
 
-@contextmanager
-def hinting(model: nn.Module, stacks: list[list[str]]) -> Iterator[None]:
-    """Adds to a refusal that the blocks may lie further in."""
-    try:
-        yield
-    except Refusal as refusal:
-        if not any(inner_lists(model, stack) for stack in stacks if refusal.block in stack):
-            raise
-        lists = [own for stack in stacks for own in inner_lists(model, stack) or [stack]]
-        reason = refusal.reason.removesuffix(". If it is no block, pass layers=")
-        hint = f"If the blocks are those inside it, pass layers={_spelled(model, lists)}"
-        raise Refusal(refusal.block, f"{reason}. {hint}") from None
+def with_matrices(model: nn.Module) -> list[str]:
+    """Every module inside the model that could add a branch to its input."""
+    modules = list(model.named_modules())[1:]
+    return [name for name, own in modules if any(own.children()) and _holds_a_matrix(own) and type(own) not in LISTS]
 
 
-def _spelled(model: nn.Module, stacks: list[list[str]]) -> list[Any]:
+def spelled(model: nn.Module, stacks: list[list[str]]) -> list[Any]:
     """A short value of `layers` that stands for exactly these stacks."""
     paths = [stack[0].rpartition(".")[0] for stack in stacks]
     patterns = list(dict.fromkeys(re.sub(r"\b\d+\b", "*", path) for path in paths))

@@ -1,6 +1,7 @@
 """Gives random values to the weights that could not show a wrong wiring while `rewire` runs the example.
 
-Those are the weights on the meta device, and the ones that are zero, as the output projections of a new model may be.
+Those are the weights on the meta device, those that are still empty memory, and those that are zero, as the output
+projections of a new model may be.
 """
 
 import copy
@@ -29,23 +30,23 @@ class StandIns:
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.is_meta = model, any(parameter.is_meta for parameter in model.parameters())
-        weights = [own for name, own in model.named_parameters() if not (own.is_meta or name.endswith("bias"))]
-        self.zeros = [own for own in weights if own.is_floating_point() and own.numel() and not own.any()]
+        self.unusable = [own for name, own in model.named_parameters() if _is_unusable(own, name.endswith("bias"))]
         self._seeds = WeakIdKeyDictionary()
 
     def described(self) -> str:
         if self.is_meta:
             return ", with random weights"
-        return f", with random values in its {len(self.zeros)} weights that are zero" if self.zeros else ""
+        count = len(self.unusable)
+        return f", with random values in its {count} weights that are zero or not initialised" if count else ""
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
         with ExitStack() as undo:
-            if self.is_meta or self.zeros:  # The model must not keep what it computes from them, such as a cache.
+            if self.is_meta or self.unusable:  # The model must not keep what it computes from them, such as a cache.
                 undo.enter_context(_left_as_it_was(self.model))
                 torch.clear_autocast_cache()
                 undo.callback(torch.clear_autocast_cache)
-            for seed, weight in enumerate(self.zeros):
+            for seed, weight in enumerate(self.unusable):
                 undo.callback(setattr, weight, "data", weight.data)
                 weight.data = _random(weight.shape, weight.dtype, seed).to(weight.device)
             if self.is_meta:
@@ -56,6 +57,13 @@ class StandIns:
                 undo.enter_context(torch.device("cpu"))
                 undo.enter_context(mode)
             yield
+
+
+def _is_unusable(weight: Tensor, may_be_zero: bool) -> bool:
+    """Empty memory may hold anything. What is neither tiny, huge nor NaN serves as well as random values do."""
+    if weight.is_meta or not weight.is_floating_point() or weight.itemsize < 2 or not weight.numel():
+        return False
+    return not (0 if may_be_zero else 1e-12) <= weight.detach().abs().max().item() < 1e4
 
 
 @contextmanager

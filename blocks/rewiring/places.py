@@ -6,18 +6,15 @@ a call travels with its stream, so threads share nothing.
 
 import copy
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
-from ...private import is_in_autograd_function
-from .norm_functions import NormFunction, matches
+from ..private import is_in_autograd_function
+from .norm_functions import Norm, matches
 from .stream import Place, Stream, stream_at, without_streams
-
-if TYPE_CHECKING:
-    from .running import Rewiring
 
 OTHER_PATH = (
     "The rewired block {name} took another path than on the example: {what}. "
@@ -25,7 +22,7 @@ OTHER_PATH = (
 )
 
 
-def entering(rewiring: "Rewiring", state: Tensor, arithmetic: int) -> Stream:
+def entering(rewiring: Any, state: Tensor, arithmetic: int) -> Stream:
     """The stream of a block that will do so many operations of arithmetic ahead of its first step."""
     if arithmetic == 0:
         return Reading(rewiring, 0, state).stream()
@@ -36,7 +33,7 @@ def entering(rewiring: "Rewiring", state: Tensor, arithmetic: int) -> Stream:
 class Entering(Place):
     """The place of the stream while the block scales its input and adds to it."""
 
-    def __init__(self, rewiring: "Rewiring", state: Tensor, arithmetic: int) -> None:
+    def __init__(self, rewiring: Any, state: Tensor, arithmetic: int) -> None:
         self.rewiring, self.state, self.arithmetic = rewiring, state, arithmetic
 
     def takes_arithmetic(self) -> bool:
@@ -64,18 +61,16 @@ class Entering(Place):
 class Reading(Place):
     """The place of the stream while the sublayers of one step read it."""
 
-    def __init__(self, rewiring: "Rewiring", number: int, state: Tensor) -> None:
+    def __init__(self, rewiring: Any, number: int, state: Tensor) -> None:
         self.rewiring, self.number, self.step, self.state = rewiring, number, rewiring.steps[number], state
         self.wrapper = rewiring.wrapper_of(rewiring.names[number])
-        tokens, self.kept = self.wrapper.read(state)
-        has_several = tokens.dim() > self.kept.x.dim()  # From a `Borrowed` with a norm for each parallel branch.
-        self.tokens = list(tokens.unbind()) if has_several else [tokens] * max(len(self.step.norms_in), 1)
+        self.kept = self.wrapper._keep(state)
         self.branches: list[Tensor] = []
         self.was_added_to, self.was_cast, self.has_gradients = False, False, torch.is_grad_enabled()
 
     def stream(self, like: Tensor | None = None) -> Stream:
-        """It has the state's dtype, as the block expects. Its values matter only where no norm stands in between."""
-        values = self.kept.x if self.step.norms_in else self.tokens[0].to(self.kept.x.dtype)
+        """It has the state's dtype, as the block expects. If the block calls no norm on it, ours is applied now."""
+        values = self.kept.x if self.step.norms_in else self._read(self.kept.x, 0).to(self.kept.x.dtype)
         return stream_at(self, values if like is None else shaped(values, like))
 
     def add(self, stream: Stream, branch: Tensor) -> Tensor:
@@ -96,16 +91,23 @@ class Reading(Place):
             return Written(self.rewiring, state).stream(like=stream.plain)
         return Reading(self.rewiring, self.number + 1, state).stream(like=stream.plain)
 
-    def normalize(self, stream: Stream, norm: NormFunction, dtype: torch.dtype) -> Tensor | None:
+    def normalize(self, stream: Stream, norm: Norm, weight: Tensor | None = None) -> Tensor | None:
         for number, own in enumerate(self.step.norms_in):
             if matches(own, norm):
-                return self.normalized(number, stream, dtype)
+                self.check_gradients()
+                tokens = self._read(stream.plain, number)
+                if hasattr(self.wrapper.norm_in, "names"):  # It is the block's own, so the dtype is as it was.
+                    return tokens
+                # A wide stream in a narrow model is narrowed by the norm, as in T5.
+                is_narrower = weight is not None and weight.itemsize < stream.plain.itemsize
+                return tokens.to(weight.dtype if weight is not None and is_narrower else stream.plain.dtype)
         return stream if self.number > 0 and matches(self.rewiring.steps[self.number - 1].norm_out, norm) else None
 
-    def normalized(self, number: int, stream: Stream, dtype: torch.dtype) -> Tensor:
-        """What the block gets from the norm that has this place in `norms_in`."""
-        self.check_gradients()
-        return shaped(self.tokens[number], stream.plain).to(dtype)
+    def _read(self, x: Tensor, number: int) -> Tensor:
+        """The input of the sublayer whose norm has this place in `norms_in`."""
+        if (norm := self.wrapper.norm_in) is not None:
+            x = norm(x, number) if number and hasattr(norm, "names") else norm(x)
+        return x if (scale := self.wrapper.ordering.input_scale) == 1 else x * scale
 
     def _written(self, branch: Tensor) -> Tensor:
         kept, dtype = self.kept, torch.promote_types(self.state.dtype, branch.dtype)
@@ -149,10 +151,10 @@ class Reading(Place):
 class Written(Place):
     """The place of the stream after a block's last step. It cannot hold a design's state."""
 
-    def __init__(self, rewiring: "Rewiring", state: Tensor) -> None:
+    def __init__(self, rewiring: Any, state: Tensor) -> None:
         self.rewiring, self.state, self.design = rewiring, state, rewiring.design
 
-    def normalize(self, stream: Stream, norm: NormFunction, dtype: torch.dtype) -> Tensor | None:
+    def normalize(self, stream: Stream, norm: Norm, weight: Tensor | None = None) -> Tensor | None:
         return stream if matches(self.rewiring.steps[-1].norm_out, norm) else None
 
     def stream(self, like: Tensor) -> Stream:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ...private import tensor_without_memory, without_subclasses
+from ..private import tensor_without_memory, without_subclasses
 
 Kind = TypeVar("Kind", bound="Disguised")
 

@@ -1,7 +1,6 @@
-"""Changes a model according to a plan: it adds the wrappers, lends them the model's norms, and hooks those."""
+"""Changes a model according to a plan: it adds the wrappers, lends them the model's norms, and sets those aside."""
 
 import copy
-import sys
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
@@ -10,23 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...checks import DTYPES
-from ...design import NormLike, OrderingLike, Site, has_a_state
-from ...layout import as_an_end, lay_out, wrap_block
-from ...orderings import PLACES
-from ...private import hooks_after
-from ...residual import SublayerWrapper
-from ...subclasses import change_class, subclass
-from ..formulas import EPS_NAMES, is_usable_eps
+from ..checks import DTYPES
+from ..conversion.formulas import EPS_NAMES, is_usable_eps
+from ..design import NormLike, OrderingLike, Site, has_a_state
+from ..layout import as_an_end, lay_out, wrap_block
+from ..orderings import PLACES
+from ..private import hooks_after
+from ..residual import SublayerWrapper
+from ..subclasses import change_class, subclass
 from . import ending, hooks, running, saving
 from .finding import LISTS
 from .hooks import Borrowed, Rewired
 from .new_norms import first_norm, neutral_copy
 from .norm_functions import Norm, NormFunction, parameter_names
-from .plan import Origin, Placed, Step
+from .plan import Origin, Placed, Refusal, Step
 from .running import Rewiring
 from .state import return_tokens
-from .tracing import Refusal
+from .wiring import RULES
 
 NEW_NORM = "norm_rewiring"
 """The name of a new final norm. It ends so that PEFT's `modules_to_save=["rewiring"]` finds it."""
@@ -47,15 +46,15 @@ class Installation:
     def prepare(self, stacks: list[list[str]]) -> None:
         """In eval mode nn.TransformerEncoder would hand its layers nested tensors, and drop their padding mask."""
         for stack in stacks:
-            for module in self.around(stack[0]).values():
+            for module, _ in self.around(stack[0]):
                 if isinstance(module, nn.TransformerEncoder):
                     self.set(module, "use_nested_tensor", False)
 
-    def around(self, block: str) -> dict[str, nn.Module]:
-        """The modules that hold the block, by name, from the model inwards."""
-        parts = block.split(".")
-        names = [".".join(parts[:count]) for count in range(len(parts))]
-        return {name: self.model.get_submodule(name) for name in names}
+    def around(self, block: str) -> list[tuple[nn.Module, str]]:
+        """The modules that hold the block, from its list outwards, each with its path to that list."""
+        parts = block.split(".")[:-1]
+        cuts = range(len(parts), -1, -1)
+        return [(self.model.get_submodule(".".join(parts[:cut])), ".".join(parts[cut:])) for cut in cuts]
 
     def install(
         self, origin: Origin, blocks: list[Placed], ordering: OrderingLike, norm: NormLike | None = None
@@ -63,20 +62,23 @@ class Installation:
         """Return whether the ordering ends in a norm."""
         self._sites[origin] = self._first_site(origin, blocks, norm)
         laid_out = self._lay_out(origin, blocks, ordering)
+        holders = [self.model.get_submodule(blocks[0].name), *(own for own, _ in self.around(blocks[0].name))]
+        libraries: list[str] = [saving.wrapped(library) for library in saving.libraries_of(holders)]
         for placed, rewiring in [(placed, copy.deepcopy(laid_out[placed.layer])) for placed in blocks]:
-            rewiring.origin, rewiring.layer = origin, placed.layer
-            rewiring.name, rewiring.format = placed.name, placed.format
+            rewiring.origin, rewiring.layer, rewiring.libraries = origin, placed.layer, libraries
+            rewiring.name, rewiring.format, rewiring.bypassed = placed.name, placed.format, placed.bypassed
             # A design has one norm in each step, and a model's second stays so that it starts as the same function.
             steps = zip(placed.steps, rewiring.wrappers, strict=True)
             rewiring.steps = tuple(step if own.design is None else step.with_one_norm() for step, own in steps)
             rewiring.continues_a_state = placed.layer > 0 and _has_a_state(laid_out[placed.layer - 1])
-            if placed.format == 1:
-                rewiring.end_scale = 1.0
+            if placed.format != RULES:
+                from ..legacy.rewired import wire_as_before
+
+                wire_as_before(rewiring)
             self._install_block(self.model.get_submodule(placed.name), rewiring)
         self._devices[origin] = _first_weight(self.model.get_submodule(blocks[-1].name)).device
         if laid_out[-1].end is not None:
             self._hook_owners(origin, blocks[-1].name, _has_a_state(laid_out[-1]))
-        saving.watch()
         return laid_out[-1].last_wrapper.ordering.final_norm
 
     def _first_site(self, origin: Origin, blocks: list[Placed], norm: NormLike | None) -> Site:
@@ -128,8 +130,9 @@ class Installation:
                     f"it normalizes a branch with {step.norm_branch}, and a function cannot be taken out of a branch. "
                     "Make that norm a module, or keep it by choosing sandwich",
                 )
-            self.lend_norms(block, step, wrapper, is_replaced)
-            self._hook_norms(block, step)
+            self._lend_norms(block, step, wrapper, is_replaced)
+            for name in *step.norms_in, step.norm_out:
+                hooks.set_aside(block, name, self.undo)
         original: Any = type(block)
         self.set(block, "input_name", running.input_name(block))
         self.set(block, "rewiring", rewiring.to(_first_weight(block).device).train(block.training))
@@ -137,12 +140,11 @@ class Installation:
         if not change_class(block, subclass(original, mixin)):
             raise Refusal(rewiring.name, "its forward method has been replaced")
         self.undo.callback(change_class, block, original)
-        for handle in hooks.hook_branches(block):
-            self.undo.enter_context(handle)
+        hooks.take_branches(block, self.undo)
         if rewiring.end is None and _has_a_state(rewiring):
             self.undo.enter_context(block.register_forward_hook(running.mark_state, prepend=True))
 
-    def lend_norms(self, block: nn.Module, step: Step, wrapper: SublayerWrapper, is_replaced: bool = False) -> None:
+    def _lend_norms(self, block: nn.Module, step: Step, wrapper: SublayerWrapper, is_replaced: bool) -> None:
         """A norm stays in its place if the ordering has one there. Otherwise it moves to a free place."""
         wanted = [place for place in PLACES if getattr(wrapper, place) is not None]
         if is_replaced:
@@ -156,61 +158,47 @@ class Installation:
         for name in spare:
             self._freeze(block, name)
 
-    def _hook_norms(self, block: nn.Module, step: Step) -> None:
-        own: list[Any] = [(name, partial(hooks.give_tokens, name)) for name in step.norms_in if isinstance(name, str)]
-        for name, hook in [*own, (step.norm_out, hooks.give_stream)]:
-            if isinstance(name, str):
-                norm = block.get_submodule(name)
-                self.undo.enter_context(norm.register_forward_pre_hook(hooks.stand_aside))
-                self.undo.enter_context(norm.register_forward_hook(hook))
-
     def _hook_owners(self, origin: Origin, last_block: str, carries_a_state: bool) -> None:
-        around, path = self.around(last_block), last_block.rpartition(".")[0]
-        for name in [name for name, module in around.items() if type(module).forward is not nn.Module.forward][-1:]:
-            check = partial(hooks.check_end, path.removeprefix(name).lstrip("."), origin.first_block)
-            self.undo.enter_context(around[name].register_forward_pre_hook(check))
-        for name, module in around.items() if carries_a_state else ():
-            if (not name or is_pretrained(module)) and return_tokens not in hooks_after(module).values():
+        around = self.around(last_block)
+        owner, path = next((own for own in around if type(own[0]).forward is not nn.Module.forward), around[-1])
+        self.undo.enter_context(owner.register_forward_pre_hook(partial(hooks.check_end, path, origin.first_block)))
+        for module, _ in around if carries_a_state else ():
+            is_called = module is self.model or saving.is_pretrained(module)
+            if is_called and return_tokens not in hooks_after(module).values():
                 self.undo.enter_context(module.register_forward_hook(return_tokens))
 
-    def bypass(self, name: str) -> None:
-        """For a final norm that the ordering has no place for."""
-        norm = self.model.get_submodule(name)
-        if hooks.give_input not in hooks_after(norm).values():
-            self.undo.enter_context(norm.register_forward_hook(hooks.give_input))
-            self._freeze(self.model, name)
+    def end(self, at: str, function: Norm | None, origin: Origin | None) -> None:
+        """Bypass a final norm, or give its place to a new norm of the stack from `origin`.
 
-    def replace(self, name: str, origin: Origin) -> None:
-        """For a final norm that gives way to a new one. That lies inside it, so FSDP gathers their weights together."""
-        norm = self.model.get_submodule(name)
-        if not hasattr(norm, NEW_NORM):
-            self._freeze(self.model, name)
-            self._add_final_norm(norm, NEW_NORM, origin)
-            self.undo.enter_context(norm.register_forward_hook(ending.NewEnd(norm, NEW_NORM, None, origin)))
+        `at` names that norm. If it is a function, or a module that the embedding uses too, then it is the `function`,
+        and `at` names the last block.
+        """
+        module: Any = self.model.get_submodule(at)
+        if any(isinstance(hook, ending.NewEnd) and hook.function is None for hook in hooks_after(module).values()):
+            return  # Two stacks share it.
+        # A new norm lies inside the old one if it can, so that FSDP gathers their weights together.
+        holder, name = module, NEW_NORM
+        if function is not None:
+            holder, path = next(own for own in self.around(at) if not isinstance(own[0], LISTS))
+            name = f"{path.replace('.', '_')}_{NEW_NORM}"
+            self._follow_output(module, at, function)
+        if not isinstance(function, str):
+            self._freeze(self.model, function or at)
+        if origin is not None:
+            self.norms["added"] += 1
+            self.set(
+                holder, name, as_an_end(self._sites[origin].norm()).to(self._devices[origin]).train(holder.training)
+            )
+        hook = ending.NewEnd(holder, None if origin is None else name, function, origin)
+        self.undo.enter_context(module.register_forward_hook(hook, prepend=function is not None))
 
-    def take_over_call(self, norm: Norm, last: str, origin: Origin, is_replaced: bool) -> None:
-        """For a final norm that is a function, or a module that the embedding uses too. `last` is the last block."""
-        block: Any = self.model.get_submodule(last)
-        holders = {name: own for name, own in self.around(last).items() if not isinstance(own, LISTS)}
-        path, owner = holders.popitem()
-        path = last.rpartition(".")[0].removeprefix(path).lstrip(".")
-        name = f"{path.replace('.', '_')}_{NEW_NORM}" if is_replaced else None
-        if isinstance(norm, str):
-            self.undo.enter_context(self.model.get_submodule(norm).register_forward_hook(ending.at_last))
-        else:
-            self._freeze(self.model, norm)
-        if name is not None:
-            self._add_final_norm(owner, name, origin)
-        if block.rewiring.end is None:
-            self._hook_owners(origin, last, carries_a_state=False)
-        block.rewiring.ends_the_stack = True
-        self.undo.enter_context(block.register_forward_hook(ending.NewEnd(owner, name, norm, origin), prepend=True))
+    def _follow_output(self, last: Any, name: str, final_norm: Norm) -> None:
+        if isinstance(final_norm, str):
+            self.undo.enter_context(self.model.get_submodule(final_norm).register_forward_hook(ending.at_last))
+        if last.rewiring.end is None:
+            self._hook_owners(last.rewiring.origin, name, carries_a_state=False)
+        last.rewiring.ends_the_stack = True
         self.undo.enter_context(self.model.register_forward_hook(ending.return_plain))
-
-    def _add_final_norm(self, holder: nn.Module, name: str, origin: Origin) -> None:
-        self.norms["added"] += 1
-        norm = as_an_end(self._sites[origin].norm())
-        self.set(holder, name, norm.to(self._devices[origin]).train(holder.training))
 
     def _freeze(self, owner: nn.Module, norm: Norm) -> None:
         """DDP would wait for the gradient of a parameter that is not used."""
@@ -227,12 +215,6 @@ class Installation:
         else:
             self.undo.callback(delattr, owner, name)
         setattr(owner, name, value)
-
-
-def is_pretrained(module: nn.Module) -> bool:
-    """A model cannot be one of transformers unless that is loaded."""
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
 
 def _has_a_state(rewiring: Rewiring) -> bool:

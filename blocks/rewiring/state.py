@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...design import has_streams
-from ...private import is_in_subgraph, version_of, without_subclasses
-from ...streams import Streams
+from ..design import has_streams
+from ..private import is_in_subgraph, version_of, without_subclasses
+from ..streams import Streams
 from .disguise import Disguised, disguised, held, itself, replaced, replaced_in_output
 from .operations import IN_PLACE, RECORDS, SUMS, affine_operands, as_function_of
 

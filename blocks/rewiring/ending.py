@@ -1,18 +1,15 @@
-"""Takes the place of a model's final norm, where a hook that returns its input will not do.
-
-The norm may be a function, which has no hooks, and `rewire(norm=...)` wants a new one applied.
-"""
+"""Bypasses a model's final norm, or puts a new one in its place. It may be a function, which has no hooks."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...calls import first_of, with_first
-from ...private import is_in_subgraph, without_subclasses
+from ..calls import first_of, with_first
+from ..private import is_in_subgraph, without_subclasses
 from .disguise import Disguised, disguised, held, itself, replaced, replaced_in_output
 from .hooks import OfBlock
-from .norm_functions import Norm, called, matches, one_token_like
+from .norm_functions import Norm, called, matches
 from .operations import MATRIX_PRODUCTS, RECORDS
 from .plan import Origin
 from .state import State, tokens_of
@@ -25,7 +22,7 @@ class NewEnd(OfBlock):
     has sharded its weights again by then.
     """
 
-    def __init__(self, holder: nn.Module, name: str | None, function: Norm | None, origin: Origin) -> None:
+    def __init__(self, holder: Any, name: str | None, function: Norm | None, origin: Origin | None) -> None:
         self.block, self.name, self.function, self.origin = holder, name, function, origin
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
@@ -68,7 +65,7 @@ class Last(Disguised):
         args, kwargs = replaced(replaced((args, kwargs), Last, plain), State, tokens_of)
         (end, dim), norm = used[0], called(function, args, kwargs)
         if norm is not None and matches(end.function, norm):
-            return end.normalized(args[0], function(one_token_like(args[0]), *args[1:], **kwargs).dtype)
+            return end.normalized(args[0], args[0].dtype)
         result = function(*args, **kwargs)
         if function in MATRIX_PRODUCTS:
             return result

@@ -9,10 +9,10 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .norm_functions import UNNAMED, Norm, NormFunction, called
-from .operations import ADDITIONS, CASTS, KEEPING, PRODUCTS, QUOTIENTS, SUMS
+from .norm_functions import BY_HAND, UNNAMED, Norm, called
+from .operations import ADDITIONS, CASTS, KEEPING, MATRIX_PRODUCTS, PRODUCTS, QUOTIENTS, SUMS
 from .plan import DROPS, SCALES
-from .stream import without_streams
+from .stream import Stream, without_streams
 
 REARRANGING = ADDITIONS | KEEPING | {Tensor.permute, Tensor.transpose, torch.permute, torch.transpose, torch.roll}
 
@@ -27,11 +27,16 @@ class Source(NamedTuple):
 
 
 class Sources(TorchFunctionMode):
-    """`run_norm` is given each call of a norm function, with its input and a function that computes it."""
+    """`run_norm` is given each call of a norm function, with its input and a function that computes it.
 
-    def __init__(self, model: nn.Module, run_norm: Callable[[NormFunction, Tensor, Any], Tensor]) -> None:
+    `is_by_hand` is given the root of a tensor that plain arithmetic normalizes, and says whether that counts.
+    """
+
+    def __init__(self, model: nn.Module, run_norm: Callable[..., Tensor], is_by_hand: Callable[[Any], bool]) -> None:
         super().__init__()
-        self._known, self._run_norm = WeakIdKeyDictionary(), run_norm
+        self._known, self._run_norm, self._is_by_hand = WeakIdKeyDictionary(), run_norm, is_by_hand
+        self._roots = WeakIdKeyDictionary()
+        """For a tensor that comes from just one other, with no matrix in between, that tensor or its place."""
         self._names = WeakIdKeyDictionary(
             {own: name for name, own in (*model.named_parameters(), *model.named_buffers())}
         )
@@ -61,7 +66,22 @@ class Sources(TorchFunctionMode):
             self._names[result] = self._names[args[0]]
         if isinstance(result, Tensor) and args:
             self.set(result, self._source(function, without_streams(args), kwargs, without_streams(result)))
+            self._follow_root(function, args, result)
         return result
+
+    def _follow_root(self, function: Any, args: Any, result: Tensor) -> None:
+        """A norm that is written by hand multiplies or divides each token by a number that comes from that token."""
+        tensors = [own for own in args if isinstance(own, Tensor)]
+        tensors = [own for own in tensors if without_streams(own).dim() > (own in self._names)]  # No constant or gain.
+        roots = [own.place if isinstance(own, Stream) else self._roots.get(own, own) for own in tensors]
+        if function in MATRIX_PRODUCTS or len(set(map(id, roots))) != 1 or any(result is own for own in roots):
+            return
+        self._roots[result] = roots[0]
+        has_a_factor = sorted(without_streams(own).shape[-1] == 1 for own in tensors) == [False, True]
+        if (function is F.normalize or (has_a_factor and function in PRODUCTS | QUOTIENTS)) and self._is_by_hand(
+            roots[0]
+        ):
+            self.set(result, Source(BY_HAND))
 
     def _source(self, function: Any, args: Any, kwargs: Any, result: Tensor) -> Source:
         tensors = [argument for argument in args if isinstance(argument, Tensor)]

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...calls import quietly
-from .installing import is_pretrained
+from ..calls import quietly
+from .saving import is_pretrained
 from .stand_ins import StandIns
 
 

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from ...private import hooks_after, hooks_before
+from ..private import hooks_after, hooks_before
 from .plan import Placed
 
 

@@ -3,11 +3,18 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from ...design import Site
-from ...orderings import Ordering
+from ..design import Site
+from ..orderings import Ordering
 from .norm_functions import Norm, norm_from_json
+from .wiring import RULES
 
 DROPS, SCALES = "drops", "scales"
+
+
+class Refusal(ValueError):
+    def __init__(self, block: str, reason: str) -> None:
+        super().__init__(f"Cannot rewire {block}: {reason}.")
+        self.block, self.reason = block, reason
 
 
 @dataclass(frozen=True)
@@ -65,8 +72,12 @@ class Plan:
         """Whether the model's own ordering is one that ends in a norm. The trace may not have found that norm."""
         return self.steps[-1].norm_out is None
 
-    def placed(self, format: int) -> list["Placed"]:
-        return [Placed(name, layer, steps, format) for layer, (name, steps) in enumerate(self.blocks.items())]
+    @property
+    def first_block(self) -> str:
+        return next(iter(self.blocks))
+
+    def placed(self) -> list["Placed"]:
+        return [Placed(name, layer, steps) for layer, (name, steps) in enumerate(self.blocks.items())]
 
     def own_ordering(self, at: Site) -> Ordering:
         """The ordering that the model has already."""
@@ -92,7 +103,7 @@ class Origin:
     @classmethod
     def of(cls, plan: Plan, ordering: str, norm: str | None = None) -> Self:
         counts, lacks_one = tuple(map(len, plan.blocks.values())), not plan.needs_final_norm and plan.final_norm is None
-        return cls(next(iter(plan.blocks)), plan.dim, counts, ordering, lacks_one, plan.is_read, plan.turn, norm)
+        return cls(plan.first_block, plan.dim, counts, ordering, lacks_one, plan.is_read, plan.turn, norm)
 
 
 @dataclass(frozen=True)
@@ -103,5 +114,6 @@ class Placed:
     layer: int
     """Its number when the stack was rewired."""
     steps: tuple[Step, ...]
-    format: int
-    """The format of the release whose wiring it has."""
+    format: int = RULES
+    bypassed: int | None = None
+    """As in `Rewiring`."""

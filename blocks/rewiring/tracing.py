@@ -10,19 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...calls import first_of, with_first
-from ..swapping import is_a_norm
-from .norm_functions import UNNAMED, Norm, NormFunction, renamed
-from .plan import DROPS, Plan, Step
+from ..calls import first_of, with_first
+from ..conversion.swapping import is_a_norm
+from .norm_functions import BY_HAND, UNNAMED, Norm, NormFunction, renamed
+from .plan import DROPS, Plan, Refusal, Step
 from .running import input_name
 from .sources import Source, Sources
 from .stream import Place, Stream, stream_at, without_streams
-
-
-class Refusal(ValueError):
-    def __init__(self, block: str, reason: str) -> None:
-        super().__init__(f"Cannot rewire {block}: {reason}.")
-        self.block, self.reason = block, reason
 
 
 @dataclass(eq=False)
@@ -40,6 +34,7 @@ class Version(Place):
     children: list["Version"] = field(default_factory=list)
     is_read: bool = False
     is_looked_at: bool = False
+    is_normalized_by_hand: bool = False
     is_closed: bool = False
     """Set on a block's input once the block has returned. Later uses of its tensors, by hooks, do not count."""
     watched: list[tuple[Tensor, Tensor]] = field(default_factory=list)
@@ -125,7 +120,7 @@ class Trace:
         self.with_functions: set[str] = set()
         """The blocks that called a norm function."""
         self._running: list[str] = []
-        self.runs, self._sources = Counter[str](), Sources(model, self._run_function)
+        self.runs, self._sources = Counter[str](), Sources(model, self._run_function, self._is_by_hand)
         self._norm_inputs: list[Version | None] = []
         self._last: tuple[str, Call] | None = None
         with ExitStack() as hooks:
@@ -171,6 +166,14 @@ class Trace:
         if not self._running:  # Should a block add this, as it may the embedding, that is no norm of its branch.
             self._sources.set(output, Source())
         return output
+
+    def _is_by_hand(self, root: Any) -> bool:
+        if isinstance(root, Version) and not self._norm_inputs:
+            root.is_normalized_by_hand = True
+            self.with_functions.update(self._running)
+            if self._last is not None and root is self._last[1].result:
+                self._last[1].later_norms[BY_HAND] = True
+        return bool(self._running) and not self._norm_inputs
 
     def _after_norm(self, name: str, norm: nn.Module, args: Any, output: Any) -> Any:
         version = self._norm_inputs.pop()
@@ -337,5 +340,11 @@ def _pieces(block: str, call: Call) -> list[tuple[list[Norm], list[Version], Nor
             raise Refusal(block, "it normalizes the stream itself at another place than right after an addition")
         if norms_in and first.is_read:
             raise Refusal(block, "it reads its stream both through a norm and directly")
+        if first.is_normalized_by_hand and not rest[-1].norm:
+            raise Refusal(
+                block, f"it reads its stream through {BY_HAND}, which cannot be moved. Make that a norm module"
+            )
         steps.append((norms_in, sums, inside(rest[-1].norm) if rest[-1].norm else None))
+    if twice := [norm for *_, norm in steps if isinstance(norm, str) and any(norm in own for own, *_ in steps)]:
+        raise Refusal(block, f"it applies {twice[0]} both ahead of a sublayer and after an addition")
     return steps

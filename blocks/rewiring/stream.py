@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .disguise import Disguised, disguised, replaced
-from .norm_functions import KINDS, NormFunction, called, one_token_like
+from .norm_functions import Norm, called
 from .operations import ADDITIONS, CASTS, CLAMPS, IN_PLACE, OVERFLOW_TESTS, RESHAPES, affine_operands, as_function_of
 from .state import State, tokens_of
 
@@ -30,8 +30,8 @@ class Place:
         """The result of such arithmetic."""
         raise NotImplementedError
 
-    def normalize(self, stream: "Stream", norm: NormFunction, dtype: torch.dtype) -> Tensor | None:
-        """The result of a norm function, or None if that is part of a sublayer."""
+    def normalize(self, stream: "Stream", norm: Norm, weight: Tensor | None = None) -> Tensor | None:
+        """The result of the block's call of a norm with that weight, or None if that is no norm of this place."""
         return None
 
     def carry(self, plain: Tensor) -> Tensor:
@@ -60,6 +60,8 @@ class Stream(Disguised):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if function in ADDITIONS and isinstance(kwargs.get("alpha"), (int, float)) and kwargs == {"alpha": 1}:
+            kwargs = {}
         operation = Tensor.add if function in ADDITIONS and function in IN_PLACE else function
         for place in affine_operands(operation, args, kwargs):
             if isinstance(args[place], Stream) and args[place].place.takes_arithmetic():
@@ -69,10 +71,9 @@ class Stream(Disguised):
             if isinstance(branch, Tensor) and _broadcasts(without_streams(branch).shape, stream.plain.shape):
                 return stream.place.add(stream, tokens_of(branch) if isinstance(branch, State) else branch)
         first = args[0] if args and isinstance(args[0], Stream) else None
-        if first is not None and function in KINDS and (norm := called(function, args, kwargs)) is not None:
-            dtype = function(one_token_like(first.plain), *args[1:], **kwargs).dtype
-            if (normalized := first.place.normalize(first, norm, dtype)) is not None:
-                return normalized
+        norm = called(function, args, kwargs)
+        if first is not None and norm and (normalized := first.place.normalize(first, norm)) is not None:
+            return normalized
         if first is not None and function in OVERFLOW_TESTS:
             return function(first.place.values(first))
         if first is not None and function in CLAMPS and all(map(_is_one_number, (*args[1:], *kwargs.values()))):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...private import VERSION
+from ..private import VERSION
 
 
 def _named(names: str) -> set[Any]:

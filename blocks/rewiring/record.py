@@ -7,17 +7,17 @@ from typing import Any
 
 from torch import nn
 
-from ...norms import DyT
-from ...orderings import Ordering
-from ...private import CHECKPOINTED, COMPILED, SHARDED, hooks_after, hooks_before
-from ...residual import name_of
-from ...streams import DESIGNS
+from ..norms import DyT
+from ..orderings import Ordering
+from ..private import CHECKPOINTED, COMPILED, SHARDED, hooks_after, hooks_before
+from ..residual import name_of
+from ..streams import DESIGNS
 from . import hooks
 from .ending import NewEnd
 from .norm_functions import renamed
 from .plan import Origin, Placed, Step
-from .weights import FORMAT
 
+FORMAT = 3
 RECORD = "addnorm_rewiring"
 """Its key in config.json."""
 BASE = "base_model."
@@ -67,32 +67,24 @@ def record_of(model: nn.Module) -> dict[str, Any] | None:
         if isinstance(module, hooks.Rewired):
             own = module.rewiring
             if own.origin is None:
-                raise ValueError(
-                    f"{name} does not know how it was rewired. Rewire a new model, and load the state dict."
-                )
-            placed = Placed(stored(name), own.layer, own.steps, own.format)
+                from ..legacy.rewired import find_origins
+
+                find_origins(model, name, own)
+            placed = Placed(stored(name), own.layer, own.steps, own.format, own.bypassed)
             stacks.setdefault((name.rpartition(".")[0], own.origin), []).append(dataclasses.asdict(placed))
+    origins, ends = [origin for _, origin in stacks], []
+    for name, module in modules.items():
         for hook in hooks_before(module).values():
             if getattr(hook, "func", None) is hooks.check_end:
                 hook(module, ())
-    bypassed = [stored(name) for name, own in modules.items() if hooks.give_input in hooks_after(own).values()]
+        for end in hooks_after(module).values():
+            if isinstance(end, NewEnd) and (end.name is None or end.origin in origins):
+                function = end.function and renamed(end.function, stored)
+                stack = origins.index(end.origin) if end.origin in origins else None
+                ends.append({"at": stored(name), "function": function, "is_replaced": bool(end.name), "stack": stack})
     lengths = {stored(path): len(modules[path]) for path, _ in stacks if isinstance(modules[path], nn.ModuleList)}
     listed = [dataclasses.asdict(origin) | {"blocks": blocks} for (_, origin), blocks in stacks.items()]
-    origins, ends = [origin for _, origin in stacks], []
-    for name, module in modules.items():
-        for end in hooks_after(module).values():
-            if isinstance(end, NewEnd) and end.origin in origins:
-                function = end.function and renamed(end.function, stored)
-                ends.append(
-                    {
-                        "at": stored(name),
-                        "stack": origins.index(end.origin),
-                        "function": function,
-                        "is_replaced": end.name is not None,
-                    }
-                )
-    record = {"format": FORMAT, "stacks": listed, "bypassed": bypassed, "ends": ends, "lengths": lengths}
-    return record if stacks else None
+    return {"format": FORMAT, "stacks": listed, "ends": ends, "lengths": lengths} if stacks else None
 
 
 def stacks_in(record: dict[str, Any]) -> list[Stack]:

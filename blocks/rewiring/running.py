@@ -1,7 +1,7 @@
 """Runs a block's own forward pass under another ordering.
 
 The block gets a `Stream` that holds what the wrapper has read, and `places.py` answers what the block does with it. The
-hooks in `hooks.py` make the block's own calls of its norms stand aside.
+classes in `hooks.py` make the block's own norms stand aside.
 """
 
 import inspect
@@ -11,13 +11,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ...calls import first_of, with_first
-from ...design import has_streams, why_no_arithmetic
-from ...private import is_in_subgraph
-from ...residual import SublayerWrapper
-from ...stack import Residuals
-from ...streams import WITH_BACKEND
-from . import weights
+from ..calls import first_of, with_first
+from ..design import has_streams, why_no_arithmetic
+from ..private import is_in_subgraph
+from ..residual import SublayerWrapper
+from ..stack import Residuals
+from ..streams import WITH_BACKEND
+from . import wiring
 from .places import OTHER_PATH, Written, entering
 from .plan import Origin, Step
 from .state import State, carrying, state_of, tokens_of
@@ -32,6 +32,9 @@ class Rewiring(Residuals):
     steps: tuple[Step, ...]
     name: str
     format: int
+    """The version of the rules by which it was wired."""
+    bypassed: int | None = None
+    """How many final norms of the model its stack bypasses, if that is known."""
     continues_a_state: bool | None
     """None in an old pickle that cannot tell."""
     ends_the_stack = False
@@ -41,7 +44,8 @@ class Rewiring(Residuals):
         super().__init__([f"step{number}" for number in range(len(wrappers))], wrappers)
         self.end: nn.Module | None = None
         self.end_scale = 1.0
-        self.wiring = nn.Buffer(torch.zeros(weights.SIZE, dtype=torch.uint8))
+        self.libraries: list[str] = []  # See `saving.Library`.
+        self.wiring = nn.Buffer(torch.zeros(wiring.SIZE, dtype=torch.float32))
 
     @property
     def wrappers(self) -> list[SublayerWrapper]:
@@ -55,10 +59,6 @@ class Rewiring(Residuals):
     def design(self) -> Any:
         """That of its last step, which made the state that the block returns."""
         return self.last_wrapper.design
-
-    @property
-    def norms_on_the_stream(self) -> list[str]:
-        return [name for step in self.steps for name in (*step.norms_in, step.norm_out) if isinstance(name, str)]
 
     @property
     def turn(self) -> tuple[int, int]:
@@ -94,11 +94,15 @@ class Rewiring(Residuals):
             )
         return given
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        from .saving import watch
+    def check(self, stored: Tensor) -> None:
+        if found := wiring.difference(self, stored):
+            raise wiring.OtherWiring(f"{found}.")
 
-        super().__setstate__(state)
-        watch()
+    def __setattr__(self, name: str, value: Any) -> None:
+        """transformers loads a model or an adapter by assigning its tensors."""
+        if name == wiring.KEY and hasattr(self, name):
+            self.check(value)
+        super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Our designs stay float32 in a half-precision model, where a small update would not move a bias of 3."""
@@ -115,12 +119,13 @@ class Rewiring(Residuals):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + weights.KEY] = weights.wiring_of(self).to(self.wiring.device)
+        destination[prefix + wiring.KEY] = wiring.wiring_of(self).to(self.wiring.device)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, strict: bool, *reports: Any) -> None:
-        weights.check_wiring(self, state.get(prefix + weights.KEY), *reports[1:])
-        state[prefix + weights.KEY] = weights.wiring_of(self)
-        super()._load_from_state_dict(state, prefix, metadata, strict, *reports)
+    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
+        if (key := prefix + wiring.KEY) in state:
+            wiring.check(self, state[key], errors=others[-1])
+            state[key] = wiring.wiring_of(self)
+        super()._load_from_state_dict(state, prefix, *others)
 
 
 def input_name(block: nn.Module) -> str:

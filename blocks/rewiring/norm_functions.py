@@ -27,7 +27,7 @@ class NormFunction(NamedTuple):
     bias: str | None
 
     def __str__(self) -> str:
-        return f"F.{self.kind}_norm"
+        return "a norm that is written by hand" if self.kind == BY_HAND.kind else f"F.{self.kind}_norm"
 
     @property
     def names(self) -> list[str]:
@@ -45,6 +45,8 @@ class NormFunction(NamedTuple):
 
 Norm = str | NormFunction
 """A module's name, or a function."""
+BY_HAND = NormFunction("hand", None, UNNAMED, None)
+"""Stands for plain arithmetic that normalizes each token. We can see that, but cannot move it."""
 
 
 def _unnamed(weight: Tensor) -> str:
@@ -63,16 +65,11 @@ def called(function: Any, args: Any, kwargs: Any, name_of: Callable[[Tensor], st
     return NormFunction(KINDS[function], given["eps"], weight, bias)
 
 
-def matches(norm: Norm | None, call: NormFunction) -> bool:
+def matches(norm: Norm | None, call: Norm) -> bool:
     """A running model may cast its weights, so they are not compared."""
-    if not isinstance(norm, NormFunction):
-        return False
+    if not (isinstance(norm, NormFunction) and isinstance(call, NormFunction)):
+        return isinstance(norm, str) and isinstance(call, str) and norm == call
     return (norm.kind, norm.eps, len(norm.names)) == (call.kind, call.eps, len(call.names))
-
-
-def one_token_like(tokens: Tensor) -> Tensor:
-    """A call that we replace runs on this, which shows the dtype that it returns."""
-    return tokens.new_zeros([1] * (tokens.dim() - 1) + [tokens.shape[-1]])
 
 
 def renamed(norm: Norm, rename: Callable[[str], str]) -> Norm:
