@@ -99,7 +99,7 @@ class _MissingWiring(str):
     """It is the key itself, but the error of a strict load shows it with our advice."""
 
     def __format__(self, specification: str) -> str:
-        return f"{self!s} ({ADVICE})"
+        return f"{self!s} (Load a plain model's weights before you rewire, or pass strict=False. {ADVICE})"
 
 
 def before_loading(block: Any, state: dict[str, Any], prefix: str, missing: list[str], errors: list[str]) -> None:
@@ -177,6 +177,8 @@ class OlderLoading(Loading):
     def _check(self, model: Any, info: dict[str, Any]) -> None:
         if self.is_first:
             self._check_ordering([block.rewiring for block in _blocks(model).values()])
+            for block in _blocks(model).values():
+                block.rewiring.wiring.zero_()  # The folder has none, so it is empty memory.
             kept = [key for key in info["missing_keys"] if not key.endswith(f".{wiring.KEY}")]
             info["missing_keys"] = type(info["missing_keys"])(kept)
         unexpected = [key for key in info["unexpected_keys"] if self.is_first and not key.endswith(KEY)]

@@ -38,9 +38,12 @@ def config_class(family: Any, record: str | None) -> Any:
     members = {function.__name__: function for function in (to_json_file, __reduce_ex__, __eq__)}
     kind = namesake(family, (family,), members | {"__init__": family.__init__}, type(family))
     kind.plain_class = family
+    setattr(kind, GUARD, TRUSTING)  # On the class, since saving deletes an instance's own.
     if record is None:  # Under the family's name, the Auto classes would build the family's model.
         kind.__name__, kind.model_type = f"Rewired{family.__name__}", MODEL_TYPE
-        setattr(kind, GUARD, TRUSTING)  # Saving deletes an instance's own.
+    else:  # They find their own families by name, but a user's by its class.
+        for mapping in [own for own in _auto_mappings(family).values() if kind not in own]:
+            mapping.register(kind, mapping[family], exist_ok=True)
     return kind
 
 
@@ -57,12 +60,17 @@ def set_class(config: Any, kind: type) -> None:
     object.__setattr__(config, "__class__", kind)
 
 
-def _rewired(values: dict[str, Any], family: type, record: dict[str, Any]) -> dict[str, Any]:
+def _auto_mappings(family: type) -> dict[str, Any]:
+    """For each Auto class that has a model of this family, its table of models."""
     from transformers.models.auto import modeling_auto
 
     mappings = {name: getattr(kind, "_model_mapping", None) for name, kind in vars(modeling_auto).items()}
-    autos = [name for name, mapping in mappings.items() if mapping is not None and family in mapping]
-    autos = [name for name in (*autos, *values.get("auto_map", {})) if name.startswith(("AutoM", "AutoB"))]
+    return {name: mapping for name, mapping in mappings.items() if mapping is not None and family in mapping}
+
+
+def _rewired(values: dict[str, Any], family: type, record: dict[str, Any]) -> dict[str, Any]:
+    names = *_auto_mappings(family), *values.get("auto_map", {})
+    autos = [name for name in names if name.startswith(("AutoM", "AutoB"))]
     return values | {
         RECORD: record | {"replaced": [[key, values[key]] for key in REPLACED if key in values]},
         "auto_map": {name: f"{FOLDER_CODE}.{name}" for name in (*autos, "AutoConfig")},
@@ -97,7 +105,7 @@ def without_record(values: dict[str, Any]) -> dict[str, Any]:
     """The values of a folder's config, as they are for the plain model."""
     for section in _sections(values):
         section.pop(GUARD, None)
-    if (replaced := values.pop(RECORD).get("replaced")) is None:
+    if (replaced := values.pop(RECORD, {}).get("replaced")) is None:
         return values
     ours = REPLACED if "model_type" in values else [DIFFUSERS_GUARD]
     return {key: value for key, value in values.items() if key not in ours} | dict(replaced)

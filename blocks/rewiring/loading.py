@@ -113,8 +113,9 @@ class Loading:
         return self.record["ends"]
 
     def _check(self, model: Any, info: dict[str, Any]) -> None:
-        for block in (module for module in model.modules() if isinstance(module, Rewired)):
-            block.rewiring.check(block.rewiring.wiring)
+        for name, block in model.named_modules():
+            if isinstance(block, Rewired) and f"{name}.rewiring.{wiring.KEY}" not in info["missing_keys"]:
+                block.rewiring.check(block.rewiring.wiring)
         keys = [*info["missing_keys"], *(entry[0] for entry in info["mismatched_keys"])]
         if wrong := sorted(key for key in keys if "rewiring." in key):
             raise ValueError(

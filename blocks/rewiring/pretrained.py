@@ -83,15 +83,15 @@ def _for_transformers(model_class: Any, folder: Any, where: Any, options: dict[s
     import transformers
 
     given, trusts = options.pop("config", None), bool(options.get("trust_remote_code"))
-    if given is None:
-        stored = transformers.PreTrainedConfig.get_config_dict(folder, **where)[0]
-    elif given.model_type == configs.MODEL_TYPE:  # An Auto class has read it, and its caller may have changed it.
+    stored = transformers.PreTrainedConfig.get_config_dict(folder, **where)[0]
+    record = checked_record(stored, folder)
+    if isinstance(given, transformers.PreTrainedConfig):  # An Auto class has read it, and a user may have changed it.
         stored = given.to_dict()
         hidden = {key[1:].removesuffix("_internal"): own for key, own in vars(given).items() if "_internal" in key}
         options = {key: value for key, value in hidden.items() if value is not None} | options
-    else:
-        raise TypeError("config= must record the wiring. Read it with AutoConfig, or pass your changes as keywords.")
-    record, stored = checked_record(stored, folder), configs.without_record(stored)
+    elif given is not None:
+        raise TypeError(f"config must be a config of transformers, got {type(given).__name__}.")
+    stored = configs.without_record(stored)
     if (kind := family_of(stored, folder, where, trusts) or getattr(model_class, "config_class", None)) is None:
         raise ValueError(f"transformers has no family {stored.get('model_type')}. Pass its class, or trust its code.")
 

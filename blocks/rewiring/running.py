@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..calls import first_of, with_first
 from ..design import has_streams, why_no_arithmetic
+from ..initialising import INITIALISED
 from ..private import is_in_subgraph
 from ..residual import SublayerWrapper
 from ..stack import Residuals
@@ -99,8 +100,8 @@ class Rewiring(Residuals):
             raise wiring.OtherWiring(f"{found}.")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """transformers loads a model or an adapter by assigning its tensors."""
-        if name == wiring.KEY and hasattr(self, name):
+        """transformers loads a model or an adapter by assigning its tensors. Those without its mark are empty memory."""
+        if name == wiring.KEY and getattr(value, INITIALISED, False):
             self.check(value)
         super().__setattr__(name, value)
 

@@ -341,9 +341,8 @@ def _pieces(block: str, call: Call) -> list[tuple[list[Norm], list[Version], Nor
         if norms_in and first.is_read:
             raise Refusal(block, "it reads its stream both through a norm and directly")
         if first.is_normalized_by_hand and not rest[-1].norm:
-            raise Refusal(
-                block, f"it reads its stream through {BY_HAND}, which cannot be moved. Make that a norm module"
-            )
+            advice = "Make it a module without submodules, and with Norm in its class's name"
+            raise Refusal(block, f"it reads its stream through {BY_HAND}, which cannot be moved. {advice}")
         steps.append((norms_in, sums, inside(rest[-1].norm) if rest[-1].norm else None))
     if twice := [norm for *_, norm in steps if isinstance(norm, str) and any(norm in own for own, *_ in steps)]:
         raise Refusal(block, f"it applies {twice[0]} both ahead of a sublayer and after an addition")

@@ -131,6 +131,28 @@ def test_the_folders_config_is_of_the_family_and_keeps_what_the_user_changes(tmp
     assert len(blocks.from_pretrained(auto, tmp_path, num_labels=5, ignore_mismatched_sizes=True).score.weight) == 5
 
 
+def test_the_models_own_config_does_not_get_a_plain_class_past_the_folder(tmp_path):
+    (model := blocks.rewire(tiny("llama"), "post")).save_pretrained(tmp_path)
+    for kind in transformers.AutoModelForCausalLM, transformers.LlamaForCausalLM:
+        with pytest.raises(ValueError, match=ADVICE):
+            kind.from_pretrained(tmp_path, config=model.config)
+        assert torch.equal(logits(blocks.from_pretrained(kind, tmp_path, config=model.config)), logits(model))
+
+
+def test_a_users_registered_family_is_still_built_from_a_rewired_config():
+    class OwnConfig(transformers.LlamaConfig):
+        model_type = "own_llama"
+
+    class OwnModel(transformers.LlamaModel):
+        config_class = OwnConfig
+
+    transformers.AutoModel.register(OwnConfig, OwnModel)
+    model = blocks.rewire(OwnModel(OwnConfig(**SIZES, vocab_size=20)), "post")
+    plain = transformers.AutoModel.from_config(model.config)
+    assert type(plain) is OwnModel
+    assert not hasattr(plain.layers[0], "rewiring")
+
+
 def test_a_rewired_model_does_not_name_the_plain_one_as_its_source(tmp_path):
     tiny("llama").save_pretrained(tmp_path)
     model = blocks.rewire(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), "post")
@@ -276,8 +298,9 @@ def test_a_model_of_diffusers_whose_norms_have_no_weights(tmp_path):
     assert torch.equal(loaded(*example)[0], model(*example)[0])
     from diffusers.training_utils import EMAModel
 
+    alike = blocks.rewire(kind.from_config(model.config), "scaled_pre", example=example)  # It has the same parameters.
     with pytest.raises(ValueError, match="would save a plain model"):
-        EMAModel(model.parameters(), model_cls=kind, model_config=model.config).save_pretrained(tmp_path)
+        EMAModel(alike.parameters(), model_cls=kind, model_config=alike.config).save_pretrained(tmp_path)
     kind.from_config(loaded.config).save_pretrained(tmp_path)
     assert not hasattr(kind.from_pretrained(tmp_path).transformer_blocks[0], "rewiring")
     assert "addnorm" not in (tmp_path / "config.json").read_text()

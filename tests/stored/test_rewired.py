@@ -53,6 +53,21 @@ def test_a_folder_a_pickle_and_a_state_dict_compute_what_they_did_and_are_saved_
 
 
 @pytest.mark.slow
+def test_empty_memory_is_not_taken_for_a_folders_wiring(monkeypatch):
+    from transformers import AutoModel
+
+    stale, empty_like = script("hc").state_dict()["layers.0.rewiring.wiring"], torch.empty_like
+
+    def reused(like, **options):
+        return stale.clone() if like.shape == stale.shape else empty_like(like, **options)
+
+    stored = torch.load(FIRST / "pickles.pt", weights_only=False)["llama"]
+    monkeypatch.setattr(torch, "empty_like", reused)
+    model = blocks.from_pretrained(AutoModel, FIRST / "llama")
+    assert_close(model(stored["ids"])[0], stored["output"], rtol=0, atol=OUTPUT_TOLERANCE)
+
+
+@pytest.mark.slow
 def test_a_folders_own_code_loads_it(tmp_path, monkeypatch):
     from transformers import AutoModel
 
