@@ -223,11 +223,13 @@ def finish(process):
 
 def on_two_ranks(function, *arguments):
     """Runs `function(rank, *arguments)` in two processes. They are forked, which saves them their imports."""
+    inductor = importlib.import_module("torch._inductor.config")
     importlib.import_module("torch.distributed.fsdp")
     importlib.import_module("torch.distributed.checkpoint.state_dict")
 
     def run(rank):
         torch.set_num_threads(1)  # A fork has none of its parent's threads.
+        inductor.compile_threads = 1  # Or Inductor would wait for its pool of them.
         torch.compiler.reset()
         function(rank, *arguments)
 
