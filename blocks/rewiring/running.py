@@ -100,7 +100,7 @@ class Rewiring(Residuals):
             raise wiring.OtherWiring(f"{found}.")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """transformers loads a model or an adapter by assigning its tensors. Those without its mark are empty memory."""
+        """transformers loads a model or an adapter by assigning tensors. Those without its mark are empty memory."""
         if name == wiring.KEY and getattr(value, INITIALISED, False):
             self.check(value)
         super().__setattr__(name, value)
