@@ -58,9 +58,8 @@ class Gate(torch.autograd.Function):
             grad_gain += (grad_folded * down).sum(0)
 
         carried, eps = later[0] if later else None, call.options[0]
-        grad_streams = devices.run("backward", "auto", (streams, grad_units, carried, None, eps, False, False, False))[
-            0
-        ]
+        arguments = streams, grad_units, carried, None, eps, False, False, False
+        grad_streams = devices.run("backward", "auto", arguments)[0]
         return None, grad_streams, grad_gain, grad_folded * factor, grad_up
 
 

@@ -205,9 +205,8 @@ def _locked_keys(model: nn.Module) -> list[str]:
     for name, block in _blocks(model).items():
         norms = [norm for step in block.rewiring.steps for own in step.norms.values() for norm in own]
         axes = {key: own.dim() for key, own in block.named_parameters() if not key.startswith("rewiring.")}
-        for key in [key for norm in norms for key in parameter_names(block, norm)] or sorted(
-            axes, key=axes.__getitem__
-        ):
+        of_norms = [key for norm in norms for key in parameter_names(block, norm)]
+        for key in of_norms or sorted(axes, key=axes.__getitem__):
             keys.setdefault(name.rpartition(".")[0], f"{name}.{key}")
     return list(keys.values())
 

@@ -46,16 +46,18 @@ def is_pretrained(module: nn.Module, library: str = "transformers") -> bool:
 
 def forget_source(model: nn.Module) -> None:
     """For a model that has just been rewired. PEFT and TRL would load the plain one by the name that it came from."""
-    for module in [own for own in model.modules() if is_pretrained(own) and record_of(own)]:
-        module.name_or_path = module.config.name_or_path = ""  # type: ignore[assignment, union-attr]
-    remember_all(model)
+    for module in filter(is_pretrained, remember_all(model)):
+        module.name_or_path = module.config.name_or_path = ""
 
 
-def remember_all(model: nn.Module) -> None:
-    """For a config that is saved apart from its weights. Of the models that share one, the outermost counts."""
-    for module in reversed(list(model.modules())):
+def remember_all(model: nn.Module) -> list[Any]:
+    """For a config that is saved apart from its weights. Returns the libraries' models that hold rewired blocks."""
+    holders = []
+    for module in reversed(list(model.modules())):  # Of the models that share a config, the outermost counts.
         if any(is_pretrained(module, library) for library in MODELS) and (record := record_of(module)):
             _remember(module, record)
+            holders.append(module)
+    return holders
 
 
 def _remember(model: Any, record: dict[str, Any] | None) -> None:

@@ -78,9 +78,8 @@ class Sources(TorchFunctionMode):
             return
         self._roots[result] = roots[0]
         has_a_factor = sorted(without_streams(own).shape[-1] == 1 for own in tensors) == [False, True]
-        if (function is F.normalize or (has_a_factor and function in PRODUCTS | QUOTIENTS)) and self._is_by_hand(
-            roots[0]
-        ):
+        normalizes = function is F.normalize or (has_a_factor and function in PRODUCTS | QUOTIENTS)
+        if normalizes and self._is_by_hand(roots[0]):
             self.set(result, Source(BY_HAND))
 
     def _source(self, function: Any, args: Any, kwargs: Any, result: Tensor) -> Source:
