@@ -7,6 +7,7 @@ from .layout import final_norm
 from .legacy import names as _names  # noqa: F401 (old pickles ask for these)
 from .norms import DyT, LayerNorm, PostNormResidual, RMSNorm
 from .orderings import Ordering, Position
+from .parallel import parallelize
 from .parameters import residual_parameters
 from .residual import SublayerWrapper
 from .rewiring.pretrained import from_pretrained
@@ -46,6 +47,7 @@ __all__ = [
     "from_pretrained",
     "layer_norm",
     "layer_norm_forward",
+    "parallelize",
     "post_norm_residual",
     "residual_parameters",
     "revert",

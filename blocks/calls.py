@@ -69,13 +69,12 @@ def quietly(model: nn.Module) -> Iterator[None]:
             module.training = True
 
 
-def parameters_of(sublayer: Any) -> list[Tensor]:
-    """The parameters that a sublayer shows. A plain function shows none."""
+def modules_of(sublayer: Any) -> list[nn.Module]:
+    """The modules that a sublayer shows. A plain function shows none."""
     if isinstance(sublayer, Sum):
-        return [parameter for call in sublayer.calls for parameter in parameters_of(call)]
-    if isinstance(sublayer, Call):
-        return parameters_of(sublayer.module)
-    return list(sublayer.parameters()) if isinstance(sublayer, nn.Module) else []
+        return [call.module for call in sublayer.calls]
+    module = sublayer.module if isinstance(sublayer, Call) else sublayer
+    return [module] if isinstance(module, nn.Module) else []
 
 
 def result_of(sublayer: Any, tokens: Tensor, may_be_precomputed: bool) -> Any:

@@ -151,6 +151,8 @@ class Design(Initialising):
     """The norms and scales around the sublayer. It may not have `norm_out`, `residual_scale` or `parallel`."""
     carries: str | None = None
     """A name for the state, such as "4 streams". A stack refuses to mix steps whose states have different names."""
+    adds_axes_in_front = False
+    """Whether the state's own axes come ahead of the tokens', and not after them. Sequence parallelism must know."""
     is_first: bool
     """Whether this step is given the stack's input. Set it if your design has a state."""
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed, nn
 from torch.nn import functional as F
 
 from .checks import untraced
@@ -19,9 +19,38 @@ def map_nested(function: Callable[[Tensor], Tensor], z: Any) -> Tensor:
     return torch.nested.nested_tensor_from_jagged(function(z.values()), z.offsets(), z.lengths(), ragged_axis)
 
 
+def is_dtensor(tensor: Any) -> bool:
+    """Importing the class would take a second."""
+    return hasattr(tensor, "placements")
+
+
+def local_part(tensor: Any) -> Any:
+    return tensor.to_local() if is_dtensor(tensor) else tensor
+
+
+def is_distributed() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
+def check_parallelized(stream: Any, modules: Iterable[nn.Module]) -> None:
+    """Refuse tensor parallelism that we were not told of. A shard of the stream looks just like the whole of it."""
+    if is_dtensor(stream) or any(map(_is_on_a_mesh, modules)):
+        raise RuntimeError(
+            "This model has tensor parallelism, but its plan does not cover our residual steps. After "
+            "parallelize_module, call blocks.parallelize(model, mesh, Shard(1)) if the stream is split over its "
+            "tokens, or blocks.parallelize(model, mesh, Replicate()) if every rank has the whole stream."
+        )
+
+
+def _is_on_a_mesh(module: nn.Module) -> bool:
+    if precision_policy(module) is not None:  # Until FSDP runs it, all its parameters are DTensors.
+        return False
+    return any(map(is_dtensor, module.parameters(recurse=False))) or any(map(_is_on_a_mesh, module.children()))
+
+
 def whole_features(tensor: Any, axes: int = 1) -> Any:
     """A DTensor with its last axes, and any pending sum, gathered on every rank. Anything else as it is."""
-    if not hasattr(tensor, "placements"):
+    if not is_dtensor(tensor):
         return tensor
     from torch.distributed.tensor import Replicate
 
@@ -32,7 +61,7 @@ def whole_features(tensor: Any, axes: int = 1) -> Any:
 
 def spread_like(parameter: Any, values: Tensor) -> Tensor:
     """The values, sharded as the parameter is if that is a DTensor."""
-    if not hasattr(parameter, "placements"):
+    if not is_dtensor(parameter):
         return values
     from torch.distributed.tensor import distribute_tensor
 

@@ -4,7 +4,8 @@ Our modules also override `_apply`, `_save_to_state_dict` and `_load_from_state_
 """
 
 import sys
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -46,11 +47,18 @@ def is_in_autograd_function() -> bool:
     return not (torch.is_grad_enabled() or torch.is_inference_mode_enabled() or torch._C._is_fwd_grad_enabled())
 
 
+def _translator() -> Any:
+    return getattr(getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None), "current_tx", None)
+
+
+def is_asked_by_compiler() -> bool:
+    """Whether torch.compile is itself looking at a tensor, as it does at a graph's inputs."""
+    return not torch.compiler.is_dynamo_compiling() and _translator() is not None
+
+
 def is_in_subgraph() -> bool:
     """Whether torch.compile is tracing the inside of a checkpoint, or of another function of functions."""
-    converter = sys.modules.get("torch._dynamo.symbolic_convert")
-    translator = getattr(getattr(converter, "tls", None), "current_tx", None)
-    return translator is not None and translator.output.current_tracer.parent is not None
+    return (translator := _translator()) is not None and translator.output.current_tracer.parent is not None
 
 
 is_in_subgraph._dynamo_marked_constant = True  # type: ignore[attr-defined]  # Its public decorator takes seconds to import.
@@ -83,6 +91,20 @@ def hooks_after(module: nn.Module) -> Any:
     return module._forward_hooks
 
 
+def set_hooks_after(module: nn.Module, hooks: dict[int, Any]) -> None:
+    module._forward_hooks = OrderedDict(hooks)
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether `nn.DataParallel` has made this copy."""
+    return hasattr(module, "_is_replica")
+
+
+def weights_of(module: Any) -> Iterable[Tensor]:
+    """Its parameters, which a replica does not list as such."""
+    return module._former_parameters.values() if is_replica(module) else module.parameters()
+
+
 def precision_policy(module: Any) -> Any:
     """The `MixedPrecisionPolicy` with which FSDP2 has sharded the module, or None."""
     return module._get_fsdp_state()._mp_policy if hasattr(module, "_get_fsdp_state") else None
@@ -92,6 +114,18 @@ def with_parameters(module: nn.Module, parameters: dict[str, Any]) -> Any:
     """A shallow copy of the module, in which these parameters stand for its own."""
     twin = object.__new__(type(module))
     vars(twin).update(vars(module), _parameters=module._parameters | parameters)
+    return twin
+
+
+def with_mapped_parameters(module: nn.Module, kind: type, function: Callable[[Any], Any]) -> Any:
+    """The same for `function` of every parameter, those of its submodules too, and with the class `kind`."""
+    twin: Any = object.__new__(kind)
+    parameters = {name: function(own) for name, own in module._parameters.items()}
+    modules = {
+        name: own if own is None else with_mapped_parameters(own, type(own), function)
+        for name, own in module._modules.items()
+    }
+    twin.__dict__.update({**module.__dict__, "_parameters": parameters, "_modules": modules})
     return twin
 
 

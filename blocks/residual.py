@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from . import calls, state_dicts
 from .checks import DTYPES, check_choice, check_probability
-from .design import DEFAULT_NORM, Design, NormLike, OrderingLike, Site, site_for
+from .design import DEFAULT_NORM, Design, NormLike, OrderingLike, Site, has_a_state, site_for
 from .initialising import INITIALISED, Initialising, claim
+from .interop import check_parallelized, is_distributed, is_dtensor
 from .norms import add_and_normalize
 from .orderings import ORDERINGS, Ordering
 from .scaling import scale_once
@@ -102,6 +103,9 @@ class SublayerWrapper(Initialising):
         torch.Size([2, 10, 64])
     """
 
+    split: Any = None
+    """How the stream lies on a mesh, once `blocks.parallelize` has said so."""
+
     def __init__(
         self,
         dim: int | Site,
@@ -168,10 +172,19 @@ class SublayerWrapper(Initialising):
             gate: Multiplies the branch instead of the wrapper's own gate. `gate=other.gate` shares ReZero's scalar
                 between two wrappers. In a stack the block holds the shared scalar, so pass `gate=block.gate`.
         """
+        if self.split is None and is_distributed():
+            self._check_parallelized(x, sublayer, gate)
         tokens, kept = self.read(x, dtype_of=sublayer)
         result = calls.result_of(sublayer, tokens, may_be_precomputed=self.reads_x_unchanged)
         state = self.write(kept, calls.first_of(result), gate=gate)
         return calls.with_first(result, state)
+
+    def _check_parallelized(self, x: Tensor, sublayer: Any, gate: Tensor | None) -> None:
+        """A step that is made of DTensors keeps track itself, and one on plain tensors errs only in its gradients."""
+        parameters = [own for own in (*self.parameters(), gate) if own is not None]
+        if is_dtensor(x) and not has_a_state(self.design) and all(map(is_dtensor, parameters)):
+            return
+        check_parallelized(x, calls.modules_of(sublayer) if parameters and torch.is_grad_enabled() else [])
 
     def read(self, state: Tensor, *, dtype_of: Any = None) -> tuple[Tensor, Kept]:
         """Run the first half of a step. Return the sublayer's input `[..., dim]`, and an object to pass on to `write`.
@@ -253,12 +266,16 @@ class SublayerWrapper(Initialising):
         if self.dropout is not None:
             branch = self.dropout(branch)
         if self.drop_path is not None:
-            branch = branch * self.drop_path(_one_for_each_sample(branch))
+            branch = branch * self._factor(self.drop_path(_one_for_each_sample(branch)), branch)
         if self.layer_scale is not None:  # Under autocast, the branch's own dtype could lose a small product.
-            branch = self.layer_scale.to(x.dtype) * branch
+            branch = self._factor(self.layer_scale, branch).to(x.dtype) * branch
         if self.ordering.branch_scale != 1:
             branch = self.ordering.branch_scale * branch
-        return _gated(branch, gate, self.gate, self.ordering.gate is not None)
+        given, own = self._factor(gate, branch), self._factor(self.gate, branch)
+        return _gated(branch, given, own, self.ordering.gate is not None)
+
+    def _factor(self, factor: Any, branch: Tensor) -> Any:
+        return factor if self.split is None else self.split.factor(factor, branch)
 
     @property
     def reads_x_unchanged(self) -> bool:
@@ -267,7 +284,7 @@ class SublayerWrapper(Initialising):
 
     def _dtype_sources(self, sublayer: Any) -> list[Tensor | torch.dtype | None]:
         """They are looked up at each call, because casts and FSDP's mixed precision change them."""
-        theirs = [parameter for parameter in calls.parameters_of(sublayer) if parameter.dtype in DTYPES]
+        theirs = [own for module in calls.modules_of(sublayer) for own in module.parameters() if own.dtype in DTYPES]
         if theirs:
             return [*theirs, *self.parameters()]
         is_half = self.model_dtype in (torch.bfloat16, torch.float16)
@@ -326,7 +343,8 @@ def _would_train(branch: Any) -> bool:
 
 
 def _runs_as_a_module(design: Design) -> bool:
-    return type(design).forward is Design.forward  # A subclass may use `forward` for something else.
+    """A subclass may use `forward` for something else."""
+    return type(design).forward is Design.forward or hasattr(design, "plain_class")
 
 
 # These depend on what a value turns out to be, so `symbolic_trace` records them as calls.

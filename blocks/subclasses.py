@@ -15,11 +15,13 @@ def namesake(original: Any, bases: tuple[type, ...], members: dict[str, Any], me
 
 
 @functools.cache
-def subclass(original: Any, mixin: Any) -> Any:
-    def __reduce_ex__(self: Any, protocol: int) -> Any:
-        return new_instance, (original, mixin), self.__getstate__()
+def subclass(original: Any, mixin: Any, *role: str) -> Any:
+    """`role` tells apart objects of one class that compute different functions."""
 
-    members: dict[str, Any] = {"__reduce_ex__": __reduce_ex__, "_made_from": (original, mixin)}
+    def __reduce_ex__(self: Any, protocol: int) -> Any:
+        return new_instance, (original, mixin, *role), self.__getstate__()
+
+    members: dict[str, Any] = {"__reduce_ex__": __reduce_ex__, "_made_from": (original, mixin, *role)}
     if "forward" in vars(mixin):  # Callers read the signature, to see which arguments they may pass.
 
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -27,11 +29,14 @@ def subclass(original: Any, mixin: Any) -> Any:
 
         forward.__signature__ = inspect.signature(original.forward)  # type: ignore[attr-defined]
         members["forward"] = forward
-    return namesake(original, (mixin, original), members, type(original))
+    kind = namesake(original, (mixin, original), members, type(original))
+    if "forward" in members:  # torch.compile keeps its graphs and their sizes by code, so each class has its own.
+        kind.forward.__code__ = kind.forward.__code__.replace(co_name="_".join([original.__name__, *role, "forward"]))
+    return kind
 
 
-def new_instance(original: type, mixin: type) -> Any:  # Pickles call it by this name.
-    return object.__new__(subclass(original, mixin))
+def new_instance(original: type, mixin: type, *role: str) -> Any:  # Pickles call it by this name.
+    return object.__new__(subclass(original, mixin, *role))
 
 
 def own_class(module: object) -> Any:
@@ -40,7 +45,7 @@ def own_class(module: object) -> Any:
 
 
 def with_mixin_of(module: nn.Module, kind: type) -> Any:
-    return kind if own_class(module) is type(module) else subclass(kind, module._made_from[1])  # type: ignore[index]
+    return kind if own_class(module) is type(module) else subclass(kind, *module._made_from[1:])  # type: ignore[index]
 
 
 def change_class(module: Any, kind: Any) -> bool:

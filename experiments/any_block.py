@@ -158,7 +158,7 @@ def skip(block: nn.Module, turns: Iterator[bool], names: StreamNames | None, hoo
             return None
         passed_on = passages.pop().passed_on(result)
         skips.append(passed_on is not None or bool(wrappers))
-        return None if end_of_design(block) is not None else passed_on
+        return None if wrappers and hasattr(block, "rewiring") else passed_on
 
     def silenced(write: Any) -> Any:
         """Where a design's state has to change its shape, the sublayers add nothing to it instead."""

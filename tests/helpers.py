@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 from typing import NamedTuple
@@ -221,25 +222,29 @@ def finish(process):
     return output
 
 
-def on_two_ranks(function, *arguments):
-    """Runs `function(rank, *arguments)` in two processes. They are forked, which saves them their imports."""
+def on_ranks(count, folder, function, *arguments):
+    """Runs `function(rank, *arguments)` in a gloo group. Its processes are forked, which saves them their imports."""
     inductor = importlib.import_module("torch._inductor.config")
     importlib.import_module("torch.distributed.fsdp")
     importlib.import_module("torch.distributed.checkpoint.state_dict")
+    store = f"file://{tempfile.mkdtemp(dir=folder)}/store"
 
     def run(rank):
         torch.set_num_threads(1)  # A fork has none of its parent's threads.
         inductor.compile_threads = 1  # Or Inductor would wait for its pool of them.
         torch.compiler.reset()
+        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=count)
         function(rank, *arguments)
+        if torch.distributed.is_initialized():
+            torch.distributed.barrier()
 
-    processes = [multiprocessing.get_context("fork").Process(target=run, args=[rank]) for rank in range(2)]
+    processes = [multiprocessing.get_context("fork").Process(target=run, args=[rank]) for rank in range(count)]
     for process in processes:
         process.start()
     for process in processes:
         process.join(timeout=900)
         process.kill()
-    assert [process.exitcode for process in processes] == [0, 0]
+    assert [process.exitcode for process in processes] == [0] * count
 
 
 def run_python(code, *arguments, **environment):

@@ -159,7 +159,7 @@ MOVED_NAMES: dict[Any, dict[str, Any]] = {
     pretrained: {"RefusesPlainLoading": RefusesPlainLoading, "_with_summaries": state.return_tokens},
     running: {"Borrowed": hooks.Borrowed, "Rewired": hooks.Rewired}
     | _HOOKS_ON_NORMS
-    | dict.fromkeys(["keep_input", "refuse_a_state"], _no_longer_needed),
+    | dict.fromkeys(["keep_input", "mark_state", "refuse_a_state"], _no_longer_needed),
     residual: {
         "final_norm": layout.final_norm,
         "_branch_of": _branch_of,

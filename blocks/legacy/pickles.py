@@ -12,6 +12,7 @@ from ..initialising import EMPTY, claim
 from ..residual import SublayerWrapper
 from ..rewiring.running import Rewiring
 from ..stack import Block
+from ..streams.attnres import SourceStep, row_counter
 from ..transformer import TransformerBlock, sublayers
 from .rewired import upgrade_rewiring
 
@@ -36,6 +37,8 @@ def upgrade(module: Any) -> None:
                 setattr(module, name, copy.copy(value))
     if isinstance(module, sublayers.FeedForward) and isinstance(module.activation, sublayers.SwiGLU):
         vars(module.activation).setdefault("backend", "reference")
+    if isinstance(module, SourceStep):
+        module.row_counter = row_counter(module.rows)  # Also because `map_location` may have moved it.
     if isinstance(module, Block) and vars(module).pop("awaits_scaling", False):
         for name in module.names:
             module.wrapper_of(name).awaits_scaling = True

@@ -4,7 +4,8 @@ Format 1 had other rules. It counted a second norm of a step as part of the subl
 model's own scales, left a design's end unscaled, and went on applying a final norm that reads only some tokens. Its
 weights have no wiring tensor.
 
-In the folders and adapters of format 2, one weight of each stack is *locked*: it has a further axis of size 1.
+Under the rules of format 2, a design had a norm before every sublayer, even in a model that had it on the branch.
+In its folders and adapters, one weight of each stack is *locked*: it has a further axis of size 1.
 """
 
 import copy
@@ -30,51 +31,74 @@ from ..rewiring.norm_functions import NormFunction, parameter_names
 from ..rewiring.plan import SCALES, Origin, Placed, Plan, Step
 from ..rewiring.planning import planned
 from ..rewiring.record import BASE, RECORD, Stack, base_prefix, described, live_modules, ordering_from, stacks_in
-from ..rewiring.rewire import Model, check_model
+from ..rewiring.rewire import Model, check_model, rewire_by
 from ..rewiring.running import Rewiring
 from ..rewiring.stand_ins import StandIns
 from ..subclasses import own_class
 
 KEY = f"rewiring.{wiring.KEY}"
 ADVICE = (
-    "If these weights come from a model that was rewired before version 0.3.0, pass a model that is not rewired yet to "
+    "If these weights come from a model that an earlier version rewired, pass a model that is not rewired yet to "
     "blocks.legacy.load_rewired(model, ordering, state_dict)"
 )
 
 
 def load_rewired(
-    model: Model, ordering: OrderingLike, state_dict: Mapping[str, Tensor], *, example: Any = None, layers: Any = None
+    model: Model,
+    ordering: OrderingLike,
+    state_dict: Mapping[str, Tensor],
+    *,
+    norm: NormLike | None = None,
+    example: Any = None,
+    layers: Any = None,
+    final_norm: Any = None,
 ) -> Model:
-    """Rewire a plain model as `rewire` did before version 0.3.0, load a state dict from then, and return the model.
+    """Rewire a plain model as the version did that saved the state dict, load that, and return the model.
 
-    `ordering`, `example` and `layers` are as in `rewire`.
+    The other arguments are as in `rewire`.
     """
     check_model(model)
-    installation = Installation(model)
-    with installation.undo as undo:
-        trace, plans, _, _ = planned(installation, layers, runner(model, example, StandIns(model)))
-        for plan in plans:
-            blocks = [replace(own, steps=tuple(map(_older, own.steps))) for own in _placed(plan)]
-            ends_in_a_norm = installation.install(Origin.of(plan, described(ordering)), blocks, ordering)
-            found = {own.norm for own in trace.calls[blocks[-1].name][0].result.children if isinstance(own.norm, str)}
-            if len(found) == 1 and plan.needs_final_norm and not ends_in_a_norm:
-                installation.end(found.pop(), None, None)
-        state: Any = copy.copy(state_dict)
-        for name, block in _blocks(model).items():
-            state.setdefault(f"{name}.{KEY}", wiring.wiring_of(block.rewiring))
+    state: Any = copy.copy(state_dict)
+    stored = next((wiring.decoded(own) for key, own in state.items() if key.endswith(KEY)), None)
+    installation = _Older(model, rules=stored["format"] if stored else 1)
+    try:
+        if installation.rules == 1:
+            _rewire_as_at_first(installation, ordering, example, layers)
+            for name, block in _blocks(model).items():
+                state.setdefault(f"{name}.{KEY}", wiring.wiring_of(block.rewiring))
+        else:
+            rewire_by(installation, ordering, norm, example, layers, [], final_norm)
         model.load_state_dict(state)
-        installation.undo = undo.pop_all()
+    except BaseException:
+        installation.undo.close()
+        raise
     saving.forget_source(model)
     return model
+
+
+class _Older(Installation):
+    def __init__(self, model: nn.Module, rules: int) -> None:
+        super().__init__(model)
+        self.rules = rules
+
+    def install(self, origin: Origin, blocks: list[Placed], *others: Any) -> bool:
+        return super().install(origin, [replace(own, format=self.rules) for own in blocks], *others)
+
+
+def _rewire_as_at_first(installation: Installation, ordering: OrderingLike, example: Any, layers: Any) -> None:
+    model = installation.model
+    trace, plans, _, _ = planned(installation, layers, runner(model, example, StandIns(model)))
+    for plan in plans:
+        blocks = [replace(own, steps=tuple(map(_older, own.steps))) for own in plan.placed()]
+        ends_in_a_norm = installation.install(Origin.of(plan, described(ordering)), blocks, ordering)
+        found = {own.norm for own in trace.calls[blocks[-1].name][0].result.children if isinstance(own.norm, str)}
+        if len(found) == 1 and plan.needs_final_norm and not ends_in_a_norm:
+            installation.end(found.pop(), None, None)
 
 
 def _older(step: Step) -> Step:
     old = replace(step, norm_branch=None) if isinstance(step.norm_branch, NormFunction) else step.with_one_norm()
     return replace(old, source=None, tail="") if old != step or step.tail == SCALES else step
-
-
-def _placed(plan: Plan) -> list[Placed]:
-    return [replace(own, format=1) for own in plan.placed()]
 
 
 def _blocks(model: nn.Module) -> dict[str, Any]:
@@ -91,7 +115,8 @@ class FirstRewiring(Rewiring):
 
 
 def wire_as_before(rewiring: Rewiring) -> None:
-    rewiring.__class__, rewiring.end_scale = FirstRewiring, 1.0
+    if rewiring.format == 1:
+        rewiring.__class__, rewiring.end_scale = FirstRewiring, 1.0
 
 
 # State dicts and adapters.
@@ -112,7 +137,8 @@ def before_loading(block: Any, state: dict[str, Any], prefix: str, missing: list
         state[key] = wiring.wiring_of(block.rewiring)
     if not is_bare:  # PEFT stands around it, and has not moved this key of an older adapter.
         wiring.check(block.rewiring, state.get(key), errors)
-    if (wiring.decoded(state.get(key)) or {}).get("format") == 1 != block.rewiring.format and ADVICE not in errors:
+    is_older = (wiring.decoded(state.get(key)) or {}).get("format", wiring.RULES) < block.rewiring.format
+    if is_older and wiring.difference(block.rewiring, state.get(key)) and ADVICE not in errors:
         errors.append(ADVICE)
 
 
@@ -140,7 +166,7 @@ def _plans(record: dict[str, Any]) -> list[Plan]:
 
 def _first_stacks(record: dict[str, Any]) -> list[Stack]:
     ordering = json.dumps({key: value for key, value in record["ordering"].items() if key != "terms"})
-    return [(Origin.of(plan, ordering), _placed(plan)) for plan in _plans(record)]
+    return [(Origin.of(plan, ordering), [replace(own, format=1) for own in plan.placed()]) for plan in _plans(record)]
 
 
 class OlderLoading(Loading):
@@ -261,8 +287,7 @@ def upgrade_rewiring(rewiring: Any) -> None:
         design = rewiring.wrapper_of(rewiring.names[0]).design
         knows = design is None or hasattr(design, "is_first")
         rewiring.continues_a_state = not getattr(design, "is_first", True) if knows else None
-    if rewiring.format == 1:
-        wire_as_before(rewiring)
+    wire_as_before(rewiring)
     device = rewiring.wiring.device if hasattr(rewiring, wiring.KEY) else None
     rewiring.register_buffer(wiring.KEY, torch.zeros(wiring.SIZE, dtype=torch.float32, device=device))
     rewiring.libraries = [saving.wrapped(library) for library in saving.MODELS if library in sys.modules]

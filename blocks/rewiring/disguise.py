@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ..interop import is_dtensor, local_part
 from ..private import tensor_without_memory, without_subclasses
 
 Kind = TypeVar("Kind", bound="Disguised")
@@ -16,13 +17,15 @@ class Disguised(Tensor):
     """A tensor whose operations we intercept."""
 
     stands_in_for: Tensor | None
-    """The tensor that it stands for, if it is only a shell."""
+    """The tensor that it stands for, if it is only a shell or one rank's part."""
 
 
 def disguised(tensor: Tensor, kind: type[Kind]) -> Kind:
-    if torch.compiler.is_dynamo_compiling() or type(tensor) in (Tensor, torch.nn.Parameter):
-        result, inner = tensor.as_subclass(kind), None
-    else:  # A tensor that has a class of its own, as the fake ones of torch.export have, cannot take another.
+    """A tensor that has a class of its own, like a DTensor or a fake one of torch.export, cannot take another."""
+    local = local_part(tensor)
+    if torch.compiler.is_dynamo_compiling() or type(local) in (Tensor, torch.nn.Parameter):
+        result, inner = local.as_subclass(kind), tensor if is_dtensor(tensor) else None
+    else:
         result = tensor_without_memory(_shell(kind), (), dtype=tensor.dtype, device=torch.device("meta"))
         inner = tensor
     result.stands_in_for = inner

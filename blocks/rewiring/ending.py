@@ -27,7 +27,7 @@ class NewEnd(OfBlock):
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
         if self.function is None:
-            return self.normalized(args[0], output.dtype)
+            return (args[0] if self.name is None else getattr(module, self.name)(args[0])).to(output.dtype)
         if torch.compiler.is_dynamo_compiling() and is_in_subgraph():
             raise RuntimeError(
                 "This model's final norm is a function or is shared, so compile no checkpoint around its last block."
@@ -36,6 +36,15 @@ class NewEnd(OfBlock):
 
     def normalized(self, tokens: Tensor, dtype: torch.dtype) -> Tensor:
         return (tokens if self.name is None else getattr(self.block, self.name)(tokens)).to(dtype)
+
+
+class HoldsANorm(nn.Module):
+    """Mixed into the class of a final norm in which a new one lies."""
+
+    def register_parameter(self, name: str, parameter: nn.Parameter | None) -> None:
+        """`SequenceParallel` sets the new norm's parameters here, by their dotted names, and again in that norm."""
+        if "." not in name:
+            super().register_parameter(name, parameter)
 
 
 class Last(Disguised):

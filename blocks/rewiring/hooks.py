@@ -3,17 +3,21 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from ..calls import first_of, with_first
-from ..private import hooks_after, modules_in
+from ..interop import check_parallelized, is_distributed
+from ..private import hooks_after, hooks_before, is_in_subgraph, is_replica, modules_in, set_hooks_after, weights_of
 from ..subclasses import subclass
 from .norm_functions import Norm, looked_up
 from .places import OTHER_PATH
 from .running import Rewiring
-from .state import State, carrying
+from .state import State, carrying, state_of
 from .stream import Stream
 
 
@@ -25,24 +29,32 @@ class Rewired(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         forward = super().forward
+        if is_replica(self):
+            refer_to_replicas(self)
         take_branches(self)
+        if is_dynamo_compiling() and is_in_subgraph() and not getattr(self, "gradient_checkpointing", False):
+            self.rewiring.check_unread()
+        given = args[0] if args else kwargs[self.input_name]
+        if is_distributed() and self.rewiring.split is None:
+            # Without gradients, only a plan that splits the stream matters, and such a plan covers the norms.
+            norms = (own for own in self.modules() if isinstance(own, StandsAside))
+            check_parallelized(given, self.children() if torch.is_grad_enabled() else norms)
         if args:
-            return self.rewiring(args[0], lambda stream: forward(stream, *args[1:], **kwargs))
-        return self.rewiring(kwargs[self.input_name], lambda stream: forward(**kwargs | {self.input_name: stream}))
+            return self.rewiring(given, lambda stream: forward(stream, *args[1:], **kwargs))
+        return self.rewiring(given, lambda stream: forward(**kwargs | {self.input_name: stream}))
 
     @property
     def _gradient_checkpointing_func(self) -> Callable[..., Any]:
-        """transformers' checkpoint gets a plain state, since offloading it to the CPU would copy only a summary."""
+        """transformers' checkpoint sees plain states, since offloading it to the CPU would copy only a summary."""
         if (checkpoint := vars(self).get("_gradient_checkpointing_func")) is None:
             raise AttributeError("_gradient_checkpointing_func")
 
         def run(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if not (args and isinstance(args[0], State)):
-                return checkpoint(forward, *args, **kwargs)
-            maker, state = args[0].maker, self.rewiring.state_from(args[0])
-            if self.rewiring.continues_a_state is False:
-                return checkpoint(forward, state, *args[1:], **kwargs)
-            return checkpoint(lambda x, *rest: forward(carrying(x, maker), *rest), state, *args[1:], **kwargs)
+            maker = None
+            if args and isinstance(args[0], State):
+                maker = None if self.rewiring.continues_a_state is False else args[0].maker
+                args = self.rewiring.state_from(args[0]), *args[1:]
+            return self.rewiring.marked(checkpoint(partial(_on_plain_states, forward, maker), *args, **kwargs))
 
         return run
 
@@ -61,6 +73,11 @@ class Rewired(nn.Module):
 
         super().__setstate__(state)
         upgrade_block(self)
+
+
+def _on_plain_states(forward: Callable[..., Any], maker: Rewiring | None, *args: Any, **kwargs: Any) -> Any:
+    result = forward(*args, **kwargs) if maker is None else forward(carrying(args[0], maker), *args[1:], **kwargs)
+    return with_first(result, state_of(state)) if isinstance(state := first_of(result), State) else result
 
 
 class RewiredSequential(Rewired):
@@ -84,6 +101,24 @@ class OfBlock:
         for name, value in vars(self).items():
             vars(twin)[name] = copies.get(id(value), value) if name == "block" else copy.deepcopy(value, copies)
         return twin
+
+
+def refer_to_replicas(replica: nn.Module) -> None:
+    """`nn.DataParallel` makes a shallow copy of each module, so what lies inside still refers to the originals."""
+    replicas = {id(hooks_before(own)): own for own in replica.modules()}  # Each shares that dict with its original.
+
+    def repointed(value: Any) -> Any:
+        if isinstance(value, OfBlock):
+            value = copy.copy(value)
+            value.block = replicas.get(id(hooks_before(value.block)), value.block)
+        return value
+
+    for module in replicas.values():
+        set_hooks_after(module, {key: repointed(hook) for key, hook in hooks_after(module).items()})
+        if isinstance(module, Borrowed):
+            vars(module)["block"] = replicas.get(id(hooks_before(module.block)), module.block)
+        elif isinstance(module, StandsAside):
+            module._at_branch = repointed(module._at_branch)
 
 
 class Borrowed(OfBlock, nn.Module):
@@ -135,7 +170,7 @@ class StandsAside(nn.Module):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(stream := args[0], Stream):
             name = self._name_in_block
-            if (tokens := stream.place.normalize(stream, name, next(self.parameters(), None))) is None:
+            if (tokens := stream.place.normalize(stream, name, next(iter(weights_of(self)), None))) is None:
                 what = "it called that norm in another step"
                 raise RuntimeError(OTHER_PATH.format(name=f"that holds {name}", what=what))
             return tokens
@@ -171,6 +206,8 @@ def take_branches(block: Any, undo: ExitStack | None = None) -> None:
 
 def check_end(path: str, first_block: str, owner: nn.Module, args: Any) -> None:
     """For the module that runs a stack whose last block holds an end. `path` leads from there to the blocks."""
+    if is_replica(owner):
+        refer_to_replicas(owner)
     rewirings: list[Any] = [getattr(block, "rewiring", None) for block in owner.get_submodule(path).children()]
     rewirings = [own for own in rewirings if own is not None and own.origin.first_block == first_block]
     ends = [own.end is not None or own.ends_the_stack for own in rewirings]

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -71,7 +72,10 @@ class Installation:
             steps = zip(placed.steps, rewiring.wrappers, strict=True)
             rewiring.steps = tuple(step if own.design is None else step.with_one_norm() for step, own in steps)
             rewiring.continues_a_state = placed.layer > 0 and _has_a_state(laid_out[placed.layer - 1])
-            if placed.format != RULES:
+            if placed.format == RULES:
+                for step, wrapper in zip(rewiring.steps, rewiring.wrappers, strict=True):
+                    self._keep_places(step, wrapper, origin)
+            else:
                 from ..legacy.rewired import wire_as_before
 
                 wire_as_before(rewiring)
@@ -115,6 +119,18 @@ class Installation:
             last.end, last.end_scale = end, 1 / getattr(end.design, "initial_scale", 1)
         return rewirings
 
+    def _keep_places(self, step: Step, wrapper: SublayerWrapper, origin: Origin) -> None:
+        """A design changes the stream, so it puts no norm before a sublayer that had none before or after it."""
+        if wrapper.design is None or wrapper.ordering.norm_branch or step.norms_in or step.norm_out:
+            return
+        if step.norm_branch is None and origin.norm is not None:  # The user has asked for norms.
+            return
+        scale = wrapper.ordering.input_scale / getattr(wrapper.design, "initial_scale", 1)  # No norm hides it now.
+        wrapper.ordering = replace(
+            wrapper.ordering, norm_in=False, norm_branch=bool(step.norm_branch), input_scale=scale
+        )
+        wrapper.norm_in, wrapper.norm_branch = None, self._sites[origin].norm() if step.norm_branch else None
+
     def _install_block(self, block: Any, rewiring: Rewiring) -> None:
         for step, wrapper in zip(rewiring.steps, rewiring.wrappers, strict=True):
             if wrapper.norm_branch is not None and step.tail and not (step.norm_branch or step.source):
@@ -137,12 +153,10 @@ class Installation:
         self.set(block, "input_name", running.input_name(block))
         self.set(block, "rewiring", rewiring.to(_first_weight(block).device).train(block.training))
         mixin = hooks.RewiredSequential if isinstance(block, nn.Sequential) else Rewired
-        if not change_class(block, subclass(original, mixin)):
+        if not change_class(block, subclass(original, mixin, *rewiring.role)):
             raise Refusal(rewiring.name, "its forward method has been replaced")
         self.undo.callback(change_class, block, original)
         hooks.take_branches(block, self.undo)
-        if rewiring.end is None and _has_a_state(rewiring):
-            self.undo.enter_context(block.register_forward_hook(running.mark_state, prepend=True))
 
     def _lend_norms(self, block: nn.Module, step: Step, wrapper: SublayerWrapper, is_replaced: bool) -> None:
         """A norm stays in its place if the ordering has one there. Otherwise it moves to a free place."""
@@ -189,6 +203,8 @@ class Installation:
             self.set(
                 holder, name, as_an_end(self._sites[origin].norm()).to(self._devices[origin]).train(holder.training)
             )
+        if origin is not None and function is None:
+            self.set(module, "__class__", subclass(type(module), ending.HoldsANorm))  # type: ignore[arg-type]
         hook = ending.NewEnd(holder, None if origin is None else name, function, origin)
         self.undo.enter_context(module.register_forward_hook(hook, prepend=function is not None))
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
+from ..interop import is_dtensor
 from ..private import is_in_autograd_function
 from .norm_functions import Norm, matches
 from .stream import Place, Stream, stream_at, without_streams
@@ -98,6 +99,8 @@ class Reading(Place):
                 tokens = self._read(stream.plain, number)
                 if hasattr(self.wrapper.norm_in, "names"):  # It is the block's own, so the dtype is as it was.
                     return tokens
+                if self.wrapper.split is not None and is_dtensor(weight):  # The plan expects one of that norm.
+                    tokens = self.wrapper.split.as_dtensor(tokens)
                 # A wide stream in a narrow model is narrowed by the norm, as in T5.
                 is_narrower = weight is not None and weight.itemsize < stream.plain.itemsize
                 return tokens.to(weight.dtype if weight is not None and is_narrower else stream.plain.dtype)

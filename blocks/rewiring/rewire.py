@@ -63,7 +63,21 @@ def rewire(
         torch.Size([2, 5, 16])
     """
     check_model(model)
-    stand_ins, installation = StandIns(model), Installation(model)
+    rewire_by(Installation(model), ordering, norm, example, layers, scaled_weights, final_norm)
+    return model
+
+
+def rewire_by(
+    installation: Installation,
+    ordering: OrderingLike,
+    norm: NormLike | None,
+    example: Any,
+    layers: Any,
+    scaled_weights: Any,
+    final_norm: Any,
+) -> None:
+    model = installation.model
+    stand_ins = StandIns(model)
     run = runner(model, example, stand_ins)
     with installation.undo as undo:
         trace, plans, left, before = planned(installation, layers, run)
@@ -85,7 +99,6 @@ def rewire(
         scale_once(weight, own)
     saving.forget_source(model)
     _summarise(plans, installation, f"{stand_ins.described()}, the outputs changed by {moved:.2g}", left)
-    return model
 
 
 def _end(

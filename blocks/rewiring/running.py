@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from ..calls import first_of, with_first
-from ..design import has_streams, why_no_arithmetic
+from ..design import has_a_state, has_streams, why_no_arithmetic
 from ..initialising import INITIALISED
-from ..private import is_in_subgraph
 from ..residual import SublayerWrapper
 from ..stack import Residuals
 from ..streams import WITH_BACKEND
@@ -62,9 +61,19 @@ class Rewiring(Residuals):
         return self.last_wrapper.design
 
     @property
+    def split(self) -> Any:
+        return self.last_wrapper.split
+
+    @property
     def turn(self) -> tuple[int, int]:
         """It is larger for a block that runs later."""
         return (0, 0) if self.origin is None else (self.origin.turn, self.layer)
+
+    @property
+    def role(self) -> list[str]:
+        """How its block's function differs from that of the blocks in the middle."""
+        differences = {"first": has_a_state(self.design) and not self.continues_a_state, "last": self.end is not None}
+        return [name for name, holds in differences.items() if holds]
 
     def forward(self, given: Tensor, run_block: Callable[[Tensor], Any]) -> Any:
         result = run_block(entering(self, self.state_from(given), self.steps[0].arithmetic))
@@ -72,7 +81,21 @@ class Rewiring(Residuals):
         if not (isinstance(last, Stream) and isinstance(last.place, Written)):
             raise RuntimeError(OTHER_PATH.format(name=self.name, what="it did not return the sum of all its steps"))
         state = last.place.state if self.end is None else self.end(last.place.state)
-        return with_first(without_streams(result), state if self.end_scale == 1 else state * self.end_scale)
+        state = state if self.end_scale == 1 else state * self.end_scale
+        return self.marked(with_first(without_streams(result), state))
+
+    def marked(self, result: Any) -> Any:
+        """The block's result, as the model gets it."""
+        if self.end is not None or not has_a_state(self.design) or isinstance(first_of(result), State):
+            return result
+        return with_first(result, carrying(first_of(result), self))
+
+    def check_unread(self) -> None:
+        """Only plain tensors leave a compiled checkpoint, so the model would see the whole state."""
+        if self.end is None and has_a_state(self.design) and getattr(self.origin, "is_read", False):
+            raise RuntimeError(
+                "This model reads the outputs of its blocks, so do not compile a checkpoint around them."
+            )
 
     def state_from(self, given: Tensor) -> Tensor:
         if isinstance(given, State) and self.continues_a_state is False:
@@ -131,10 +154,3 @@ class Rewiring(Residuals):
 
 def input_name(block: nn.Module) -> str:
     return next(iter(inspect.signature(block.forward).parameters), "")
-
-
-def mark_state(block: Any, args: Any, result: Any) -> Any:
-    """The hook on a block that returns a state. It runs outside the checkpoint that transformers makes."""
-    if torch.compiler.is_dynamo_compiling() and is_in_subgraph() and getattr(block.rewiring.origin, "is_read", False):
-        raise RuntimeError("This model reads the outputs of its blocks, so do not compile a checkpoint around them.")
-    return with_first(result, carrying(first_of(result), block.rewiring))

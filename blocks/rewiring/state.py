@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..design import has_streams
-from ..private import is_in_subgraph, version_of, without_subclasses
+from ..private import is_asked_by_compiler, is_in_subgraph, version_of, without_subclasses
 from ..streams import Streams
 from .disguise import Disguised, disguised, held, itself, replaced, replaced_in_output
 from .operations import IN_PLACE, RECORDS, SUMS, affine_operands, as_function_of
@@ -32,13 +32,20 @@ class State(Disguised):
     """Whether the model has done arithmetic on it since."""
     parts: tuple[Tensor, Tensor] | None
     """The state and its summary, if the tensor holds only the summary."""
+    layouts: tuple[Any, Any]
+    """Where those are DTensors, it holds their local parts. A compiled graph demands the gradient of any DTensor."""
     was_passed_on: bool
+    memory: Tensor
+    """What it holds, as a plain tensor without a history."""
     shown: tuple[Tensor, int]
     """Once the summary has been used in eager mode, that tensor and its version then."""
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if is_asked_by_compiler():  # It has to be told the tensor's true sizes.
+            with without_subclasses():
+                return function(*args, **kwargs)
         first = args[0] if args and isinstance(args[0], State) else None
         if first is not None and _was_changed(first):  # From then on it is just those tokens.
             return function(*replaced(args, State, tokens_of), **replaced(kwargs, State, tokens_of))
@@ -50,7 +57,8 @@ class State(Disguised):
         if first is not None and (function in MOVES or is_passed_on):
             with without_subclasses():
                 moved = function(itself(first), *args[1:], **kwargs)
-            return first if moved is first else _marked(moved, first.maker, first.parts, first.is_derived, is_passed_on)
+            marks = first.maker, first.parts, first.layouts, first.is_derived, is_passed_on
+            return first if moved is first else _marked(moved, *marks)
         if function is Tensor.register_hook and first is not None and first.parts is not None:
             return first.parts[0].register_hook(*args[1:], **kwargs)
         if function in RECORDS:
@@ -97,47 +105,81 @@ def _are_alike(*operands: Any) -> bool:
 
 def carrying(state: Tensor, maker: Any) -> Tensor:
     if not torch.compiler.is_compiling():
-        return _marked(state, maker, None)
+        local, layout = _parted(state, maker)
+        return _marked(local, maker, None, (layout, None))
     if is_in_subgraph():  # Only plain tensors leave a compiled checkpoint.
         return state
     return _beside(state, maker.design.summary(state), maker)
 
 
 def _beside(state: Tensor, tokens: Tensor, maker: Any, is_derived: bool = False) -> State:
-    return _marked(tokens, maker, (state, tokens), is_derived)
+    (state, state_layout), (tokens, layout) = _parted(state, maker), _parted(tokens, maker)
+    return _marked(tokens, maker, (state, tokens), (state_layout, layout), is_derived)
 
 
-def _marked(tensor: Tensor, maker: Any, parts: Any, is_derived: bool = False, was_passed_on: bool = False) -> State:
+def _marked(
+    tensor: Tensor, maker: Any, parts: Any, layouts: Any, is_derived: bool = False, was_passed_on: bool = False
+) -> State:
     carried = disguised(tensor, State)
-    carried.maker, carried.parts, carried.is_derived, carried.was_passed_on = maker, parts, is_derived, was_passed_on
+    carried.maker, carried.parts, carried.layouts = maker, parts, layouts
+    carried.is_derived, carried.was_passed_on = is_derived, was_passed_on
+    if parts is None:
+        carried.memory = tensor.detach()
     return carried
+
+
+def _parted(tensor: Tensor, maker: Any) -> tuple[Tensor, Any]:
+    return (tensor, None) if maker.split is None else maker.split.parted(tensor)
+
+
+def _joined(local: Tensor, layout: Any, maker: Any) -> Tensor:
+    return local if layout is None else maker.split.joined(local, layout)
 
 
 def state_of(carried: State) -> Tensor:
     if _was_changed(carried):
         raise RuntimeError(CHANGED)
     if carried.parts is None:
-        return held(carried)
-    if carried.was_passed_on:  # Adding nothing gives it a gradient, on which FSDP waits to free a compiled block.
-        return carried.parts[0] + held(carried)[..., :0].sum()
-    if carried.requires_grad and not carried.parts[0].requires_grad:
+        state = _Linked.apply(carried.memory, carried, True) if torch.compiler.is_dynamo_compiling() else held(carried)
+    elif carried.was_passed_on:  # FSDP waits for the backward pass to reach it, and then frees the block.
+        state = _Linked.apply(carried.parts[0], carried, False)
+    elif carried.requires_grad and not carried.parts[0].requires_grad:
         raise RuntimeError(
             "Under a design, a block cannot run in a reentrant checkpoint if it is compiled, or follows arithmetic on "
             "the stream. Pass use_reentrant=False."
         )
-    return carried.parts[0]
+    else:
+        state = carried.parts[0]
+    return _joined(state, carried.layouts[0], carried.maker)
+
+
+class _Linked(torch.autograd.Function):
+    """A plain state that depends on a `State` without an operation on it, which a compiled graph could not run."""
+
+    @staticmethod
+    def forward(ctx: Any, state: Tensor, carried: State, holds_the_state: bool) -> Tensor:
+        ctx.holds_the_state = holds_the_state
+        return state.view_as(state)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return (None, gradient, None) if ctx.holds_the_state else (gradient, None, None)
 
 
 def tokens_of(carried: State) -> Tensor:
     if torch.compiler.is_compiling():
-        return carried.maker.design.summary(held(carried)) if carried.parts is None else carried.parts[1]
+        return _summary(carried)
     if "shown" not in vars(carried):
         with torch.inference_mode(False):  # So the tensor counts its changes, and has a gradient for any later use.
-            tokens = (
-                carried.maker.design.summary(held(carried)) if carried.parts is None else carried.parts[1]
-            ).clone()
+            tokens = _summary(carried).clone()
         carried.shown = tokens, version_of(tokens)
     return carried.shown[0]
+
+
+def _summary(carried: State) -> Tensor:
+    if carried.parts is None:
+        return carried.maker.design.summary(state_of(carried))
+    return _joined(carried.parts[1], carried.layouts[1], carried.maker)
 
 
 def _was_changed(carried: State) -> bool:

@@ -11,7 +11,7 @@ from ..norms import formula_of
 from ..orderings import PLACES
 from ..state_dicts import computes, described
 
-RULES = 2
+RULES = 3
 """The version of the rules by which `rewire` wires a block. A stored block keeps the version that it had."""
 KEY, SIZE = "wiring", 256
 """The tensor holds the bytes of a padded JSON text. They are floats, so that a state dict can be averaged."""
@@ -58,7 +58,7 @@ def difference(rewiring: Any, wiring: Tensor | None) -> str | None:
     own, saved = _fields(rewiring), f"{rewiring.name} was saved from {stored['ordering']}"
     if stored["sha256"] != own["sha256"]:
         return f"{saved}, but is {own['ordering']}"
-    if stored["format"] != own["format"]:
+    if min(stored["format"], 2) != min(own["format"], 2):  # What later versions changed shows in the digest.
         return f"{saved} under version {stored['format']} of rewire's rules, but has version {own['format']}"
     if len({stored.get("bypassed"), own["bypassed"]} - {None}) > 1:
         return f"{saved} with {stored['bypassed']} of its final norms bypassed, but this model has {own['bypassed']}"

@@ -4,25 +4,29 @@
     output = FinalNorm(one more such read)
 
 The state is [rows, ..., dim]: x, and then for each sublayer the sum of its group so far. Rows are only ever added, so
-all states can share their memory. The sources are the last row and those that complete a group.
+all states can share their memory. The sources are the last row and those that complete a group. Under a compiler,
+`sources.py` keeps only those.
 """
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.utils.checkpoint import checkpoint
 
 from ..checks import check_count
 from ..design import Design, Site
 from ..kernels import steps
 from ..kernels.step_operators import ATTEND
-from . import shared, sums
+from . import shared, sources, sums
 from .growing import append
 from .picking import pick
+from .sources import with_every_row
 
-for _name in "attend", "append":
+for _name in "attend", "append", "with_every_row":
     torch.fx.wrap(_name)
 
 
@@ -31,7 +35,8 @@ class AttentionResiduals:
     """Options for Attention Residuals, where a sublayer reads a softmax over earlier outputs (arXiv 2603.15031).
 
     Pass an instance as `ordering=`. The name `"attnres"` stands for the defaults. Between wrappers, the state has the
-    shape `[rows, ..., dim]`, with one row for the input and one for each sublayer so far.
+    shape `[rows, ..., dim]`, with one row for the input and one for each sublayer so far. Under
+    `torch.compile`, with groups, it is `[1, sources, ..., dim]`, with one source for the input and one for each group.
 
     Args:
         group: The number of consecutive sublayers whose outputs are summed, and then get one weight in the softmax.
@@ -80,13 +85,20 @@ def attend(rows: Tensor, query: Tensor, group: int, eps: float) -> tuple[Tensor,
     return softmax_read(earlier, query, last, eps=eps), rows, last.squeeze(0)
 
 
+def row_counter(rows: int) -> Tensor:
+    """A compiler makes a graph for each value of a module's number, but lets the size of a tensor vary in one."""
+    return torch.empty(rows, 0, device="cpu")
+
+
 class SourceStep(Design):
     carries = "a row for each earlier step"
+    adds_axes_in_front = True
 
     def __init__(self, at: Site, group: int, rows: int) -> None:
         super().__init__(at)
         self.group, self.rows, self.eps, self.backend = group, rows, at.eps, at.backend
         self.final_rows = at.steps + 1
+        self.row_counter = row_counter(rows)
         self.query = at.parameter(at.dim) if rows > 1 else None
         self.reset_parameters()
 
@@ -98,6 +110,11 @@ class SourceStep(Design):
     def is_first(self) -> bool:  # type: ignore[override]
         return self.rows == 1
 
+    @property
+    def initial_scale(self) -> float:
+        """What it reads over pre-LN's stream, at the start. A rewired model without a norm there divides by this."""
+        return 1 / (1 + math.ceil((self.rows - 1) / self.group))
+
     def _identity(self) -> str:
         return f"{super()._identity()}(group={self.group})"
 
@@ -106,33 +123,37 @@ class SourceStep(Design):
 
     def read(self, state: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
         if self.query is None:
-            return state, (state[None], state)
-        if not is_dynamo_compiling():  # A number of this block's own would have each block compiled apart.
-            state = shared.check_state(state, 0, self.rows)
-        results = attend(state, shared.wide(self.query), self.group, self.eps, backend=self.backend)
+            return state, (state[None],) if is_dynamo_compiling() else (state[None], state)
+        query = shared.wide(self.query)
+        if is_dynamo_compiling():
+            own = sources.sources_in(state, len(self.row_counter), self.group)
+            read = softmax_read if is_exporting() else partial(checkpoint, softmax_read, use_reentrant=False)
+            return read(own, query, eps=self.eps), (own,)
+        results = attend(
+            with_every_row(state, self.rows, self.group), query, self.group, self.eps, backend=self.backend
+        )
         return results[0], results[1:]
 
     def write(self, kept: tuple[Tensor, ...], branch: Tensor) -> Tensor:
-        row = branch if self.group == 1 else _sum_so_far(kept[0], kept[1], branch, self.group)
-        return append(kept[0], row, self.final_rows)
+        if self.group == 1:
+            return append(kept[0], branch, self.final_rows)
+        if isinstance(kept, tuple) and len(kept) == 1:  # A compiler has read, and kept only the sources.
+            return sources.with_output(kept[0], branch, len(self.row_counter), self.group)
+        return append(kept[0], _sum_so_far(kept[0], kept[1], branch, self.group), self.final_rows)
 
     def end(self, at: Site) -> nn.Module:
         return SourceHead(at, self.group, self.final_rows)
 
     def summary(self, state: Tensor) -> Tensor:
         """The sum of the sources, which at the start is pre-LN's stream."""
-        earlier = state[: -1 : self.group]
-        return earlier.sum(0) + state[-1]
+        if state.shape[0] == 1:
+            return state[0].sum(0)
+        return state.sum(0) if self.group == 1 else state[: -1 : self.group].sum(0) + state[-1]
 
 
 class SourceHead(SourceStep):
-    @property
-    def initial_scale(self) -> float:
-        """Its output over pre-LN's stream, at the start. A rewired model divides by this."""
-        return 1 / (1 + math.ceil((self.rows - 1) / self.group))
-
     def forward(self, state: Tensor) -> Tensor:
-        return self.read(shared.check_state(state, 0, self.rows))[0]  # Compiled blocks leave this check to the end.
+        return self.read(state)[0]
 
 
 @torch.fx.wrap

@@ -6,6 +6,7 @@ H'_j = sum_i mix_ij H_i + post_j F(Norm(sum_i pre_i H_i))
 output = FinalNorm(sum_i pre_i H_i), with one more such `pre`
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +20,8 @@ from . import shared, sums
 from .sinkhorn import sinkhorn
 
 E, ROUNDS = 1e-6, 20
+START = 3
+"""The first bias of a step's own stream, and minus that of the others. With equal ones they would never separate."""
 for _name in "mixed_read", "unmixed_read":
     torch.fx.wrap(_name)
 
@@ -103,9 +106,15 @@ class SigmoidStep(shared.Streams):
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)
         nn.init.constant_(self.scale, 0.01)
-        diagonal = 6 * torch.eye(self.count, device="cpu") - 3  # With equal biases the streams would never separate.
+        diagonal = START * (2 * torch.eye(self.count, device="cpu") - 1)
         bias = torch.cat([diagonal[self.own_stream], diagonal.new_zeros(self.count), diagonal.flatten()])
         shared.fill(self.bias, bias[: len(self.bias)])
+
+    @property
+    def initial_scale(self) -> float:
+        """What it reads over pre-LN's stream, at the start. A rewired model without a norm there divides by this."""
+        own = 1 / (1 + math.exp(-START))
+        return own + (self.count - 1) * (1 - own) + self.count * E
 
     def wide_parameters(self) -> tuple[Tensor, Tensor, Tensor]:
         return shared.wide(self.weight), shared.wide(self.bias), shared.wide(self.scale)

@@ -1,10 +1,10 @@
-"""The model and the data of plain_training.py and sharded_training.py. Nothing here knows of addnorm."""
+"""The model and the data of the training scripts. Nothing here knows of addnorm."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-WORDS, CONTEXT, DIM, HEADS, DEPTH = 16, 12, 32, 2, 3
+WORDS, CONTEXT, DIM, HEADS, DEPTH = 16, 12, 64, 2, 3
 
 
 def norm(x: Tensor) -> Tensor:

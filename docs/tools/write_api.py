@@ -21,6 +21,7 @@ SECTIONS = {
         "SublayerWrapper forward read write each_stream scale_init_",
         "final_norm",
         "residual_parameters",
+        "parallelize",
         "Stack forward scale_init_",
         "TransformerBlock",
         "TransformerStack forward new_cache",

@@ -5,6 +5,7 @@ import copy
 import functools
 import pickle
 import threading
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -85,6 +86,11 @@ def test_any_source_becomes_the_stack_of_its_sublayers(wiring, ordering):
         state |= {f"blocks.{number}.{key}": value for key, value in weights_of(block.rewiring).items()}
         for step, name in ("step0", "ln_1"), ("step1", "ln_2"):
             wrapper = stack.blocks[number].wrapper_of(step)
+            if wiring is branch and ordering in DESIGNS:  # No norm hides the scale at which the design starts to read.
+                sigmoids = torch.tensor([3.0, -3, -3, -3]).sigmoid().sum().item() + 4e-6
+                scale = {"mhc": 1 / sigmoids, "ihc": 1 / sigmoids, "attnres": 2 * number + int(step[-1]) + 1}
+                wrapper.ordering = replace(wrapper.ordering, input_scale=scale.get(ordering, 1))
+                wrapper.norm_in, wrapper.norm_branch = None, nn.Identity()
             places = [place for place in (own_place, "norm_in", "norm_branch", "norm_out") if getattr(wrapper, place)]
             if places:
                 setattr(wrapper, places[0], getattr(plain.transformer.h[number], name))

@@ -11,7 +11,7 @@ from blocks.experiments.benchmark import rewiring
 from blocks.experiments.benchmark.families import tiny
 from conversion.test_rewire_pretraining import Derf, Encoder, pre
 from conversion.test_rewire_transformers import IDS, logits
-from helpers import ROOT, disturb, on_two_ranks, run_python, sampled
+from helpers import ROOT, disturb, on_ranks, run_python, sampled
 from torch.testing import assert_close
 
 import blocks
@@ -489,7 +489,6 @@ def load_sharded(rank, folder, expected):
     from transformers.distributed import DistributedConfig
 
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
-    torch.distributed.init_process_group("gloo", f"file://{folder}/ranks", rank=rank, world_size=2)
     options = {"distributed_config": DistributedConfig(fsdp_size=2), "trust_remote_code": True}
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
     assert all(isinstance(own, DTensor) for own in model.model.layers.parameters())
@@ -497,11 +496,10 @@ def load_sharded(rank, folder, expected):
     model(IDS, labels=IDS).loss.backward()
     assert all(own.grad is not None for own in model.parameters() if own.requires_grad)
     model.save_pretrained(folder / "again")
-    torch.distributed.destroy_process_group()
 
 
 @pytest.mark.parametrize("ordering", sampled(["post", "ihc"], "ihc"))
 def test_transformers_own_fsdp_loads_and_saves_it(ordering, tmp_path):
     (model := disturb(blocks.rewire(tiny("llama"), ordering), 0.1)).save_pretrained(tmp_path)
-    on_two_ranks(load_sharded, tmp_path, logits(model))
+    on_ranks(2, tmp_path, load_sharded, tmp_path, logits(model))
     assert torch.equal(logits(blocks.from_pretrained(type(model), tmp_path / "again")), logits(model))

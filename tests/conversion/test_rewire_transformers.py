@@ -167,6 +167,27 @@ def test_a_float16_t5_keeps_its_clamp(transformers):
     assert_close(blocks.rewire(plain, "pre").half()(IDS)[0], expected, rtol=0.01, atol=0.01)
 
 
+@pytest.mark.parametrize("design", ["hc", "mhc", "ihc", "attnres", blocks.AttentionResiduals(group=3)], ids=str)
+@pytest.mark.parametrize("family", ["olmo2", "gemma2"])
+def test_a_design_leaves_the_norms_on_the_branches(family, design, tmp_path):
+    plain = disturb(tiny(family), 0.3)  # With small weights a sublayer is linear, and its norm would hide a scale.
+    model = blocks.rewire(copy.deepcopy(plain), design)
+    assert_close(logits(model), logits(plain), rtol=1e-3, atol=1e-3)
+    assert all(own.requires_grad for own in model.parameters())
+    assert not [name for name, _ in blocks.residual_parameters(model) if ".design." not in name]
+    disturb(model, 0.1).save_pretrained(tmp_path)
+    assert torch.equal(logits(blocks.from_pretrained(type(plain), tmp_path)), logits(model))
+
+
+@pytest.mark.parametrize("design, norm", [("gated", None), ("ihc", "dyt")])
+def test_so_do_a_design_with_its_own_norm_and_new_norms(design, norm):
+    model = blocks.rewire(tiny("olmo2"), design, norm=norm)
+    wrappers = [own for own in model.modules() if isinstance(own, blocks.SublayerWrapper)]
+    assert {(own.norm_in, type(own.norm_branch).__name__) for own in wrappers} == {
+        (None, "DynamicTanh" if norm else "Borrowed")
+    }
+
+
 def test_gemma_2_loses_the_norms_of_its_branches_under_pre():
     plain = tiny("gemma2")
     model = blocks.rewire(copy.deepcopy(plain), "pre")

@@ -10,7 +10,7 @@ from helpers import (
     disturb,
     inputs,
     kernel_calls,
-    on_two_ranks,
+    on_ranks,
     oracle,
     randomize,
     seeded,
@@ -193,11 +193,10 @@ def check_compiled(mesh, shard):
     assert_close([tensor.full_tensor() for tensor in (y, *gradients)], expected, rtol=1e-4, atol=1e-4)
 
 
-def check_rank(rank, store):
+def check_rank(rank):
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
-    distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
 
     def shard(stack, **options):
@@ -245,13 +244,11 @@ def check_rank(rank, store):
         )
     check_split_features(mesh)
     check_compiled(mesh, shard)
-    distributed.barrier()
-    distributed.destroy_process_group()
 
 
 @pytest.mark.slow
 def test_ddp_fsdp2_and_dtensor(tmp_path):
-    on_two_ranks(check_rank, tmp_path / "store")
+    on_ranks(2, tmp_path, check_rank)
 
 
 def pretraining_model(kind, ordering, norm, mesh, backend=None):
@@ -281,7 +278,6 @@ def check_pretraining(rank, folder, stage, backend, *cases):
     from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
     from torch.distributed.tensor import init_device_mesh
 
-    distributed.init_process_group("gloo", f"file://{folder}/{stage}", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
     for case in cases:
         kind, ordering, norm = (*case.split("-"), None)[:3]
@@ -300,8 +296,6 @@ def check_pretraining(rank, folder, stage, backend, *cases):
         checkpoint.save(get_model_state_dict(model), checkpoint_id=f"{folder}/{case}")
         with torch.compiler.set_stance("force_eager"):
             torch.save(model(IDS), f"{folder}/{case}-{rank}.pt")
-    distributed.barrier()
-    distributed.destroy_process_group()
 
 
 @pytest.mark.slow
@@ -319,4 +313,4 @@ def test_from_the_meta_device_it_trains_sharded_and_compiled_and_new_processes_r
     backend, cases, tmp_path, short_sinkhorn
 ):
     for stage in "train", "load":
-        on_two_ranks(check_pretraining, tmp_path, stage, backend, *cases)
+        on_ranks(2, tmp_path, check_pretraining, tmp_path, stage, backend, *cases)

@@ -2,10 +2,11 @@
 
 import re
 import runpy
+import textwrap
 
 import pytest
 import torch
-from helpers import ROOT, disturb, on_two_ranks
+from helpers import ROOT, disturb, on_ranks, sampled
 from torch.nn import functional as F
 from torch.testing import assert_close
 
@@ -45,11 +46,12 @@ def test_the_adaln_zero_block_is_the_papers(ordering):
     assert_close(block(x, condition), h)
 
 
-@pytest.mark.parametrize("number, name", [(0, "plain_training"), (1, "sharded_training")])
+@pytest.mark.parametrize("number, name", enumerate(["plain_training", "own_optimizer", "sharded_training"]))
 def test_the_page_shows_the_lines_of_the_script(number, name):
     shown = re.findall(r"```diff\n(.*?)```", PAGE, re.DOTALL)[number].splitlines(keepends=True)
     lines = "".join(line[1:] or line for line in shown if line[0] != "-")
-    assert lines in (ROOT / f"docs/programs/{name}.py").read_text(encoding="utf-8")
+    script = (ROOT / f"docs/programs/{name}.py").read_text(encoding="utf-8")
+    assert lines in script or textwrap.indent(lines, "    ") in script
 
 
 @pytest.mark.slow
@@ -66,15 +68,55 @@ def test_the_plain_script_trains_every_parameter_once_and_reloads(tmp_path, monk
 
 
 @pytest.mark.slow
-def test_the_sharded_script_trains_on_two_ranks(tmp_path, monkeypatch):
+def test_an_optimizer_of_their_own_gets_our_parameters_past_nanochats_limits_on_eight_ranks(tmp_path, monkeypatch):
     def train(rank):
-        torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
-        assert run("sharded_training")["loss"] < 0.1
+        names = run("own_optimizer")
+        model, flat = names["model"], torch.nn.utils.parameters_to_vector(names["model"].parameters()).detach()
+        assert names["loss"] < 2  # Guessing has 2.77.
+        assert all(own.any() for own in names["ours"])
+        torch.distributed.broadcast(first := flat.clone(), 0)
+        assert torch.equal(flat, first)
 
-    monkeypatch.chdir(tmp_path)
+        large = [own for own in names["ours"] if own.numel() >= 1024]
+        small = [own for own in names["ours"] if own.numel() < 1024]
+        for parameters, error, message in (large, ValueError, "cannot split"), (small, Exception, "fullgraph=True"):
+            with pytest.raises(error, match=message):
+                names["train"](model, [names["SplitAdamW"](parameters, lr=0.005)], steps=1)
+
     monkeypatch.syspath_prepend(ROOT / "docs/programs")
-    on_two_ranks(train)
-    assert (tmp_path / "checkpoint/.metadata").exists()
+    monkeypatch.setattr("gpt.train.__defaults__", (4,))  # Its steps.
+    on_ranks(8, tmp_path, train)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", sampled(["eager", "aot_eager", "inductor"], "eager"))
+def test_the_sharded_script_has_the_losses_of_one_process_and_resumes(backend, tmp_path, monkeypatch, garbage):
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+    from torch.distributed.tensor import init_device_mesh
+
+    def train(rank):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        model, optimizer = names["build"](mesh)
+        start = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+        assert_close({key: start[key] for key in ours}, ours)
+        alone.load_state_dict(start)
+        adamw = torch.optim.AdamW(
+            alone.parameters(), **{key: optimizer.defaults[key] for key in ("lr", "weight_decay")}
+        )
+        expected = [names["step"](alone, adamw, number) for number in range(8)]
+
+        with torch.compiler.set_stance(force_backend=backend):
+            losses = names["train"](mesh, model, optimizer, tmp_path / "checkpoint", steps=4)
+            losses += names["train"](mesh, *names["build"](mesh), tmp_path / "checkpoint", steps=4)
+        torch.distributed.all_reduce(mean := torch.tensor(losses) / 4)
+        assert mean.tolist() == pytest.approx(expected, rel=1e-4)
+        assert expected[-1] < expected[0] - 0.3
+
+    monkeypatch.syspath_prepend(ROOT / "docs/programs")
+    names = run("sharded_training")
+    alone = blocks.rewire(names["Llama"](), "ihc", example=(names["batch"]()[0],))
+    ours = {key: own.detach().clone() for key, own in blocks.residual_parameters(alone)}
+    on_ranks(4, tmp_path, train)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import torch.distributed.checkpoint as dcp
 from helpers import ROOT
 from stored.comparing import OUTPUT_TOLERANCE
 from stored.kinds import Averaging
-from stored.write_rewired import FORMAT_1, FORMAT_2, IDS, SCRIPTS, outputs, plain, rewired, script
+from stored.write_rewired import CASES, FORMAT_1, FORMAT_2, IDS, MOVED, SCRIPTS, outputs, plain, rewired, script
 from torch.testing import assert_close
 
 import blocks
@@ -27,12 +27,12 @@ def test_a_folder_and_a_pickle_give_the_same_outputs(family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", FORMAT_1 | FORMAT_2)
+@pytest.mark.parametrize("case", CASES)
 def test_a_folder_a_pickle_and_a_state_dict_compute_what_they_did_and_are_saved_again(case, tmp_path):
     from transformers import AutoModel
 
     folder, own = FIRST if case in FORMAT_1 else SECOND, {"ordering": Averaging} if case == "llama-own" else {}
-    stored = torch.load(folder / "cases.pt", weights_only=False)[case]
+    stored = torch.load(folder / ("moved.pt" if case in MOVED else "cases.pt"), weights_only=False)[case]
     x = plain(case)[1]
 
     def from_a_state_dict(state):
@@ -42,7 +42,7 @@ def test_a_folder_a_pickle_and_a_state_dict_compute_what_they_did_and_are_saved_
             return model
         with pytest.raises(RuntimeError, match=r"blocks.legacy.load_rewired\(model, ordering, state_dict\)"):
             model.load_state_dict(state)
-        return blocks.legacy.load_rewired(plain(case)[0], FORMAT_1[case][2], state, example=(x,))
+        return blocks.legacy.load_rewired(plain(case)[0], CASES[case][2], state, example=(x,))
 
     from_a_folder = blocks.from_pretrained(AutoModel, folder / case, **own)
     for model in stored["model"], from_a_folder, from_a_state_dict(stored["state"]):

@@ -36,19 +36,22 @@ FORMAT_2 = {
     "llama-dyt": ("llama", TEXT, "pre", "dyt"),
     "llama-own": ("llama", TEXT, kinds.Averaging),
 }
+# Under the rules of format 2, a design moved the norms of the branches.
+MOVED = {"olmo2-ihc": ("olmo2", TEXT, blocks.IdentityHyperConnections(streams=2))}
+CASES = FORMAT_1 | FORMAT_2 | MOVED
 IDS = torch.arange(1, 7)[None]
 
 
 def plain(case):
     import transformers
 
-    family, sizes, *_ = (FORMAT_1 | FORMAT_2)[case]
+    family, sizes, *_ = CASES[case]
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **sizes)).eval()
     return model, IDS if "vocab_size" in sizes else torch.arange(48.0).sin().view(1, 3, 4, 4)
 
 
 def rewired(case):
-    (model, x), (_, _, ordering, *norm) = plain(case), (FORMAT_1 | FORMAT_2)[case]
+    (model, x), (_, _, ordering, *norm) = plain(case), CASES[case]
     return blocks.rewire(model, ordering, example=(x,), norm=norm[0] if norm else None), x
 
 
@@ -99,13 +102,13 @@ def disturbed(model):
     return model
 
 
-def write_models_of_transformers(folder):
+def write_models_of_transformers(folder, cases=FORMAT_2, name="cases.pt"):
     stored = {}
-    for case in FORMAT_2:
+    for case in cases:
         model, x = rewired(case)
         disturbed(model).save_pretrained(folder / case)
         stored[case] = {"model": model, "state": model.state_dict(), "outputs": outputs(model, x)}
-    torch.save(stored, folder / "cases.pt")
+    torch.save(stored, folder / name)
 
 
 def write_adapter(folder):
@@ -140,5 +143,6 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     torch.manual_seed(0)
     write_models_of_transformers(folder)
+    write_models_of_transformers(folder, MOVED, "moved.pt")
     write_adapter(folder)
     write_rewired.write_scripts(folder)
