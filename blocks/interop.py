@@ -42,10 +42,13 @@ def check_parallelized(stream: Any, modules: Iterable[nn.Module]) -> None:
         )
 
 
-def _is_on_a_mesh(module: nn.Module) -> bool:
-    if precision_policy(module) is not None:  # Until FSDP runs it, all its parameters are DTensors.
-        return False
-    return any(map(is_dtensor, module.parameters(recurse=False))) or any(map(_is_on_a_mesh, module.children()))
+def _is_on_a_mesh(module: nn.Module, is_sharded: bool = False) -> bool:
+    """FSDP's own DTensors are split along one axis of their mesh. Stacks of experts say nothing about the stream."""
+    is_sharded = is_sharded or precision_policy(module) is not None
+    weights: list[Any] = [own for own in module.parameters(recurse=False) if is_dtensor(own) and own.dim() < 3]
+    if any(not is_sharded or not all(place.is_replicate() for place in own.placements[:-1]) for own in weights):
+        return True
+    return any(_is_on_a_mesh(child, is_sharded) for child in module.children())
 
 
 def whole_features(tensor: Any, axes: int = 1) -> Any:

@@ -172,27 +172,29 @@ class SublayerWrapper(Initialising):
             gate: Multiplies the branch instead of the wrapper's own gate. `gate=other.gate` shares ReZero's scalar
                 between two wrappers. In a stack the block holds the shared scalar, so pass `gate=block.gate`.
         """
-        if self.split is None and is_distributed():
-            self._check_parallelized(x, sublayer, gate)
         tokens, kept = self.read(x, dtype_of=sublayer)
         result = calls.result_of(sublayer, tokens, may_be_precomputed=self.reads_x_unchanged)
         state = self.write(kept, calls.first_of(result), gate=gate)
         return calls.with_first(result, state)
 
-    def _check_parallelized(self, x: Tensor, sublayer: Any, gate: Tensor | None) -> None:
+    def _check_parallelized(self, x: Tensor, sublayer: Any) -> None:
         """A step that is made of DTensors keeps track itself, and one on plain tensors errs only in its gradients."""
-        parameters = [own for own in (*self.parameters(), gate) if own is not None]
-        if is_dtensor(x) and not has_a_state(self.design) and all(map(is_dtensor, parameters)):
+        parameters, has_a_gate = list(self.parameters()), self.ordering.gate is not None  # Its block may hold that.
+        if is_dtensor(x) and not (has_a_gate or has_a_state(self.design)) and all(map(is_dtensor, parameters)):
             return
-        check_parallelized(x, calls.modules_of(sublayer) if parameters and torch.is_grad_enabled() else [])
+        has_gradients = torch.is_grad_enabled() and (has_a_gate or len(parameters) > 0)
+        check_parallelized(x, calls.modules_of(sublayer) if has_gradients else [])
 
     def read(self, state: Tensor, *, dtype_of: Any = None) -> tuple[Tensor, Kept]:
         """Run the first half of a step. Return the sublayer's input `[..., dim]`, and an object to pass on to `write`.
 
         Args:
             state: The tokens, or a design's state.
-            dtype_of: The sublayer. It matters only with `stream_dtype`, where its parameters decide the input's dtype.
+            dtype_of: The sublayer. With `stream_dtype`, its parameters decide the input's dtype. They also show
+                tensor parallelism that lacks `blocks.parallelize`.
         """
+        if self.split is None and is_distributed():
+            self._check_parallelized(state, dtype_of)
         kept = self._keep(state)
         tokens = kept.x if (norm_in := self.norm_in) is None else norm_in(kept.x)
         if self.ordering.input_scale != 1:
@@ -266,7 +268,8 @@ class SublayerWrapper(Initialising):
         if self.dropout is not None:
             branch = self.dropout(branch)
         if self.drop_path is not None:
-            branch = branch * self._factor(self.drop_path(_one_for_each_sample(branch)), branch)
+            kept = self.drop_path(_one_for_each_sample(branch))
+            branch = branch * (kept if self.split is None else self.split.factor(self.split.agreed(kept), branch))
         if self.layer_scale is not None:  # Under autocast, the branch's own dtype could lose a small product.
             branch = self._factor(self.layer_scale, branch).to(x.dtype) * branch
         if self.ordering.branch_scale != 1:
@@ -344,7 +347,7 @@ def _would_train(branch: Any) -> bool:
 
 def _runs_as_a_module(design: Design) -> bool:
     """A subclass may use `forward` for something else."""
-    return type(design).forward is Design.forward or hasattr(design, "plain_class")
+    return type(design).forward is Design.forward or hasattr(design, "_twin")
 
 
 # These depend on what a value turns out to be, so `symbolic_trace` records them as calls.

@@ -7,7 +7,7 @@ parameters are sums over the ranks, which `Partial` tells PyTorch.
 import math
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.compiler import is_compiling
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -37,6 +37,7 @@ class Split:
         if not (isinstance(stream, Replicate) or (isinstance(stream, Shard) and stream.dim >= 0)):
             raise ValueError(f"stream must be Replicate(), or a Shard of the tokens such as Shard(1), got {stream!r}.")
         self.mesh, self.placement, self.axis = mesh, stream, stream.dim if isinstance(stream, Shard) else None
+        self.is_first = mesh.get_local_rank() == 0
 
     def parameter(self, tensor: Any) -> Any:
         """As a plain tensor, for use with this rank's tokens."""
@@ -51,6 +52,10 @@ class Split:
             return self.parameter(tensor)
         is_plain = isinstance(tensor, Tensor) and not isinstance(tensor, DTensor)
         return DTensor.from_local(tensor, self.mesh, [Replicate()]) if is_plain else tensor
+
+    def agreed(self, mask: Tensor) -> Tensor:
+        """The first rank's, since the ranks may have different seeds."""
+        return DTensor.from_local(mask * self.is_first, self.mesh, [Partial()]).full_tensor()
 
     def arranged(self, tokens: Any) -> Any:
         """A DTensor may still await a sum, as the output of a `RowwiseParallel` does."""
@@ -98,15 +103,22 @@ class OnShards(nn.Module):
     """Mixed into the class of a norm."""
 
     split: Split
-    plain_class: Any
+    _made_from: Any
 
     def forward(self, *tensors: Any) -> Any:
         parts = [self.split.parted(self.split.arranged(own)) for own in tensors]
         return self.split.like(self._twin().forward(*(local for local, _ in parts)), parts[0][1])
 
+    def reset_parameters(self) -> None:
+        """The ranks may have different seeds."""
+        getattr(super(), "reset_parameters", lambda: None)()
+        for parameter in self.parameters():
+            if not parameter.is_meta:
+                distributed.broadcast(local_part(parameter.detach()), group=self.split.mesh.get_group(), group_src=0)
+
     def _twin(self) -> Any:
         """Made in each call, since FSDP gathers the parameters for it, and other threads may be using this module."""
-        return with_mapped_parameters(self, self.plain_class, self.split.parameter)
+        return with_mapped_parameters(self, self._made_from[0], self.split.parameter)
 
 
 class EndOnShards(OnShards):
@@ -145,7 +157,7 @@ def put_on_mesh(model: nn.Module, split: Split) -> None:
     for unit, mixin in units.items():
         if isinstance(unit, Borrowed):
             continue
-        vars(unit).update(split=split, plain_class=type(unit))
+        unit.split = split
         change_class(unit, subclass(type(unit), mixin))  # type: ignore[arg-type]
     for module in list(model.modules()):
         if isinstance(module, SublayerWrapper):

@@ -9,33 +9,28 @@ from concurrent.futures import BrokenExecutor
 from pathlib import Path
 
 import hydra
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from .command import arguments, search_path, typed, user_code
-from .command.identity import resolve_run_name
+from .command import arguments, search_path, user_code
 from .command.invocation import Stop, invocation
+from .command.reach import check_reach
 from .command.reading import read_settings
 from .errors import UserError
-
-TASK_MODULES = {
-    "toy": ".toy",
-    "train": ".command.job",
-    "papers": ".papers",
-    "report": ".command.reporting",
-    "benchmark": ".benchmark.summary",
-}
+from .settings import TASK_MODULES
 
 
 @hydra.main(config_path=None, config_name="config", version_base="1.3")
 def run_task(config: DictConfig) -> None:
+    """A single run. `command/sweep.py` takes over a sweep."""
     settings = read_settings(config)
-    # Imported on demand: Lightning alone takes seconds. The folder is Hydra's, which DDP ranks agree on.
+    check_reach(config, GlobalHydra.instance().config_loader())
     task = importlib.import_module(TASK_MODULES[settings.task], __package__)
-    with user_code.exit_as_error():
+    with user_code.exit_as_error():  # The folder is Hydra's, which DDP ranks agree on.
         task.run(settings, Path(HydraConfig.get().runtime.output_dir))
 
 
@@ -63,13 +58,11 @@ def main() -> None:
 
 
 def _run() -> None:
-    typed.check_one_choice(sys.argv[1:])
     prepared = arguments.prepare(sys.argv[1:])
     if prepared.config_dir:
         arguments.make_importable(prepared.config_dir)
     search_path.arrange(prepared)
     sys.argv[1:] = prepared.words
-    OmegaConf.register_new_resolver("run_name", resolve_run_name, replace=True)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then hands errors to us instead of printing tracebacks.
     try:
         run_task()

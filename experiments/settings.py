@@ -53,6 +53,7 @@ class Report(Section):
 class Compare(Section):
     seeds: Annotated[int, Field(ge=2, le=10_000)]
     pilot_seeds: Annotated[int, Field(ge=1, le=100)]
+    equal: Literal["steps", "time"] = "steps"
     tune: Keys | None = None
     variants: Keys | None = None
 
@@ -68,7 +69,7 @@ class Papers(Section):
 
 class Benchmark(Section):
     tables: Annotated[
-        list[Literal["norms", "compiling", "first_call", "designs", "converting", "rewiring", "verdicts"]],
+        list[Literal["norms", "compiling", "first_call", "designs", "converting", "rewiring"]],
         Field(min_length=1),
     ]
     device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")]
@@ -123,6 +124,14 @@ class PapersSettings(TrainSettings):
     papers: Papers
 
 
+TASK_MODULES = {
+    "toy": ".toy",
+    "train": ".command.job",
+    "papers": ".papers",
+    "report": ".command.reporting",
+    "benchmark": ".benchmark.summary",
+}
+"""They are imported on demand, since Lightning alone takes seconds."""
 TASKS: dict[str, type[Settings]] = {
     "toy": ToySettings,
     "train": TrainSettings,

@@ -73,6 +73,6 @@ def _settings(result: runs.Result) -> TrainSettings:
     for group in USER_GROUPS:
         if values[group]:
             values[group].pop("code", None)
-    widths = [values["model"].pop(key) for key in names.DERIVED if key in values["model"]]
+    widths = [values["model"].pop(key) for key in ("derived_dim", "derived_ff_dim") if key in values["model"]]
     settings = TrainSettings.model_validate(values)
     return assembly.with_widths(settings, Widths(*widths)) if widths else settings

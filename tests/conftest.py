@@ -76,7 +76,7 @@ def addnorm(tmp_path, monkeypatch, capsys, request):
         except SystemExit as stop:
             status, message = (1, stop.code) if isinstance(stop.code, str) else (stop.code, "")
         captured = capsys.readouterr()
-        for caution in re.findall("^Caution: .*", captured.out, re.MULTILINE):
+        for caution in re.findall("^ *Caution: .*", captured.out, re.MULTILINE):
             assert re.search(r": (addnorm .*|'?[+\w.]+=[^:]+|'report.columns=.*')$", caution), "Nothing to type"
         return Finished(status, captured.err + captured.out + message)
 

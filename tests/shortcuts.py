@@ -69,7 +69,10 @@ def copy_quickly(patched):
     deepcopy = DictConfig.__deepcopy__
 
     def through_pickle(config, memo):
-        return pickle.loads(pickle.dumps(config)) if config._get_parent() is None else deepcopy(config, memo)
+        try:
+            return pickle.loads(pickle.dumps(config)) if config._get_parent() is None else deepcopy(config, memo)
+        except pickle.PicklingError:  # Hydra has imported a launcher's options anew.
+            return deepcopy(config, memo)
 
     patched.setattr(DictConfig, "__deepcopy__", through_pickle)
     patched.setattr(ConfigStore, "__deepcopy__", lambda store, memo: store, raising=False)  # Composing only reads it.

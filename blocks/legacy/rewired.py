@@ -39,7 +39,8 @@ from ..subclasses import own_class
 KEY = f"rewiring.{wiring.KEY}"
 ADVICE = (
     "If these weights come from a model that an earlier version rewired, pass a model that is not rewired yet to "
-    "blocks.legacy.load_rewired(model, ordering, state_dict)"
+    "blocks.legacy.load_rewired(model, ordering, state_dict). For an adapter or a distributed checkpoint of 0.3.0, "
+    "call blocks.legacy.rewire_as_in_0_3 in the place of rewire"
 )
 
 
@@ -73,6 +74,21 @@ def load_rewired(
         installation.undo.close()
         raise
     saving.forget_source(model)
+    return model
+
+
+def rewire_as_in_0_3(
+    model: Model,
+    ordering: OrderingLike,
+    *,
+    norm: NormLike | None = None,
+    example: Any = None,
+    layers: Any = None,
+    final_norm: Any = None,
+) -> Model:
+    """`rewire` by the rules of version 0.3.0, for an adapter or a distributed checkpoint from then."""
+    check_model(model)
+    rewire_by(_Older(model, rules=2), ordering, norm, example, layers, [], final_norm)
     return model
 
 
@@ -137,8 +153,9 @@ def before_loading(block: Any, state: dict[str, Any], prefix: str, missing: list
         state[key] = wiring.wiring_of(block.rewiring)
     if not is_bare:  # PEFT stands around it, and has not moved this key of an older adapter.
         wiring.check(block.rewiring, state.get(key), errors)
-    is_older = (wiring.decoded(state.get(key)) or {}).get("format", wiring.RULES) < block.rewiring.format
-    if is_older and wiring.difference(block.rewiring, state.get(key)) and ADVICE not in errors:
+    stored = next((own for name, own in state.items() if name.startswith(prefix) and name.endswith(".wiring")), None)
+    is_older = (wiring.decoded(stored) or {}).get("format", wiring.RULES) < block.rewiring.format
+    if is_older and wiring.difference(block.rewiring, stored) and ADVICE not in errors:
         errors.append(ADVICE)
 
 

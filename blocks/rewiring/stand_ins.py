@@ -43,7 +43,7 @@ class StandIns:
     def in_place(self) -> Iterator[None]:
         with ExitStack() as undo:
             if self.is_meta or self.unusable:  # The model must not keep what it computes from them, such as a cache.
-                undo.enter_context(_left_as_it_was(self.model))
+                undo.enter_context(left_as_it_was(self.model))
                 torch.clear_autocast_cache()
                 undo.callback(torch.clear_autocast_cache)
             for seed, weight in enumerate(self.unusable):
@@ -67,7 +67,7 @@ def _is_unusable(weight: Tensor, may_be_zero: bool) -> bool:
 
 
 @contextmanager
-def _left_as_it_was(model: nn.Module) -> Iterator[None]:
+def left_as_it_was(model: nn.Module) -> Iterator[None]:
     """Restores each module's attributes, and the items of those that are dicts or lists, such as its buffers."""
     attributes = [vars(module) for module in model.modules()]
     containers: list[Any] = attributes + [
@@ -95,7 +95,7 @@ class _OffMeta(TorchFunctionMode):
     def initialise(self, rewiring: nn.Module, args: Any) -> None:
         """Our own modules know their initial values, and have them while their block runs."""
         self.is_paused = True
-        self.initialised.enter_context(_left_as_it_was(rewiring))
+        self.initialised.enter_context(left_as_it_was(rewiring))
         rewiring.to_empty(device="cpu")
         self.is_paused = False
 

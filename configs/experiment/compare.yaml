@@ -27,6 +27,7 @@ trainer:
 compare:
   seeds: 5
   pilot_seeds: 2
+  equal: steps
   tune: null
   variants: null
 hydra:

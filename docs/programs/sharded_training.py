@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 from gpt import batch
-from llama import Llama, plan
+from titan import Llama, plan
 from torch import distributed, nn
 from torch.distributed import checkpoint
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper

@@ -2,20 +2,27 @@
 
 import math
 import re
+import shlex
 import unicodedata
+from collections.abc import Iterator
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 
+import pandas as pd
+
+from ..display import some
 from ..errors import UserError
 from ..store.plan import Plan
-from . import table_rows
-from .records import RunRecord
-from .study import Study, TableFacts
+from . import baselines, table_rows
+from .roles import Values
+from .study import Caution, Study, table_of
 from .table_rows import Table, plain
-from .variants import Variant, choose_baseline
+from .variants import Variant
 
 NEEDED, OPTIONAL = ["variant", "seed", "val_loss"], ["lr"]
-PUBLISHED = "ordering norm depth lr seed status val_loss initial_loss seconds error variant setting stage parameters"
+STATUS = re.compile(r"(.*\W)?(run_)?(status|state)")
+FINISHED = {"finished", "completed", "complete", "done", "succeeded", "success", "ok"}
+FINISHED |= {"learned", "collapsed", "diverged", ""}  # Those of our own runs.csv, and a cell that says nothing.
 RATE_DIGITS = 6  # A rate that went through float32 differs in its eighth.
 MOST_CHARACTERS, MOST_VARIANTS = 50_000_000, 5_000
 MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
@@ -23,31 +30,55 @@ Cells = dict[str, str]
 
 
 def read(
-    path: Path, name: str, baselines: list[str] | None, columns: Cells | None = None, encoding: str | None = None
+    path: Path, name: str, typed: list[str] | None, columns: Cells | None = None, encoding: str | None = None
 ) -> Study:
     """`columns` gives the table's own name for any of our columns. `name` stands for the file in errors."""
     theirs = {column: column for column in NEEDED + OPTIONAL} | (columns or {})
     needed = [theirs[column] for column in dict.fromkeys([*NEEDED, *(columns or {})])]
     table = table_rows.split(_text(path, name, encoding), name, needed)
     places = _places(table.header, theirs, name)
-    runs = _runs(table, places, name)
-    if not any(run.status == "learned" for run in runs.values()):
+    statuses = [
+        place for place, own in enumerate(table.header) if STATUS.fullmatch(own) and place not in places.values()
+    ]
+    for place in statuses:
+        _check_finished(table, place, name)
+    rows = _runs(table, places, name)
+    if not any(row["status"] == "learned" for row in rows):
         raise UserError(f"{name} holds no run with a finite val_loss.")
-    variants = {Variant.named(run.variant): run.variant for run in runs.values()}
+    variants = {Variant.named(row["variant"]): row["variant"] for row in rows}
     if len(variants) > MOST_VARIANTS:
         raise UserError(f"{name} has {len(variants):,} variants, and the limit is {MOST_VARIANTS:,}.")
 
-    named_pre = [own for own in variants.values() if own.lower() == "pre"]
-    wanted = baselines or [max(named_pre, default="")]
-    chosen, *further = dict.fromkeys(choose_baseline(own, list(variants), Plan()) for own in wanted)
-    is_plainly_pre = named_pre or [own for own in variants if own.ordering == "pre"] == [chosen]
-    facts = TableFacts(
-        ignored_columns=[own for place, own in enumerate(table.header) if own and place not in places.values()],
-        diverged_lines=[line for line, run in runs.items() if run.status == "diverged"],
-        has_guessed_baseline=not baselines and not is_plainly_pre,
-    )
-    in_order = sorted(runs.values(), key=lambda run: (run.variant, run.lr, run.seed))
-    return Study(in_order, variants[chosen], [variants[own] for own in further], source=str(path), table=facts)
+    named_pre = sorted(own for own in variants.values() if own.lower() == "pre")[-1:]
+    chosen = [variants[own] for own in baselines.choose(typed or named_pre, list(variants), Plan())]
+    runs = table_of(rows).sort_values(["variant", "lr", "seed"], ignore_index=True)
+    ignored = [own for place, own in enumerate(table.header) if own and place not in (*places.values(), *statuses)]
+    return Study(runs, chosen, str(path), doubts=list(_doubts(runs, ignored, path)), elsewhere=True)
+
+
+def _check_finished(table: Table, place: int, name: str) -> None:
+    """A tracker's export also lists the runs that crashed or are still running, each with its latest loss."""
+    statuses = {row.line: row.cells[place] for row in table.rows if place < len(row.cells)}
+    if lines := [f"line {line} ({own})" for line, own in statuses.items() if own.lower() not in FINISHED]:
+        raise UserError(
+            f"{name} has runs whose {table.header[place]} is not 'finished', so their loss is not final: "
+            f"{some(lines, shown=10)}. Delete those rows. If such a run diverged, write finished, and nan for its "
+            "loss. If that column means something else, rename it."
+        )
+
+
+def _doubts(runs: pd.DataFrame, ignored: list[str], path: Path) -> Iterator[Caution]:
+    if ignored:
+        matter = f"These columns are ignored, so runs that differ in them are pooled: {some(ignored)}."
+        yield Caution(matter, "To take one as the rate, or likewise as the variant: 'report.columns={lr:COLUMN}'")
+    counts = runs.variant.value_counts(sort=False)
+    spellings = counts.index.map(lambda name: unicodedata.normalize("NFKC", name).casefold().strip(".,"))
+    if doubtful := list(counts.index[(counts == 1) | spellings.duplicated(keep=False)]):
+        matter = f"These variants have one run, or nearly the name of another: {some(doubtful)}."
+        again = shlex.quote(f"report.runs={path}")
+        yield Caution(
+            matter, f"If one is a misspelt name or a row of totals, correct it and read the file again: {again}"
+        )
 
 
 def _text(path: Path, name: str, encoding: str | None) -> str:
@@ -77,8 +108,7 @@ def _places(header: list[str], theirs: Cells, name: str) -> dict[str, int]:
     return {column: header.index(plain(own)) for column, own in theirs.items() if plain(own) in header}
 
 
-def _runs(table: Table, places: dict[str, int], name: str) -> dict[int, RunRecord]:
-    """By line."""
+def _runs(table: Table, places: dict[str, int], name: str) -> list[Values]:
     numbers = {
         column: [row.cells[place] for row in table.rows if place < len(row.cells)]
         for column, place in places.items()
@@ -87,19 +117,19 @@ def _runs(table: Table, places: dict[str, int], name: str) -> dict[int, RunRecor
     decimal_marks = {column: _decimal_marks(column, numbers, table.separator) for column in numbers}
     # A comma in a loss splits it, and its second half may fill a column that nobody reads.
     may_hide = places["val_loss"] + 1 not in places.values() and not any("." in loss for loss in numbers["val_loss"])
-    runs: dict[int, RunRecord] = {}
+    runs: list[Values] = []
     first_lines: dict[tuple[str, int, float], int] = {}
     for line, cells, _ in table.rows:
         try:
             _check_width(cells, len(table.header), places)
             if table.separator == "," and (len(cells) != len(table.header) or may_hide):
                 _check_for_a_split_loss(cells[places["val_loss"] :][:2])
-            run = runs[line] = _run({column: cells[place] for column, place in places.items()}, decimal_marks, table)
+            runs.append(run := _run({column: cells[place] for column, place in places.items()}, decimal_marks, table))
         except ValueError as error:
             raise UserError(f"{name}, line {line}: {error}") from None
-        if (first := first_lines.setdefault((run.variant, run.seed, run.lr), line)) != line:
+        if (first := first_lines.setdefault((run["variant"], run["seed"], run["lr"]), line)) != line:
             raise UserError(
-                f"{name}, lines {first} and {line}: {run.variant} has seed {run.seed} twice at one rate. "
+                f"{name}, lines {first} and {line}: {run['variant']} has seed {run['seed']} twice at one rate. "
                 "Keep one final loss for each run, and give different settings different variant names."
             )
     return runs
@@ -134,7 +164,7 @@ def _decimal_marks(column: str, numbers: dict[str, list[str]], separator: str) -
     return elsewhere or ({".", ","} if separator == ";" else {"."})
 
 
-def _run(cells: Cells, decimal_marks: dict[str, set[str]], table: Table) -> RunRecord:
+def _run(cells: Cells, decimal_marks: dict[str, set[str]], table: Table) -> Values:
     def number(column: str) -> Decimal:
         cell = cells[column]
         if (grouped := MAY_BE_THOUSANDS.fullmatch(cell)) and grouped[1] not in decimal_marks[column]:
@@ -155,12 +185,10 @@ def _run(cells: Cells, decimal_marks: dict[str, set[str]], table: Table) -> RunR
         raise ValueError(f"seed is {cells['seed']!r}, not a whole number.")
     if "lr" in cells and not 0 < rate < math.inf:
         raise ValueError(f"lr is {cells['lr']!r}, but a rate is a positive number.")
-    run = RunRecord(
-        variant=" ".join(cells["variant"].split()),
-        seed=int(seed),
-        lr=float(f"{rate:.{RATE_DIGITS}g}"),
-        val_loss=loss if math.isfinite(loss) else math.nan,
-        status="learned" if math.isfinite(loss) else "diverged",
-    )
-    run.columns = {column: getattr(run, column, None) for column in PUBLISHED.split()} | {"stage": "test"}
-    return run
+    return {
+        "variant": " ".join(cells["variant"].split()),
+        "seed": int(seed),
+        "lr": float(f"{rate:.{RATE_DIGITS}g}"),
+        "val_loss": loss if math.isfinite(loss) else math.nan,
+        "status": "learned" if math.isfinite(loss) else "diverged",
+    }

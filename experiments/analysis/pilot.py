@@ -59,6 +59,17 @@ def beside_a_cliff(trials: Trials, rate: float) -> bool:
     )
 
 
+def rates_below(trials: Trials, limit: float) -> tuple[float, float]:
+    """The unbroken range of tried rates around the best one whose mean loss is below `limit`."""
+    if not trials or mean_loss(trials[best := best_rate(trials)]) >= limit:
+        return math.nan, math.nan
+    failing = [rate for rate in trials if mean_loss(trials[rate]) >= limit]
+    floor = max((rate for rate in failing if rate < best), default=0)
+    ceiling = min((rate for rate in failing if rate > best), default=math.inf)
+    inside = [rate for rate in trials if floor < rate < ceiling]
+    return min(inside), max(inside)
+
+
 def _widen(trials: Trials) -> list[float]:
     best, lowest, highest = best_rate(trials), min(trials), max(trials)
     # Where nothing learns, the losses are a plateau and the best of them points nowhere.

@@ -5,27 +5,18 @@ from typing import Any
 
 from ..errors import UserError
 from ..store import names
-from .records import Values
 
+Values = dict[str, Any]
+"""Settings by their dotted keys."""
 TUNED = "tuned"
 """Stands for whichever value the pilot chose."""
-SCORED_ON = (
-    "data.path",
-    "data.val_path",
-    "data.dtype",
-    "data.val_tokens",
-    "data.context",
-    "data.sha256",
-    "data.val_sha256",
-)
+SCORED_ON = [f"data.{key}" for key in ("path", "val_path", "dtype", "val_tokens", "context", "sha256", "val_sha256")]
 
 
-def as_compared(settings: dict[str, Any], tuned: Iterable[str] = ()) -> Values:
-    """A run's settings by key, without what only follows from the others or is the pilot's choice."""
-    flat = names.flattened(settings)
-    for key in names.DERIVED:
-        flat.pop(f"model.{key}", None)
-    return flat | dict.fromkeys(tuned, TUNED)
+def as_compared(settings: Values, tuned: Iterable[str] = ()) -> Values:
+    """Without what only follows from the other keys, is the pilot's choice, or only finds the data."""
+    left_out = (*names.DERIVED, "data.path", "data.val_path")
+    return {key: value for key, value in settings.items() if key not in left_out} | dict.fromkeys(tuned, TUNED)
 
 
 def check_role(role: str, keys: list[str]) -> None:

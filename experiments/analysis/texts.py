@@ -20,11 +20,6 @@ def key(settings: dict[str, Any]) -> str:
     return " ".join(str(settings["data"].get(name)) for name in ("sha256", "val_sha256", "context", "val_tokens"))
 
 
-def name(result: Result) -> str:
-    training = result.data_path or "the default text"
-    return f"{training} with {result.val_path}" if result.val_path else training
-
-
 def measure(corpus: Corpus, data: Data) -> TextFacts:
     scored = data.model_copy(update={"val_tokens": min(data.val_tokens or MOST_SCORED, MOST_SCORED)})
     return TextFacts(repeated_share=repeated_share(corpus), count_losses=count_losses(Batches(corpus, scored, seed=0)))

@@ -1,10 +1,7 @@
-"""What `blocks.convert` does for the models of transformers: how many norms it takes, and what two networks gain."""
+"""What two pretrained networks of transformers gain from `blocks.convert`."""
 
 import copy
 import functools
-import importlib
-import re
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,30 +30,7 @@ def run(grid: Benchmark) -> dict[str, Any]:
         table.append([row["model"], row["dtype"], *pairs, f"{row['difference']:.0e}"])
     header = ["model", "dtype", "forward (ms)", "with backward (ms)", "activations kept (MB)", "difference"]
     print_table("Before and after converting, for 128 tokens or one image", header, table)
-
-    norms = nn.ModuleList(norm_classes())
-    old_and_new = zip(norms, blocks.convert(copy.deepcopy(norms)), strict=True)
-    taken = sum(list(map(type, old.modules())) != list(map(type, new.modules())) for old, new in old_and_new)
-    print(f"convert takes {taken} of the {len(norms)} norm classes in transformers that build from a width.")
-    return {"models": rows, "classes": len(norms), "classes_taken": taken}
-
-
-def norm_classes(files: str = "*") -> list[nn.Module]:
-    """One of each class with RMSNorm or LayerNorm in its name that builds from a width and runs on [2, 32, 32]."""
-    import transformers
-
-    norms = []
-    for path in sorted(Path(transformers.__file__).parent.glob(f"models/{files}/modeling_*.py")):
-        for name in re.findall(r"^class (\w*(?:RMSNorm|LayerNorm)\w*)\(", path.read_text("utf-8"), re.MULTILINE):
-            try:
-                norm = getattr(importlib.import_module(f"transformers.models.{path.parent.name}.{path.stem}"), name)(32)
-                for parameter in norm.parameters():
-                    nn.init.normal_(parameter)
-                norm(torch.randn(2, 32, 32))
-            except Exception:  # It needs a config, another input or another package.
-                continue
-            norms.append(norm)
-    return norms
+    return {"models": rows}
 
 
 def load(name: str, dtype: torch.dtype = torch.float32) -> tuple[nn.Module, nn.Module, Tensor]:

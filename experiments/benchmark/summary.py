@@ -19,7 +19,7 @@ from ..display import png, print_table
 from ..errors import UserError
 from ..settings import Benchmark, BenchmarkSettings
 from ..store import files, ownership
-from . import compiling, converting, counting, designs, first_call, model_costs, rewiring, rivals, verdicts
+from . import compiling, converting, designs, first_call, model_costs, rewiring, rivals
 from .accuracy import Norm, hard_tokens, parameter_errors, token_errors
 from .processes import HAS_GLIBC, in_fresh_process
 from .speed import EFFICIENT, EPS, OURS, PYTORCH, measure_grid
@@ -31,7 +31,6 @@ OTHER_TABLES: dict[str, Callable[[Benchmark], Any]] = {
     "designs": designs.run,
     "converting": converting.run,
     "rewiring": rewiring.run,
-    "verdicts": verdicts.run,
 }
 
 
@@ -47,8 +46,6 @@ def run(settings: BenchmarkSettings, folder: Path) -> None:
     if "norms" in grid.tables:
         result |= _norms(grid, hardware, folder)
     result |= {name: measure(grid) for name, measure in OTHER_TABLES.items() if name in grid.tables}
-    if {"norms", "designs"} & set(grid.tables):
-        result["counts"] = counting.run()
     if left_out := [f"benchmark={name}" for name in OTHER_TABLES if name not in grid.tables]:
         print(f"Further tables: {', '.join(left_out)}.")
     files.write_result(folder, result)

@@ -12,6 +12,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from ..errors import UserError
+from ..settings import USER_GROUPS
 from .variant_lists import items
 
 PATH_KEYS = ("data.path", "data.val_path", "report.runs", "out")
@@ -37,6 +38,8 @@ def prepare(typed: list[str]) -> Arguments:
     for names in FLAGS:
         parser.add_argument(*names)
     known, others = parser.parse_known_args([quoted(argument) for argument in typed])
+    for group, values in re.findall(rf"(?m)^\+*({'|'.join(USER_GROUPS)})=\[(.*)\]$", "\n".join(others)):
+        raise UserError(f"{group} takes one name for each run. To sweep it, leave out the brackets: {group}={values}")
     if any(re.match(r"\+*report\.columns=\w+:", argument) for argument in others):
         raise UserError("report.columns needs its braces. Quote it, or the shell takes them: 'report.columns={...}'.")
     overrides = [override for argument in others if (override := _parse(argument))]

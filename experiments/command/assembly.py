@@ -94,7 +94,9 @@ def build_learner(settings: TrainSettings) -> "Learner":
 
     batches = Batches(corpus_for(settings), settings.data, settings.seed)
     model = build_model(settings, batches.corpus.vocabulary_size)
-    trainer = settings.trainer
+    trainer = settings.trainer.model_copy(
+        update={"max_steps": settings.trainer.timed_steps or settings.trainer.max_steps}
+    )
     if settings.compare:  # Its report draws validation curves. More points change no number, so they rename no run.
         points = min(trainer.max_steps // 100, MOST_CURVE_POINTS)
         trainer = trainer.model_copy(update={"evaluations": max(trainer.evaluations, points)})

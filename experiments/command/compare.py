@@ -8,154 +8,157 @@ import json
 import math
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from ..analysis import pilot, roles
+from ..analysis.roles import Values
 from ..analysis.variants import Variant
 from ..errors import OutOfReach, UserError
-from ..store import names, runs
-from ..store.plan import Plan, Stage, Tuning
-from .grid import QUICK_KEYS, Composer, Job, changed
+from ..store import runs
+from ..store.migrations import as_in_format_4
+from ..store.plan import Plan, Tuning
+from .grid import Composer, changed
+from .job import Job
+
+SEARCHED = ("seed", "optim.lr")
 
 
-@dataclass
+@dataclass(eq=False)
 class Search:
-    """One variant in one setting. The grid's rates are where its pilot starts, and the grid's seeds are tested.
+    """One variant in one setting. It has a candidate for each value of the keys in `compare.tune`."""
 
-    It has a candidate for each value of the keys in `compare.tune`, by the name of its tuning.
-    """
-
-    name: str
-    candidates: dict[str, Job]
-    tuned_keys: list[str]
-    variant: Variant
+    jobs: list[Job]
     start: list[float]
+    """The rates at which its pilot starts."""
     seeds: list[int]
-    pilot_seeds: int
-    trials: dict[str, pilot.Trials]
-    ended: bool = False
+    """Those that are tested."""
+    is_yardstick: bool = False
+    one_block: str | None = None
+    """For a baseline, the name of its search with one block."""
+    trials: dict[str, pilot.Trials] = field(default_factory=lambda: defaultdict(dict))
+    has_ended: bool = False
+
+    @cached_property
+    def candidates(self) -> dict[str, Job]:
+        return {job.tuning: job for job in self.jobs}
+
+    @cached_property
+    def tuned_keys(self) -> list[str]:
+        return roles.differing_keys([roles.as_compared(job.values, SEARCHED) for job in self.candidates.values()])
+
+    @cached_property
+    def shared(self) -> Values:
+        return roles.as_compared(self.jobs[0].values, [*SEARCHED, *self.tuned_keys])
+
+    @cached_property
+    def name(self) -> str:
+        if not self.tuned_keys:
+            return self.jobs[0].tuning
+        return (
+            "search-"
+            + hashlib.sha256(json.dumps(as_in_format_4(self.shared), sort_keys=True).encode()).hexdigest()[:16]
+        )
+
+    def tunings(self) -> Iterator[tuple[str, Tuning]]:
+        for name, job in self.candidates.items():
+            choice = {key: roles.value_of(key, job.values) for key in self.tuned_keys}
+            search = self.name if choice else None
+            yield name, Tuning(yardstick=self.is_yardstick, one_block=self.one_block, choice=choice, search=search)
 
 
-class Comparison:
-    def __init__(self, jobs: list[Job], composer: Composer, plan: Plan) -> None:
-        self.composer, self.plan = composer, plan
-        self.searches: dict[str, Search] = {}
-        if jobs and re.search(r"job\.(num|id)", composer.subdir_pattern):
-            raise UserError("a comparison's jobs have no fixed numbers, so hydra.sweep.subdir cannot use them.")
-        for own in _by_search(jobs):
-            self._add(_search(own), yardstick=False)
-
-    def add_one_block(self, baseline: Variant) -> None:
-        """For each of the baseline's searches, the same with one block."""
-        baseline = replace(baseline, compared=())
-        for search in list(self.searches.values()):
-            if search.variant in (baseline, replace(baseline, norm="")) and (shallow := self._with_one_block(search)):
-                if shallow.name not in self.searches:
-                    self._add(shallow, yardstick=True)
-                for name in search.candidates:
-                    self.plan.tunings[name].one_block = shallow.name
-
-    def _with_one_block(self, search: Search) -> Search | None:
-        if "model.depth" in search.tuned_keys:
-            return None
-        try:
-            jobs = [self.composer.job(changed(job.choices, {"model.depth": "1"})) for job in search.candidates.values()]
-        except OutOfReach as error:
-            print(f"The yardstick with one block is left out: {error}", file=sys.stderr)
-            return None
-        return replace(_search(jobs), start=search.start, seeds=search.seeds)
-
-    def check_against(self, stored: Plan) -> None:
-        """A pilot chooses among all the values that it has ever tried, so a later command must bring them along."""
-        search_of = {name: search.name for search in self.searches.values() for name in search.candidates}
-        for earlier, tunings in stored.searches().items():
-            now = {search_of.get(name) for name in tunings}
-            if len(now) > 1 or (now == {None} and earlier in self.searches):
-                tried = "; ".join(roles.spelt_out(tuning.choice) for tuning in tunings.values())
-                raise UserError(
-                    f"{self.composer.out} holds a pilot that chooses among {tried}. To add to it, sweep all of these "
-                    "again with compare.tune. Or choose another out=."
-                )
-
-    def rounds(self) -> Iterator[list[Job]]:
-        """Each round's jobs must have run before the next is asked for. The plan learns their stages."""
-        while waiting := [search for search in self.searches.values() if not search.ended]:
-            jobs = [self._next_jobs(search) for search in waiting]
-            yield [job for own in jobs for job in own]
-            for search, own in zip(waiting, jobs, strict=True):
-                if not search.ended:
-                    _read_trials(search, own)
-
-    def _add(self, search: Search, yardstick: bool) -> None:
-        self.searches[search.name] = search
-        for name, job in search.candidates.items():
-            choice = {key: roles.value_of(key, names.flattened(job.identity)) for key in search.tuned_keys}
-            tuning = Tuning(yardstick=yardstick, choice=choice, search=search.name if choice else None)
-            self.plan.tunings.setdefault(name, tuning)
-
-    def _next_jobs(self, search: Search) -> list[Job]:
-        if wanted := pilot.next_runs(search.trials, search.start, search.pilot_seeds):
-            return [
-                self._job(search.candidates[name], rate, pilot.SEEDS[len(search.trials[name].get(rate, []))], "pilot")
-                for name, rate in wanted
-            ]
-        search.ended = True
-        for name, trials in search.trials.items():
-            self.plan.tunings[name].lr = pilot.best_rate(trials)
-        best = pilot.best_choice(search.trials)
-        if search.tuned_keys:
-            self.plan.chosen[search.name] = best
-        rate = pilot.best_rate(search.trials[best])
-        return [self._job(search.candidates[best], rate, seed, "test") for seed in search.seeds]
-
-    def _job(self, like: Job, rate: float, seed: int, stage: Stage) -> Job:
-        job = self.composer.job(changed(like.choices, {"optim.lr": repr(rate), "seed": str(seed)}))
-        self.plan.stages[job.name] = stage
-        return job
-
-
-def _by_search(jobs: list[Job]) -> list[list[Job]]:
+def searches_for(jobs: list[Job], composer: Composer) -> list[Search]:
     """Groups the jobs that differ in nothing but seed, rate and the keys or config groups in `compare.tune`."""
-    tune = (jobs[0].training.compare.tune or []) if jobs and jobs[0].training.compare else []
-    roles.check_role("compare.tune", tune)
+    if not jobs or (options := jobs[0].training.compare) is None:
+        return []
+    if re.search(r"job\.(num|id)", composer.subdir_pattern):
+        raise UserError("a comparison's jobs have no fixed numbers, so hydra.sweep.subdir cannot use them.")
+    roles.check_role("compare.tune", tune := options.tune or [])
     for key in tune:
         if len({value for job in jobs for own, value in job.choices.items() if own.lstrip("+") == key}) < 2:
             raise UserError(f"compare.tune={key} needs values to choose from. Sweep it with a comma list: {key}=A,B.")
     alike: dict[object, list[Job]] = {}
     for job in jobs:
-        others = tuple(item for item in job.choices.items() if item[0].lstrip("+") not in (*QUICK_KEYS, *tune))
-        alike.setdefault(others if tune else names.tuning_name(job.identity), []).append(job)
-    return list(alike.values())
+        others = tuple(item for item in job.choices.items() if item[0].lstrip("+") not in (*SEARCHED, *tune))
+        alike.setdefault(others if tune else job.tuning, []).append(job)
+    searches = []
+    for own in alike.values():
+        seeds = list(dict.fromkeys(job.training.seed for job in own))
+        seeds = seeds if len(seeds) > 1 else list(range(seeds[0], seeds[0] + options.seeds))
+        if taken := [seed for seed in seeds if seed in pilot.SEEDS]:
+            raise UserError(f"seed={taken[0]} is one of the pilot's, so it cannot be tested. Choose another seed=.")
+        searches.append(Search(own, list(dict.fromkeys(job.training.optim.lr for job in own)), seeds))
+        roles.check_role("compare.tune", searches[-1].tuned_keys)  # A config group may set any key.
+    return searches
 
 
-def _search(jobs: list[Job]) -> Search:
-    options = jobs[0].training.compare
-    assert options
-    seeds = list(dict.fromkeys(job.training.seed for job in jobs))
-    if len(seeds) == 1:
-        seeds = list(range(seeds[0], seeds[0] + options.seeds))
-    if taken := [seed for seed in seeds if seed in pilot.SEEDS]:
-        raise UserError(f"seed={taken[0]} is one of the pilot's, so it cannot be tested. Choose another seed=.")
-    rates = list(dict.fromkeys(job.training.optim.lr for job in jobs))
+def with_one_block(searches: list[Search], baseline: Variant, composer: Composer) -> list[Search]:
+    """The yardsticks: for each of the baseline's searches, the same with one block."""
+    baseline, found = replace(baseline, compared=()), []
+    for search in searches:
+        if (
+            Variant.of(search.shared) in (baseline, replace(baseline, norm=""))
+            and "model.depth" not in search.tuned_keys
+        ):
+            try:
+                jobs = [composer.job(changed(job.choices, {"model.depth": "1"})) for job in search.candidates.values()]
+            except OutOfReach as error:
+                print(f"The yardstick with one block is left out: {error}", file=sys.stderr)
+                continue
+            found.append(Search(jobs, search.start, search.seeds, is_yardstick=True))
+            search.one_block = found[-1].name
+    return found
 
-    candidates = {names.tuning_name(job.identity): job for job in jobs}
-    varying = roles.differing_keys([roles.as_compared(job.identity, QUICK_KEYS) for job in candidates.values()])
-    roles.check_role("compare.tune", varying)  # A config group may set any key.
-    shared = roles.as_compared(jobs[0].identity, [*QUICK_KEYS, *varying])
-    name = next(iter(candidates))
-    if varying:
-        name = "search-" + hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).hexdigest()[:16]
-    trials: dict[str, pilot.Trials] = {own: {} for own in candidates}
-    return Search(name, candidates, varying, Variant.of(shared), rates, seeds, options.pilot_seeds, trials)
+
+def check_against(searches: list[Search], stored: Plan, composer: Composer) -> None:
+    """A pilot chooses among all the values that it has ever tried, so a later command must bring them along."""
+    search_of = {name: search.name for search in searches for name in search.candidates}
+    for earlier, tunings in stored.searches().items():
+        now = {search_of.get(name) for name in tunings}
+        if len(now) > 1 or (now == {None} and earlier in search_of.values()):
+            tried = "; ".join(roles.spelt_out(tuning.choice) for tuning in tunings.values())
+            raise UserError(
+                f"{composer.out} holds a pilot that chooses among {tried}. To add to it, sweep all of these again "
+                "with compare.tune. Or choose another out=."
+            )
+
+
+def rounds(searches: list[Search], plan: Plan, composer: Composer) -> Iterator[list[Job]]:
+    """Each round's jobs must have run before the next is asked for. The plan learns what the pilots choose."""
+
+    def job_for(like: Job, rate: float, seed: int, stage: runs.Stage) -> Job:
+        job = composer.job(changed(like.choices, {"optim.lr": repr(rate), "seed": str(seed)}))
+        return replace(job, stage=stage)
+
+    def next_jobs(search: Search) -> list[Job]:
+        candidates, options = search.candidates, search.jobs[0].training.compare
+        trials = {name: search.trials[name] for name in candidates}
+        if options and (wanted := pilot.next_runs(trials, search.start, options.pilot_seeds)):
+            seeds = [pilot.SEEDS[len(trials[name].get(rate, []))] for name, rate in wanted]
+            return [
+                job_for(candidates[name], rate, seed, "pilot") for (name, rate), seed in zip(wanted, seeds, strict=True)
+            ]
+        search.has_ended, best = True, pilot.best_choice(trials)
+        for name, own in trials.items():
+            plan.tunings[name].lr = pilot.best_rate(own)
+        if search.tuned_keys:
+            plan.chosen[search.name] = best
+        return [job_for(candidates[best], pilot.best_rate(trials[best]), seed, "test") for seed in search.seeds]
+
+    while waiting := {search: next_jobs(search) for search in searches if not search.has_ended}:
+        yield [job for jobs in waiting.values() for job in jobs]
+        for search, jobs in waiting.items():
+            _read_trials(search, [job for job in jobs if job.stage == "pilot"])
 
 
 def _read_trials(search: Search, jobs: list[Job]) -> None:
     for job in jobs:
         result = runs.finished_result(job.folder)
         if result is None:  # A choice made without this run would change once it had been tried again.
-            search.ended = True
+            search.has_ended = True
             return
         score = min((loss for loss in (result.val_loss, result.initial_loss) if loss is not None), default=math.inf)
-        trials = search.trials[names.tuning_name(job.identity)]
-        trials.setdefault(job.training.optim.lr, []).append(pilot.Trial(score, result.status == "learned"))
+        trial = pilot.Trial(score, result.status == "learned")
+        search.trials[job.tuning].setdefault(job.training.optim.lr, []).append(trial)

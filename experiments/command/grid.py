@@ -1,10 +1,9 @@
-"""Expands a sweep's arguments into jobs, and composes and checks each before any starts."""
+"""Expands a sweep's arguments into jobs. Each variant is composed once, and each run's settings are checked once."""
 
+import functools
 import itertools
 import math
-import re
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,57 +12,30 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
-from pydantic import ValidationError
 
 from ..display import progress
 from ..errors import UserError
-from ..settings import USER_GROUPS, Settings, TrainSettings
-from ..store import names, ownership
-from .arguments import as_string
-from .identity import identity
+from ..settings import USER_GROUPS
+from ..store import ownership
+from .job import Choices, Job
+from .reach import check_reach
 from .reading import read_settings
 from .variant_lists import Entry, read_entry
 
 MOST_JOBS, QUIET_SECONDS = 100_000, 2
-# Composing takes Hydra 0.2 s, so jobs that differ in only these keys share one composition.
-QUICK_KEYS = ("seed", "optim.lr")
-MAY_FOLLOW_QUICK_KEYS = re.compile(r"\$\{[^}]*(seed|optim|lr|:)")  # An interpolation of one, or any resolver.
-KEPT_COMPOSITIONS = 256
+OF_A_RUN = ("seed", "optim.lr", "trainer.time_budget", "trainer.timed_steps")
+"""Composing takes Hydra 0.2 s, so these keys are set in a variant's config. Its interpolations still follow them."""
 ONE_VALUE = ("compare.", "report.across")
-
-Choices = dict[str, str]
-"""A job's overrides: each value as Hydra would read it, by key."""
-
-
-@dataclass(frozen=True)
-class Job:
-    choices: Choices
-    overrides: list[str]
-    settings: Settings
-    identity: dict[str, Any]
-    name: str
-    folder: Path
-
-    @property
-    def training(self) -> TrainSettings:
-        assert isinstance(self.settings, TrainSettings)
-        return self.settings
-
-
-@dataclass
-class Composition:
-    config: DictConfig
-    settings: Settings | None = None
-    """Set if the jobs with other seeds and rates may copy them."""
+RUN_NAME = "${run_name:}"
+"""In `hydra.sweep.subdir`. A run's folder then keeps its name when the grid around it changes."""
+NAME_TO_COME = "<the run's name>"
 
 
 def expand(arguments: list[str], loader: ConfigLoader) -> list[Choices]:
     """Every combination. A later argument replaces an earlier one for the same key."""
     overrides = OverridesParser.create(loader).parse_overrides(arguments)
     axes = {override.get_key_element(): _values(override) for override in overrides}
-    if math.prod(map(len, axes.values())) > MOST_JOBS:
-        sizes = " x ".join(key for key, values in axes.items() if len(values) > 1)
-        raise UserError(f"the grid {sizes} has more than {MOST_JOBS:,} jobs, which is the limit.")
+    _check_size(math.prod(map(len, axes.values())), " x ".join(key for key, own in axes.items() if len(own) > 1))
     if swept := [key for key, values in axes.items() if key.lstrip("+").startswith(ONE_VALUE) and len(values) > 1]:
         raise UserError(f"{swept[0]} applies to the whole comparison, so it takes one value. Write a list as [a,b].")
     if len(axes.get("model.dim", [])) > 1 and set(axes.get("model.parameters", ["null"])) != {"null"}:
@@ -71,6 +43,11 @@ def expand(arguments: list[str], loader: ConfigLoader) -> list[Choices]:
     if empty := [key for key, values in axes.items() if not values]:
         raise UserError(f"{empty[0]} is swept over no values.")
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def _check_size(jobs: int, what: str) -> None:
+    if jobs > MOST_JOBS:
+        raise UserError(f"the grid {what} has more than {MOST_JOBS:,} jobs, which is the limit.")
 
 
 def _values(override: Override) -> list[str]:
@@ -88,87 +65,65 @@ class Composer:
         self.config, self.loader, self.out = config, loader, Path(config.hydra.sweep.dir)
         unresolved: Any = OmegaConf.to_container(config.hydra.sweep)
         self.subdir_pattern = str(unresolved["subdir"])
-        self.jobs: dict[str, Job] = {}
+        listed = OmegaConf.select(config, "compare.variants") or []
+        self.entries = [read_entry(str(text)) for text in ([listed] if isinstance(listed, str) else listed)]
+        self.by_entry: dict[str, Job] = {}
+        """The first job of each entry of `compare.variants`."""
+        self._jobs: dict[str, Job] = {}
         self._folders: set[Path] = set()
-        self._composed: dict[tuple[Any, ...], Composition] = {}
-        self._applied: set[str] = set()
-        self._dropped: set[str] = set()
-        self.by_entry: dict[str, list[Job]] = {}
-        """The jobs of each entry of `compare.variants`."""
-        self.has_usual_norms = False
-        """Whether the grid's norms are only an experiment's default, which nobody chose for this architecture."""
+        self._is_applied: dict[str, bool] = {}
+        OmegaConf.register_new_resolver("run_name", lambda: NAME_TO_COME, replace=True)
+        self._compose = functools.lru_cache(256)(self._composed)
 
-    @property
-    def entries(self) -> list[Entry]:
-        listed = OmegaConf.select(self.config, "compare.variants")
-        if not listed:
-            return []
-        return [read_entry(str(text)) for text in (listed if OmegaConf.is_list(listed) else [listed])]
-
-    def check(self, grid: list[Choices]) -> list[Job]:
-        """The grid's distinct jobs, in its order."""
-        grid = [self._without_usual_norm(choices) for choices in grid]
+    def check(self, grid: list[Choices], has_usual_norms: bool) -> list[Job]:
+        """The grid's distinct jobs, in its order. Usual norms are an experiment's default, which nobody chose."""
+        grid = [self._without_usual_norm(choices) for choices in grid] if has_usual_norms else grid
         by_entry = {entry.text: self._grid_of(entry, grid) for entry in self.entries}
         grid = list(itertools.chain.from_iterable(by_entry.values())) or grid
-        if len(grid) > MOST_JOBS:
-            raise UserError(f"with compare.variants, the grid has more than {MOST_JOBS:,} jobs, which is the limit.")
+        _check_size(len(grid), "of compare.variants")
         print(f"Checking {len(grid)} combinations of settings...", file=sys.stderr)
-        alike: dict[tuple[Any, ...], list[Choices]] = {}
-        for choices in grid:
-            alike.setdefault(_slow(choices), []).append(choices)
-        ordered = list(itertools.chain.from_iterable(alike.values()))
-        jobs = {
-            tuple(choices.items()): self.job(choices) for choices in progress("Checking", ordered, delay=QUIET_SECONDS)
-        }
-        if unused := self._dropped - self._applied:
-            raise UserError(f"{min(unused).lstrip('+')} is an argument of none of the choices in this sweep.")
-        self.by_entry = {text: [jobs[tuple(choices.items())] for choices in own] for text, own in by_entry.items()}
-        in_order = [jobs[tuple(choices.items())] for choices in grid]
-        return list({job.name: job for job in in_order}.values())
+        variants = {own: place for place, own in enumerate(dict.fromkeys(map(self._shared, grid)))}
+        jobs = {}
+        with progress("Checking", total=len(grid), delay=QUIET_SECONDS) as bar:
+            for choices in sorted(grid, key=lambda choices: variants[self._shared(choices)]):
+                jobs[tuple(choices.items())] = self.job(choices)
+                bar.update()
+        if unused := [key for key, is_applied in self._is_applied.items() if not is_applied]:
+            raise UserError(f"{unused[0].lstrip('+')} is an argument of none of the choices in this sweep.")
+        self.by_entry = {text: jobs[tuple(own[0].items())] for text, own in by_entry.items()}
+        return list({job.name: job for job in (jobs[tuple(choices.items())] for choices in grid)}.values())
 
     def job(self, choices: Choices) -> Job:
         choices = self._applicable(choices)
-        config, settings = None, self._from_a_sibling(choices)
-        if settings is None:
-            config, settings = self._read(choices)
-        known = identity(settings)  # Also reads the data and imports the user's code.
-        name = names.run_name(known)
-        if name not in self.jobs:
-            overrides, subdir = _as_overrides(choices), name if config is None else str(config.hydra.sweep.subdir)
-            if subdir != name:  # The user's own pattern, which may count jobs that are not launched again.
-                overrides.append(f"hydra.sweep.subdir={as_string(subdir)}")
-            self.jobs[name] = Job(choices, overrides, settings, known, name, self.out / subdir)
-            self._check_folder(self.jobs[name])
-        return self.jobs[name]
-
-    def _read(self, choices: Choices) -> tuple[DictConfig, Settings]:
-        composition = self._compose(choices)
-        config = composition.config
-        with open_dict(config.hydra), read_write(config.hydra):
-            config.hydra.job.id = config.hydra.job.num = len(self.jobs)
-            config.hydra.runtime.output_dir = str(self.out.absolute())
+        config = self._compose(self._shared(choices))
+        with open_dict(config), read_write(config.hydra):
+            config.hydra.job.id = config.hydra.job.num = len(self._jobs)
+            for key, value in choices.items():
+                if key.lstrip("+") in OF_A_RUN:
+                    OmegaConf.update(config, key.lstrip("+"), _parsed(value))
         HydraConfig.instance().set_config(config)  # For values that use `${hydra:...}`.
         settings = read_settings(config)
-        values: Any = OmegaConf.to_container(config)
-        own = [value for key, value in values.items() if key not in ("hydra", "out")]
-        if self.subdir_pattern == "${run_name:}" and not MAY_FOLLOW_QUICK_KEYS.search(str(own)):
-            composition.settings = settings
-        return config, settings
+        check_reach(config, self.loader)
+        job = Job.of(settings, self.out, choices)  # This also reads the data and imports the user's code.
+        if job.name not in self._jobs:
+            job.folder = self.out / str(config.hydra.sweep.subdir).replace(NAME_TO_COME, job.name)
+            if job.folder in self._folders:
+                raise UserError(f"hydra.sweep.subdir gives two runs the folder {job.folder}. Add {RUN_NAME} to it.")
+            self._folders.add(job.folder)
+            ownership.check_run_folder(job.folder, job.name, job.settings.model_dump(mode="json"))
+        return self._jobs.setdefault(job.name, job)
 
-    def _from_a_sibling(self, choices: Choices) -> Settings | None:
-        """The settings of a job that differs from a checked one in only its seed and rate, without Hydra."""
-        composition = self._composed.get(_slow(choices))
-        if composition is None or (sibling := composition.settings) is None:
-            return None
-        values = sibling.model_dump()
-        if "seed" in choices:
-            values["seed"] = choices["seed"]
-        if "optim.lr" in choices:
-            values["optim"]["lr"] = choices["optim.lr"]
-        try:
-            return type(sibling).model_validate(values)
-        except ValidationError:  # No plain number, so Hydra has to read it.
-            return None
+    def _shared(self, choices: Choices) -> tuple[tuple[str, str | None], ...]:
+        """What a job shares with the other runs of its variant. A user's pattern of folders may spell out any key."""
+        own = OF_A_RUN if self.subdir_pattern == RUN_NAME else ()
+        return tuple((key, None if key.lstrip("+") in own else value) for key, value in choices.items())
+
+    def _composed(self, shared: tuple[tuple[str, str | None], ...]) -> DictConfig:
+        overrides = [f"{key}={value}" for key, value in shared if value is not None]
+        config = self.loader.load_sweep_config(self.config, overrides)
+        with open_dict(config.hydra), read_write(config.hydra):
+            config.hydra.runtime.output_dir = str(self.out.absolute())
+        return config
 
     def _grid_of(self, entry: Entry, grid: list[Choices]) -> list[Choices]:
         """The grid, with the entry's ordering, norm and options in the place of its own."""
@@ -181,7 +136,7 @@ class Composer:
         return list(found.values())
 
     def _option_key(self, entry: Entry, name: str, choices: Choices) -> str:
-        config = self._bare({key: choices[key] for key in ("ordering", "norm") if key in choices})
+        config = self._groups(choices)
         known = [f"{group}.{own}" for group in ("ordering", "norm") for own in config[group] if own != "name"]
         keys = [key for key in known if name in (key, key.partition(".")[2])]
         if len(keys) > 1:
@@ -191,57 +146,37 @@ class Composer:
             raise UserError(f"in compare.variants, {entry.text} has no option {name}. It has {options}.")
         return keys[0]
 
-    def _bare(self, choices: Choices) -> DictConfig:
-        return (self._composed.get(_slow(choices)) or self._compose(choices)).config
+    def _groups(self, choices: Choices) -> DictConfig:
+        """The config without the arguments of its ordering, norm and architecture, which shows those that they have."""
+        return self._compose(self._shared({key: own for key, own in choices.items() if not _is_an_argument(key)}))
 
     def _without_usual_norm(self, choices: Choices) -> Choices:
-        if not (self.has_usual_norms and ("architecture" in choices or self.config.get("architecture"))):
-            return choices
-        groups = {key: value for key, value in choices.items() if key in ("experiment", "architecture")}
-        if self._bare(groups).norm.name != "own":
-            return choices
-        return {key: value for key, value in choices.items() if key != "norm"}
+        without = {key: value for key, value in choices.items() if key != "norm"}
+        has_an_architecture = "architecture" in choices or self.config.get("architecture")
+        return without if has_an_architecture and self._groups(without).norm.name == "own" else choices
 
     def _applicable(self, choices: Choices) -> Choices:
         """An argument, such as `ordering.a`, applies to the choices that have it. An added one, to the user's own."""
-        arguments = [key for key in choices if key.lstrip("+").partition(".")[0] in USER_GROUPS and "." in key]
-        if not arguments:
-            return choices
-        others = {key: value for key, value in choices.items() if key not in arguments}
-        bare = self._bare(others)
         kept = dict(choices)
-        for key in arguments:
+        for key in filter(_is_an_argument, choices):
             group, name = key.lstrip("+").split(".")[:2]
-            own = set(bare.get(group) or [])
-            has_target = "_target_" in own or any(other.endswith(f"{group}._target_") for other in arguments)
-            if name in own or (key.startswith("+") and has_target):
-                self._applied.add(key)
-            else:
+            own = set(self._groups(choices).get(group) or [])
+            has_target = "_target_" in own or any(other.endswith(f"{group}._target_") for other in choices)
+            if not (name in own or (key.startswith("+") and has_target)):
                 del kept[key]
-                self._dropped.add(key)
+            self._is_applied[key] = self._is_applied.get(key, False) or key in kept
         return kept
-
-    def _compose(self, choices: Choices) -> Composition:
-        if len(self._composed) == KEPT_COMPOSITIONS:
-            self._composed.clear()
-        self._composed[_slow(choices)] = Composition(self.loader.load_sweep_config(self.config, _as_overrides(choices)))
-        return self._composed[_slow(choices)]
-
-    def _check_folder(self, job: Job) -> None:
-        if job.folder in self._folders:
-            raise UserError(f"hydra.sweep.subdir gives two runs the folder {job.folder}. Add ${{run_name:}} to it.")
-        self._folders.add(job.folder)
-        if job.settings.task in ownership.TASK_FILES:
-            ownership.check_run_folder(job.folder, job.name, job.settings.model_dump(mode="json"))
 
 
 def changed(choices: Choices, changes: Choices) -> Choices:
-    return {key: value for key, value in choices.items() if key.lstrip("+") not in changes} | changes
+    replaced = {key.lstrip("+") for key in changes}
+    return {key: value for key, value in choices.items() if key.lstrip("+") not in replaced} | changes
 
 
-def _slow(choices: Choices) -> tuple[Any, ...]:
-    return tuple((key, None if key in QUICK_KEYS else value) for key, value in choices.items())
+def _is_an_argument(key: str) -> bool:
+    return "." in key and key.lstrip("+").partition(".")[0] in USER_GROUPS
 
 
-def _as_overrides(choices: Choices) -> list[str]:
-    return [f"{key}={value}" for key, value in choices.items()]
+@functools.cache
+def _parsed(value: str) -> Any:
+    return OverridesParser.create().parse_overrides([f"key={value}"])[0].value()

@@ -3,13 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
-
 from ..settings import USER_GROUPS, BenchmarkSettings, Settings, TrainSettings
 from ..store import names, ownership
 from ..store.migrations import AS_BEFORE, LATER_TABLES, MUON_RULE
 from .assembly import corpus_for, sized
-from .reading import read_settings
 from .user_code import fingerprint
 
 
@@ -30,7 +27,7 @@ def identity(settings: Settings) -> dict[str, Any]:
             values["data"]["val_sha256"] = corpus.val_sha256
         if settings.model.parameters:
             model = sized(settings, corpus.vocabulary_size).model
-            values["model"] |= zip(names.DERIVED, (model.dim, model.ff_dim), strict=True)
+            values["model"] |= {"derived_dim": model.dim, "derived_ff_dim": model.ff_dim}
     return values
 
 
@@ -39,9 +36,6 @@ def run_id(settings: Settings) -> str:
 
 
 def claim(folder: Path, settings: Settings) -> None:
-    ownership.claim_run_folder(folder, run_id(settings), settings.model_dump(mode="json"))
-
-
-def resolve_run_name(*, _root_: DictConfig) -> str:
-    """The `${run_name:}` resolver: a run's folder keeps its name when the grid around it changes."""
-    return run_id(read_settings(_root_))
+    name, config = run_id(settings), settings.model_dump(mode="json")
+    ownership.check_run_folder(folder, name, config)
+    ownership.claim_run_folder(folder, name, config)

@@ -14,7 +14,6 @@ from blocks.residual import NAMED
 
 from ..errors import UserError
 from ..settings import ARCHITECTURE_KEYWORDS, TASKS, WITH_OPTIONS, Choice, PapersSettings, Settings, TrainSettings
-from . import typed
 
 
 def read_settings(config: DictConfig) -> Settings:
@@ -49,7 +48,6 @@ def read_settings(config: DictConfig) -> Settings:
             raise UserError("report.runs belongs to experiment=report.")
         if settings.architecture:
             _check_architecture(settings, settings.architecture)
-            typed.check_reach(own, settings)
         else:
             _check_sizes(settings)
     return settings

@@ -33,8 +33,7 @@ def run(settings: ReportSettings, folder: Path) -> None:
 def report_on(out: Path, options: Report) -> None:
     ownership.check_report_files(out)
     study = from_sweep.read(out, options.baseline, options.across, _as_typed(Path()))
-    for run in study.runs:
-        run.arguments = list(map(unquoted, run.arguments))
+    study.runs["arguments"] = [list(map(unquoted, own)) for own in study.runs.arguments]
     publish.publish(study, out, options.margin)
 
 

@@ -25,9 +25,9 @@ def build(choice: Choice, **options: Any) -> Any:
     return hydra.utils.instantiate(choice.arguments, _convert_="all", **options)
 
 
-def load(target: str) -> Any:
+def load(target: Any) -> Any:
     try:
-        return hydra.utils.get_object(target)
+        return hydra.utils.get_object(str(target))
     except (ImportError, ValueError) as error:
         reason = error.__cause__ or error
         raise UserError(f"cannot load {target}: {reason}. Its file belongs in the --config-dir folder.") from None

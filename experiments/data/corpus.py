@@ -1,6 +1,5 @@
 """The data of a run: text or token ids, in a part that trains and a part that is held out."""
 
-import codecs
 import functools
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,7 @@ ARCHIVES = {
     b"PK\x03\x04": "zip",
     b"\xfd7zXZ": "xz",
     b"\x28\xb5\x2f\xfd": "zstd",
-    b"BZh": "bzip2",
+    b"BZh9": "bzip2",
 }
 
 
@@ -83,7 +82,7 @@ def _find(key: str, typed: str | None, start: Path) -> File | None:
 
 @functools.lru_cache(maxsize=2)
 def _corpus(file: File | None, val_file: File | None, dtype: str | None) -> Corpus:
-    source = _read(file, dtype) if file else text.read_default()
+    source = _read(file, dtype) if file else text.encode(text.default_text(), "The default text")
     if file and np.count_nonzero(source.counts) < 2:
         unit = "character" if source.alphabet else "id"
         raise UserError(f"{file.name} has only one distinct {unit}, so there is nothing to predict.")
@@ -107,25 +106,16 @@ def _joined(train: Source, held_out: Source, name: str) -> Corpus:
 
 
 def _read(file: File, dtype: str | None) -> Source:
-    """Whatever begins as UTF-8 text is text under any name, unless it has the name and the dtype of raw ids."""
+    """The end of its name says whether a file holds ids or text."""
     if file.path is None:
-        return text.read_library()
+        return text.encode(text.library_text(), "Python's library source")
     with file.path.open("rb") as opened:
-        start = opened.read(1 << 20)
-    may_be_raw = file.path.suffix.lower() in (".bin", ".npy")
-    if not _is_text(start) or (may_be_raw and dtype):
-        for magic, kind in ARCHIVES.items():
-            if start.startswith(magic):
-                raise UserError(f"{file.name} is compressed with {kind}. Unpack it first.")
-        if start.startswith(b"\x93NUMPY"):
-            return tokens.read_npy(file.path, file.name)
-        if may_be_raw:
-            return tokens.read_raw(file.path, file.name, dtype)
+        start = opened.read(8)
+    for magic, kind in ARCHIVES.items():
+        if start.startswith(magic):
+            raise UserError(f"{file.name} is compressed with {kind}. Unpack it first.")
+    if start.startswith(b"\x93NUMPY"):
+        return tokens.read_npy(file.path, file.name)
+    if file.path.suffix.lower() in (".bin", ".npy"):
+        return tokens.read_raw(file.path, file.name, dtype)
     return text.read(file.path, file.name)
-
-
-def _is_text(start: bytes) -> bool:
-    try:
-        return "\0" not in codecs.getincrementaldecoder("utf-8")().decode(start)
-    except UnicodeDecodeError:
-        return False

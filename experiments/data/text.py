@@ -5,7 +5,6 @@ import re
 import sys
 import sysconfig
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +13,7 @@ from ..errors import UserError
 from .ids import Source, pieces
 
 SIZE_LIMIT = 500_000_000
-PIECE = 1 << 22  # Characters read at a time, so that the whole text is never held as a string.
-OVERLAP = 32  # A piece can end between a letter and its accents, of which Unicode's stream-safe form allows 30.
+PIECE = 1 << 22  # Characters that are numbered at a time, at four bytes each.
 LIBRARY, LIBRARY_PIECE = "python:library", 4000
 REMEDY = "Save it as UTF-8. Token ids need a name that ends in .npy or .bin."
 
@@ -48,30 +46,11 @@ def library_text() -> str:
     return "".join(sorted(parts, key=lambda part: hashlib.sha256(part.encode()).digest()))
 
 
-def read_library() -> Source:
-    text = library_text()
-    return _encode(lambda: [text], "Python's library source")
-
-
-def read_default() -> Source:
-    text = default_text()
-    return _encode(lambda: [text], "The default text")
-
-
 def read(path: Path, name: str) -> Source:
     if (size := path.stat().st_size) > SIZE_LIMIT:
         raise UserError(f"{name} has {size:,} bytes, over the limit of {SIZE_LIMIT // 10**6} MB for text.")
-
-    def parts() -> Iterator[str]:
-        composed = ""
-        with path.open(encoding="utf-8-sig") as file:
-            while part := file.read(PIECE):
-                yield composed[:-OVERLAP]
-                composed = unicodedata.normalize("NFC", composed[-OVERLAP:] + part)
-        yield composed
-
     try:
-        return _encode(parts, name)
+        return encode(unicodedata.normalize("NFC", path.read_text("utf-8-sig")), name)
     except UnicodeDecodeError as error:
         raise UserError(f"{name} is not UTF-8 text ({error.reason}). {REMEDY}") from None
 
@@ -88,23 +67,18 @@ def in_alphabet(source: Source, alphabet: str) -> Source:
     return Source(np.concatenate([numbers[piece] for piece in pieces(source.ids)]), counts, source.sha256, alphabet)
 
 
-def _encode(parts: Callable[[], Iterable[str]], name: str) -> Source:
-    counts, digest = np.zeros(sys.maxunicode + 1, np.int64), hashlib.sha256()
-    for part in parts():
-        counts += np.bincount(_code_points(part), minlength=len(counts))
-        digest.update(part.encode())
-    if not counts.any():
+def encode(text: str, name: str) -> Source:
+    if not text:
         raise UserError(f"{name} is empty.")
-    if counts[0]:
+    if "\0" in text:
         raise UserError(f"{name} holds NUL characters, so it is not UTF-8 text. {REMEDY}")
+    starts = range(0, len(text), PIECE)
+    counts = sum(np.bincount(_code_points(text[at : at + PIECE]), minlength=sys.maxunicode + 1) for at in starts)
     used = np.flatnonzero(counts)
-    numbers = np.zeros(len(counts), np.min_scalar_type(len(used)))
+    numbers = np.zeros(sys.maxunicode + 1, np.min_scalar_type(len(used)))
     numbers[used] = np.arange(len(used))
-    encoded, at = np.empty(counts.sum(), numbers.dtype), 0
-    for part in parts():
-        encoded[at : at + len(part)] = numbers[_code_points(part)]
-        at += len(part)
-    return Source(encoded, counts[used], digest.hexdigest(), "".join(map(chr, used)))
+    ids = np.concatenate([numbers[_code_points(text[at : at + PIECE])] for at in starts])
+    return Source(ids, np.take(counts, used), hashlib.sha256(text.encode()).hexdigest(), "".join(map(chr, used)))
 
 
 def _code_points(text: str) -> np.ndarray:

@@ -32,7 +32,9 @@ def read_raw(path: Path, name: str, dtype: str | None) -> Source:
         known = "nanoGPT writes data.dtype=uint16."
         if path.suffix.lower() == ".npy":
             known = "OLMo writes such files with data.dtype=uint32 for a vocabulary over 65,536, and else with uint16."
-        raise UserError(f"{name} has no header that gives the type of its ids, so set data.dtype. {known}")
+        raise UserError(
+            f"{name} has no header that gives the type of its ids, so set data.dtype. {known} If it is text, rename it."
+        )
     status, kind = path.stat(), np.dtype(dtype).newbyteorder("<")
     if status.st_size % kind.itemsize:
         raise UserError(f"{name} is cut short, or does not hold the {8 * kind.itemsize}-bit ids of data.dtype={dtype}.")

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
-from ..analysis.records import RunRecord
+from ..analysis.study import Row
 from ..store.runs import TABLES
 from .canvas import Styles, grid_of_panels, legend, wrapped
 
@@ -18,7 +18,7 @@ FINAL_MEASURES = {
 }
 
 
-def training(runs: list[RunRecord], styles: Styles) -> Figure | None:
+def training(runs: list[Row], styles: Styles) -> Figure | None:
     if not (tables := _tables(runs, "metrics.csv")):
         return None
     figure = Figure((10, 7), layout="constrained")
@@ -70,19 +70,19 @@ def _validation(panel: Axes, tables: dict[str, pd.DataFrame], styles: Styles) ->
         panel.set_xlim(-0.5, len(names) - 0.5)
 
 
-def blocks(runs: list[RunRecord], styles: Styles) -> Figure | None:
+def blocks(runs: list[Row], styles: Styles) -> Figure | None:
     if not (tables := _tables(runs, "diagnostics.csv")):
         return None
-    last = max(table.step.max() for table in tables.values())
-    moments = [(step, measure) for step in (0, last) for measure in BLOCK_MEASURES]
+    moments = [(is_last, measure) for is_last in (False, True) for measure in BLOCK_MEASURES]
     if any(table.median_variance.notna().any() for table in tables.values()):
-        moments += [(last, measure) for measure in FINAL_MEASURES]
+        moments += [(True, measure) for measure in FINAL_MEASURES]
     figure, panels = grid_of_panels(len(moments), 2.9, columns=3)
-    for panel, (step, measure) in zip(panels, moments, strict=True):
+    for panel, (is_last, measure) in zip(panels, moments, strict=True):
         for variant, table in tables.items():
-            panel.plot(table[table.step == step].groupby("block")[measure].mean().dropna(), **styles[variant])
+            rows = table[table.step == (table.step.max() if is_last else 0)]
+            panel.plot(rows.groupby("block")[measure].mean().dropna(), **styles[variant])
         title = (BLOCK_MEASURES | FINAL_MEASURES)[measure]
-        panel.set_title(f"{title}, {'last step' if step else 'at the start'}", fontsize=10)
+        panel.set_title(f"{title}, {'last step' if is_last else 'at the start'}", fontsize=10)
         panel.set_xlabel("block")
         panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         low, high = panel.dataLim.intervaly
@@ -94,11 +94,7 @@ def blocks(runs: list[RunRecord], styles: Styles) -> Figure | None:
     return figure
 
 
-def has_loss_rises(runs: list[RunRecord]) -> bool:
-    return any(table.loss_rise.notna().any() for table in _tables(runs, "diagnostics.csv").values())
-
-
-def _tables(runs: list[RunRecord], name: str) -> dict[str, pd.DataFrame]:
+def _tables(runs: list[Row], name: str) -> dict[str, pd.DataFrame]:
     """For each variant, the rows of one file from all its runs."""
     arrays: dict[str, list[np.ndarray]] = {}
     for run in runs:

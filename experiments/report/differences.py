@@ -9,24 +9,23 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..analysis import roles
-from ..analysis.records import SummaryRow, by_baseline, by_setting
-from ..analysis.study import Study
+from ..analysis.study import Row, Study, grouped
 from ..display import listed
 from .canvas import AT_THE_EDGE, Style, Styles, grid_of_panels, legend, mark, title, wrapped
 
 
-def differences(study: Study, summary: list[SummaryRow], styles: Styles, margin: float, most: int) -> Figure:
+def differences(study: Study, summary: list[Row], styles: Styles, margin: float, most: int) -> Figure:
     """One panel for each baseline in each of the first `most` settings, sorted and on one scale."""
-    settings = list(by_setting(summary).values())[:most]
-    grouped = [rows for own in settings for rows in by_baseline(own).values()]
-    shown, longest = [row for rows in grouped for row in rows], max(map(len, grouped))
+    settings = list(grouped(summary, "setting").values())[:most]
+    by_panel = [rows for own in settings for rows in grouped(own, "baseline").values()]
+    shown, longest = [row for rows in by_panel for row in rows], max(map(len, by_panel))
     columns = 2 if max(len(row.variant) for row in shown) <= 24 else 1
-    figure, panels = grid_of_panels(len(grouped), 1.5 + 0.3 * longest, columns, sharex=True)
+    figure, panels = grid_of_panels(len(by_panel), 1.5 + 0.3 * longest, columns, sharex=True)
     ends = [end for row in shown if row.is_tested for end in (row.low, row.high)]
     ends = ends or [row.difference for row in shown if pd.notna(row.difference)]
     low, high = min([-margin, *ends]), max([margin, *ends])
     limits = low - 0.1 * (high - low), high + 0.1 * (high - low)
-    for panel, rows in zip(panels, grouped, strict=True):
+    for panel, rows in zip(panels, by_panel, strict=True):
         band = panel.axvspan(-margin, margin, color="grey", alpha=0.15, linewidth=0)
         panel.axvline(0, color="black", linewidth=0.8)
         rows = sorted(rows, key=_place)
@@ -36,10 +35,10 @@ def differences(study: Study, summary: list[SummaryRow], styles: Styles, margin:
         panel.set_yticks(range(len(rows)), [wrapped(row.variant, 36) for row in rows])
         panel.tick_params(labelbottom=True)
         panel.grid(False, axis="y")
-        against = f"against {rows[0].baseline}" if study.further_baselines else ""
+        against = f"against {rows[0].baseline}" if len(study.baselines) > 1 else ""
         title(panel, ", ".join(filter(None, [roles.spelt_out(study.settings[rows[0].setting]), against])))
-    varying = list(map(roles.short, roles.varying_keys([row.example.variant_values for row in shown])))
-    baseline = "each baseline" if study.further_baselines else study.baseline
+    varying = list(map(roles.short, roles.varying_keys([row.variant_values for row in shown])))
+    baseline = "each baseline" if len(study.baselines) > 1 else study.baselines[0]
     title(figure, f"Validation loss minus that of {baseline}, by {listed(varying or ['variant'])}")
     marks: dict[str, Artist] = {
         "mean over the seeds": mark("o"),
@@ -52,13 +51,13 @@ def differences(study: Study, summary: list[SummaryRow], styles: Styles, margin:
     return figure
 
 
-def _place(row: SummaryRow) -> float:
+def _place(row: Row) -> float:
     if row.variant == row.baseline:
         return 0
     return math.inf if math.isnan(row.difference) else row.difference
 
 
-def _mark_difference(panel: Axes, row: SummaryRow, place: int, style: Style, limits: tuple[float, float]) -> None:
+def _mark_difference(panel: Axes, row: Row, place: int, style: Style, limits: tuple[float, float]) -> None:
     """Its value stands beside the panel, where it can cover nothing."""
     style = style | AT_THE_EDGE | {"marker": "o", "markersize": 7}
     words = [] if pd.isna(row.difference) else [f"{row.difference:+.3f}"]

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from ..analysis.records import SummaryRow, by_baseline
+from ..analysis.study import Row, grouped
 from . import markup
+from .answer import number
 
 NUMBERS = ("Loss", "Difference", "95% interval")
 WORDS = ("Variant", "Verdict")
@@ -19,32 +20,33 @@ class Table:
     header: list[str]
     rows: dict[str, list[list[str]]]
     """By baseline."""
+    cautions: list[str]
 
 
-def table(rows: list[SummaryRow], swept: str, recipe: str, places: int) -> Table:
+def table(rows: list[Row], swept: str, recipe: str, cautions: list[str], places: int) -> Table:
     """For one setting, which has the values in `swept`. A column that would be empty is left out."""
-    cells = {name: [_cells(row, places) for row in own] for name, own in by_baseline(rows).items()}
+    cells = {name: [_cells(row, places) for row in own] for name, own in grouped(rows, "baseline").items()}
     every = [row for own in cells.values() for row in own]
     header = [column for column in every[0] if any(row[column] for row in every)]
     caption = f"Validation loss{f' with {swept}' if swept else ''}; lower is better. {recipe}"
     shown = {name: [[row[column] for column in header] for row in own] for name, own in cells.items()}
-    return Table(caption, header, shown)
+    return Table(caption, header, shown, cautions)
 
 
-def _cells(row: SummaryRow, places: int) -> dict[str, str]:
+def _cells(row: Row, places: int) -> dict[str, str]:
     spread = "" if pd.isna(row.spread) else f" ± {row.spread:.{places}f}"
     return {
         "Variant": row.variant,
-        "Parameters": f"{row.parameters:,}" if row.parameters else "",
+        "Parameters": "" if pd.isna(row.parameters) else f"{row.parameters:,.0f}",
         "Rate": f"{row.lr:g}" if row.lr else "",
-        "Loss": "" if pd.isna(row.loss) else f"{row.loss:.{places}f}{spread}",
-        "Difference": "" if pd.isna(row.difference) else f"{row.difference:+.{places}f}",
+        "Loss": number(row.loss, places) + spread,
+        "Difference": number(row.difference, places, "+"),
         "95% interval": "" if pd.isna(row.low) else f"[{row.low:+.{places}f}, {row.high:+.{places}f}]",
         "Verdict": _verdict(row),
     }
 
 
-def _verdict(row: SummaryRow) -> str:
+def _verdict(row: Row) -> str:
     """The loss of a variant that failed is no measure of it, so the table says how many runs did."""
     if row.conclusion == "failed":
         return f"{row.runs - row.errors - row.learned} of {row.runs - row.errors} failed"
@@ -60,6 +62,7 @@ def as_markdown(tables: list[Table]) -> bytes:
             escaped = [[_markdown_cell(*pair) for pair in zip(own.header, row, strict=True)] for row in rows]
             lines += [f"Against {markup.markdown(baseline)}:", ""]
             lines += [*(f"| {' | '.join(cells)} |" for cells in (own.header, rule, *escaped)), ""]
+        lines += [f"Caution: {markup.markdown(caution)}\n" for caution in own.cautions]
     return "\n".join(lines).encode()
 
 
@@ -77,7 +80,7 @@ def as_latex(tables: list[Table]) -> bytes:
             body += [_latex_row(own.header, row) for row in rows]
         for start in range(0, len(body), ROWS_ON_A_PAGE):
             caption = "The table before, continued." if start else own.caption
-            lines += _latex_float(caption, own.header, body[start : start + ROWS_ON_A_PAGE])
+            lines += _latex_float(caption, own.header, body[start : start + ROWS_ON_A_PAGE], own.cautions)
     return "\n".join([*lines, ""]).encode()
 
 
@@ -95,7 +98,7 @@ def _latex_row(header: list[str], row: list[str]) -> str:
     return " & ".join(cells) + r" \\"
 
 
-def _latex_float(caption: str, header: list[str], body: list[str]) -> list[str]:
+def _latex_float(caption: str, header: list[str], body: list[str], cautions: list[str]) -> list[str]:
     columns = "".join("l" if column in WORDS else "r" for column in header)
     return [
         r"\begin{table}[htbp]",
@@ -108,5 +111,6 @@ def _latex_float(caption: str, header: list[str], body: list[str]) -> list[str]:
         *body,
         r"\bottomrule",
         r"\end{tabular}}",
+        *(rf"\par\smallskip\noindent\emph{{Caution:}} {markup.latex(caution)}" for caution in cautions),
         r"\end{table}",
     ]

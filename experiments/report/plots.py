@@ -12,10 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from ..analysis import roles
-from ..analysis.records import SummaryRow, by_setting, frame
-from ..analysis.statistics import cells, scored, searched_runs
-from ..analysis.study import Study
-from ..analysis.yardsticks import Yardsticks
+from ..analysis.study import Row, Study, grouped
+from ..analysis.summary import Yardsticks, cells, tried, with_one_block
 from ..display import listed, literal
 from .answer import YARDSTICKS
 from .canvas import AT_THE_EDGE, Style, Styles, grid_of_panels, legend, mark, styles_for, title
@@ -28,15 +26,15 @@ SPREAD = "standard deviation over seeds"
 
 def loss_against_rate(study: Study, yardsticks: Yardsticks, styles: Styles, most: int) -> Figure:
     """A panel for each setting: lines are means over seeds, faint dots single runs, and rings tested means."""
-    runs = frame([run for run in study.compared if run.variant in styles])
-    runs = scored(runs[runs.setting.isin(runs.setting.unique()[:most])])
-    searched = searched_runs(runs)
-    tested = cells(runs[(runs.role == "test") & (runs.lr == runs.chosen_lr)])
+    runs = study.compared[study.compared.variant.isin(styles)]
+    runs = runs[runs.setting.isin(runs.setting.unique()[:most])]
+    searched, shallow = tried(runs), with_one_block(study).variant
+    tested = cells(runs[(runs.stage == "test") & (runs.lr == runs.chosen_lr)])
     means = cells(searched)
     best = means.sort_values("loss").drop_duplicates(["setting", "variant"])
-    bottom, top = _loss_limits(pd.concat([searched.score, tested.loss]), pd.concat([best, tested]))
+    bottom, top = _loss_limits(pd.concat([searched.val_loss, tested.loss]), pd.concat([best, tested]))
     figure, panels = grid_of_panels(runs.setting.nunique(), 4.2, sharey=True)
-    marks = {"single run": mark(".", alpha=0.3), **_above_the_top(means.loss, top)}
+    marks = {"single run": mark(".", alpha=0.3), **_above_the_top(means, top)}
     if len(tested):
         marks["mean of the tested seeds"] = mark("o", fillstyle="none", markersize=10)
     for panel, setting in zip(panels, runs.setting.unique(), strict=True):
@@ -44,19 +42,15 @@ def loss_against_rate(study: Study, yardsticks: Yardsticks, styles: Styles, most
             colour = styles[variant]["color"]
             singles = searched[(searched.setting == setting) & (searched.variant == variant)]
             panel.plot(own.lr, own.loss, **styles[variant])
-            panel.plot(singles.lr, singles.score, ".", color=colour, alpha=0.3)
-            above = own.lr[own.loss > top]
+            panel.plot(singles.lr, singles.val_loss, ".", color=colour, alpha=0.3)
+            above = own.lr[_is_above(own, top)]
             panel.plot(above, [top] * len(above), "^", color=colour, **AT_THE_EDGE)
         for cell in tested[tested.setting == setting].itertuples():
             panel.plot(cell.lr, cell.loss, "o", color=styles[cell.variant]["color"], fillstyle="none", markersize=10)
         panel.set(xscale="log", xlabel="learning rate", ylabel=LOSS, ylim=(bottom, top))
         for name, loss in yardsticks.get(setting, {}).items():
             if bottom < loss < top:  # Named in the legend, where no point can lie under the name.
-                label = (
-                    f"{study.with_one_block[setting].variant} with one block"
-                    if name == "one_block"
-                    else YARDSTICKS[name]
-                )
+                label = f"{shallow[setting]} with one block" if name == "one_block" else YARDSTICKS[name]
                 marks[label] = mark(linestyle=YARDSTICK_LINES[name], linewidth=1)
                 panel.axhline(loss, color="dimgrey", linestyle=YARDSTICK_LINES[name], linewidth=1)
         rates = sorted(runs.lr[runs.setting == setting].unique())
@@ -69,8 +63,12 @@ def loss_against_rate(study: Study, yardsticks: Yardsticks, styles: Styles, most
     return figure
 
 
-def _above_the_top(losses: pd.Series, top: float) -> dict[str, Artist]:
-    return {"loss above the plot": mark("^")} if (losses > top).any() else {}
+def _is_above(means: pd.DataFrame, top: float) -> pd.Series:
+    return (means.loss > top) | (means.diverged > 0)
+
+
+def _above_the_top(means: pd.DataFrame, top: float) -> dict[str, Artist]:
+    return {"loss above the plot, or not finite": mark("^")} if _is_above(means, top).any() else {}
 
 
 def _loss_limits(scores: pd.Series, best: pd.DataFrame) -> tuple[float, float]:
@@ -79,18 +77,18 @@ def _loss_limits(scores: pd.Series, best: pd.DataFrame) -> tuple[float, float]:
         return 0, 1
     learners = best[best.learned > 0]
     lowest, worst = scores.min(), (learners if len(learners) else best).loss.max()
-    top = min(worst + max(0.25, (worst - lowest) / 2), scores.max())
+    top = min(scores.max(), worst + max(0.25, (worst - lowest) / 2))  # The first wins if no mean is finite.
     pad = max(top - lowest, 0.01) / 20
     return lowest - pad, top + pad
 
 
-def loss_against_costs(study: Study, summary: list[SummaryRow], styles: Styles, most: int) -> Figure | None:
+def loss_against_costs(study: Study, summary: list[Row], styles: Styles, most: int) -> Figure | None:
     """For each setting, the loss against the number of parameters and against the time of a run."""
-    measured = by_setting([row for row in summary if row.parameters and row.learned == row.runs])
-    if not (grouped := [rows for rows in measured.values() if len(rows) > 1][:most]):
+    measured = grouped([row for row in summary if row.parameters > 0 and row.learned == row.runs], "setting")
+    if not (by_panel := [rows for rows in measured.values() if len(rows) > 1][:most]):
         return None
-    figure, panels = grid_of_panels(2 * len(grouped), 3.6, sharey="row")
-    for rows, by_size, by_time in zip(grouped, panels[::2], panels[1::2], strict=True):
+    figure, panels = grid_of_panels(2 * len(by_panel), 3.6, sharey="row")
+    for rows, by_size, by_time in zip(by_panel, panels[::2], panels[1::2], strict=True):
         for panel, cost, label in (by_size, "parameters", "parameters"), (by_time, "seconds", "seconds for one run"):
             for row in rows:
                 style: Style = styles[row.variant] | {"markersize": 6}
@@ -100,18 +98,18 @@ def loss_against_costs(study: Study, summary: list[SummaryRow], styles: Styles, 
         by_size.xaxis.set(major_locator=MaxNLocator(5, integer=True), major_formatter=StrMethodFormatter("{x:,.0f}"))
         by_time.set_xlim(0, 1.1 * max(row.seconds for row in rows))  # Times are rough, so small gaps should look small.
     title(figure, "Mean validation loss by size and by time")
-    shown = {row.variant for rows in grouped for row in rows}
+    shown = {row.variant for rows in by_panel for row in rows}
     dots = {name: style | {"linestyle": "", "markersize": 6} for name, style in styles.items() if name in shown}
     legend(figure, dots, {SPREAD: mark("|", markersize=12)})
     return figure
 
 
-def loss_against_numbers(summary: list[SummaryRow], styles: Styles, most: int) -> Iterator[tuple[str, Figure]]:
+def loss_against_numbers(summary: list[Row], styles: Styles, most: int) -> Iterator[tuple[str, Figure]]:
     """For each swept number, such as depth: the loss at each variant's rate. Keys that vary together get one figure."""
-    names = ["variant", "loss", "spread", "learned"]
+    names = ["variant", "loss", "spread", "learned", "diverged"]
     table = pd.DataFrame([[getattr(row, name) for name in names] for row in summary], columns=names)
-    settings = pd.DataFrame([row.example.setting_values for row in summary], dtype=object)
-    variants = pd.DataFrame([row.example.variant_values for row in summary], dtype=object)
+    settings = pd.DataFrame([row.setting_values for row in summary], dtype=object)
+    variants = pd.DataFrame([row.variant_values for row in summary], dtype=object)
     values, drawn = pd.concat([settings, variants], axis=1), set[str]()
     for key in values:
         together = _varying_with(key, values)
@@ -153,7 +151,7 @@ def _loss_against(key: str, together: list[str], by_panel: list[tuple[str, pd.Da
     for panel, (name, rows) in zip(panels, by_panel, strict=True):
         for variant, own in rows.sort_values("x").groupby("line"):
             panel.errorbar(own.x, own.loss, own.spread.fillna(0), capsize=2, **styles[variant])
-            above = own.x[own.loss > top]
+            above = own.x[_is_above(own, top)]
             panel.plot(above, [top] * len(above), "^", color=styles[variant]["color"], **AT_THE_EDGE)
         ticks = sorted(rows.x.unique())
         wide = 0 < 16 * ticks[0] <= ticks[-1]
@@ -162,5 +160,5 @@ def _loss_against(key: str, together: list[str], by_panel: list[tuple[str, pd.Da
         panel.minorticks_off()
         title(panel, name)
     title(figure, f"Mean validation loss by {listed(together)}")
-    legend(figure, styles, {SPREAD: mark("|", markersize=12), **_above_the_top(shown.loss, top)})
+    legend(figure, styles, {SPREAD: mark("|", markersize=12), **_above_the_top(shown, top)})
     return figure

@@ -1,13 +1,16 @@
 """How one setting's numbers were made, in sentences that can stand as a caption."""
 
+import math
 from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from typing import Any
 
 from ..analysis import roles
-from ..analysis.records import RunRecord, SummaryRow, Values
+from ..analysis.roles import Values
+from ..analysis.study import Row
 from ..analysis.variants import Variant
 from ..display import listed
+from .answer import equal_time
 
 NAMES = {
     "relu": "ReLU",
@@ -19,10 +22,10 @@ NAMES = {
 }
 
 
-def recipe(rows: list[SummaryRow], comparisons: int, margin: float) -> str:
+def recipe(rows: list[Row], comparisons: int, margin: float) -> str:
     """`comparisons` counts those of the whole report. Of a user's table we know only the test."""
-    runs = [row.example for row in rows if row.example.settings]
-    training = [*_models(runs), _data(runs), *_optimizers(runs)] if runs else []
+    runs = [row for row in rows if row.settings]
+    training = [*_models(runs), _data(runs), *equal_time(runs), *_optimizers(runs)] if runs else []
     return " ".join([*training, *_test(rows, comparisons, margin), *_options(runs)]) if rows else ""
 
 
@@ -32,23 +35,23 @@ def _plain(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else NAMES.get(value, str(value))
 
 
-def _either(runs: list[RunRecord], key: str) -> str:
+def _either(runs: list[Row], key: str) -> str:
     """The variants may differ in a key that is compared or tuned."""
     return " or ".join(map(_plain, sorted({run.settings[key] for run in runs})))
 
 
-def _grouped(runs: list[RunRecord], describe: Callable[[RunRecord], str]) -> dict[str, list[RunRecord]]:
-    groups: dict[str, list[RunRecord]] = {}
+def _grouped(runs: list[Row], describe: Callable[[Row], str]) -> dict[str, list[Row]]:
+    groups: dict[str, list[Row]] = {}
     for run in runs:
         groups.setdefault(describe(run), []).append(run)
     return groups
 
 
-def _of(own: list[RunRecord], runs: list[RunRecord]) -> str:
+def _of(own: list[Row], runs: list[Row]) -> str:
     return "" if len(own) == len(runs) else f" of {listed([run.variant for run in own])}"
 
 
-def _models(runs: list[RunRecord]) -> Iterator[str]:
+def _models(runs: list[Row]) -> Iterator[str]:
     for kind, own in _grouped(runs, lambda run: _architecture(run.settings)).items():
         sized = any(run.settings["model.parameters"] for run in own)
         width = "widths chosen for its number of parameters" if sized else f"width {_either(own, 'model.dim')}"
@@ -66,7 +69,7 @@ def _architecture(settings: Values) -> str:
     return f"the causal architecture {own['name']}" + (f" ({', '.join(options)})" if options else "")
 
 
-def _our_parts(runs: list[RunRecord], sized: bool) -> Iterator[str]:
+def _our_parts(runs: list[Row], sized: bool) -> Iterator[str]:
     heads = _either(runs, "model.heads")
     yield f"{heads} head{'' if heads == '1' else 's'}"
     widths = sorted({run.settings["model.ff_dim"] or 4 * run.settings["model.dim"] for run in runs})
@@ -81,22 +84,27 @@ def _our_parts(runs: list[RunRecord], sized: bool) -> Iterator[str]:
     yield f"{_either(runs, 'model.init')} initialisation"
 
 
-def _data(runs: list[RunRecord]) -> str:
+def _data(runs: list[Row]) -> str:
     settings = runs[0].settings  # Runs on other data are in other settings.
     path, held_out, scored = (settings[f"data.{key}"] for key in ("path", "val_path", "val_tokens"))
     text = NAMES.get(path, PurePath(path).name) if path else "Python's language reference"
     unit = "tokens" if text.lower().endswith((".bin", ".npy")) else "characters"
+    steps = (
+        "as many steps as its time allows"
+        if settings["trainer.time_budget"]
+        else f"{_either(runs, 'trainer.max_steps')} steps"
+    )
     amount = f"up to {scored:,}" if scored else "all"
     return (
-        f"It trains on {text} for {_either(runs, 'trainer.max_steps')} steps, each on "
+        f"It trains on {text} for {steps}, each on "
         f"{_either(runs, 'data.batch_size')} sequences of {settings['data.context']:,} {unit}, and the loss is the "
         f"cross-entropy in nats on {amount} held-out {unit}{f' of {PurePath(held_out).name}' if held_out else ''}."
     )
 
 
-def _optimizers(runs: list[RunRecord]) -> Iterator[str]:
+def _optimizers(runs: list[Row]) -> Iterator[str]:
     for text, own in _grouped(runs, lambda run: _optimizer(run.settings)).items():
-        shares = sorted({run.muon_share for run in own if run.muon_share is not None})
+        shares = sorted({run.muon_share for run in own if not math.isnan(run.muon_share)})
         share = " to ".join(dict.fromkeys(f"{end:.0%}" for end in shares[:1] + shares[-1:]))
         taken = f"{share} of the matrices' weights" if share else "the sublayers' matrices"
         yield f"The optimizer{_of(own, runs)} is {text.replace('Muon', f'Muon for {taken}, and otherwise AdamW')}."
@@ -130,7 +138,7 @@ def _schedule(settings: Values) -> str:
     return listed(parts) + ("" if scale == 1 else f", and is {scale:g} times as large for a design's own parameters")
 
 
-def _test(rows: list[SummaryRow], comparisons: int, margin: float) -> Iterator[str]:
+def _test(rows: list[Row], comparisons: int, margin: float) -> Iterator[str]:
     if all(row.is_tuned for row in rows):
         yield "Each variant's rate was tuned on seeds other than the tested ones."
     elif any(row.rates > 1 for row in rows):
@@ -149,13 +157,13 @@ def _test(rows: list[SummaryRow], comparisons: int, margin: float) -> Iterator[s
         )
 
 
-def _options(runs: list[RunRecord]) -> Iterator[str]:
+def _options(runs: list[Row]) -> Iterator[str]:
     groups = _grouped(runs, _own_options)
     if parts := [f"{text} for {listed([run.variant for run in own])}" for text, own in groups.items() if text]:
         yield f"The options are {'; '.join(parts)}."
 
 
-def _own_options(run: RunRecord) -> str:
+def _own_options(run: Row) -> str:
     options = {key: value for key, value in Variant.of(run.settings).options.items() if value is not None}
     if "model.derived_dim" in run.settings:
         options |= {key: run.settings[f"model.derived_{key}"] for key in ("dim", "ff_dim")}

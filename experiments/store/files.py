@@ -20,7 +20,7 @@ from pydantic import BaseModel, ValidationError
 
 from ..errors import Damaged, UserError
 
-FORMAT = 4
+FORMAT = 5
 Record = TypeVar("Record", bound=BaseModel)
 
 

@@ -1,6 +1,10 @@
 """All that the lab needs only to read what earlier releases stored."""
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+import yaml
 
 # Every key added since the first release, with the value that means "as before". That value is left out of a run's
 # name, and filled in where a stored run lacks the key.
@@ -21,6 +25,8 @@ AS_BEFORE: dict[str, Any] = {
     "optim.hold_fraction": 0.0,
     "trainer.compile": False,
     "trainer.keep_checkpoints": False,
+    "trainer.time_budget": None,
+    "trainer.timed_steps": None,
     "report.across": None,
     "report.columns": None,
     "report.encoding": None,
@@ -44,6 +50,7 @@ LATER_COLUMNS = ["median_variance", "peak_over_median", "loss_rise"]
 """Those of diagnostics.csv that format 1 lacks."""
 RUNS_HEADER = b"ordering,norm,depth,lr,seed,status,val_loss,"
 """Before format 4 a folder did not list our files. It holds a report if its runs.csv starts like this."""
+FIRST_PILOT_SEEDS = range(1_000_000, 1_000_100)
 FIRST_CONFIG = r"task: \w+\nordering:\n"
 """How format 1 began a run's config.yaml, which had no header."""
 
@@ -58,6 +65,11 @@ def added_keys(settings: dict[str, Any]) -> dict[str, Any]:
     return added
 
 
+def as_in_format_4(values: dict[str, Any]) -> dict[str, Any]:
+    """The name of a search is a hash of all its keys, and has to stay as it was."""
+    return {key: value for key, value in values.items() if value is not None or key != "trainer.time_budget"}
+
+
 def upgraded_plan(values: dict[str, Any]) -> dict[str, Any]:
     if values["format"] == 1:
         values["variants"] = [str(variant).rsplit("/", 1) for variant in values.get("variants", [])]
@@ -67,4 +79,23 @@ def upgraded_plan(values: dict[str, Any]) -> dict[str, Any]:
             baseline = "pre" if ["pre", ""] in variants else "/".join(variants[0]).rstrip("/")
         values["baselines"] = [baseline] if baseline else []
         values["variants"] = sorted(variants, key=lambda names: names[1] != "layer")
+    if values["format"] < 5:  # The plan had the stages, which a run now records itself.
+        values["older_stages"] = {"tunings": list(values.get("tunings", {})), "runs": values.get("stages", {})}
     return values
+
+
+def older_stage(result: dict[str, Any], name: str, older: dict[str, Any]) -> str:
+    """That of a run from before format 5. Where a pilot chose the rate, only the seeds planned for it were tested."""
+    if result["tuning"] in older.get("tunings", ()):
+        return older["runs"].get(name, "pilot")
+    return "pilot" if result.get("in_comparison") and result["setting"]["seed"] in FIRST_PILOT_SEEDS else "test"
+
+
+def holds_a_run_with(out: Path, key: str, value: Any) -> bool:
+    """Before format 5, a `model` key could name a run without reaching its architecture. Resuming needs that key."""
+    for path in out / "config.yaml", *out.glob("*/config.yaml"):
+        with suppress(OSError, yaml.YAMLError, KeyError, TypeError):
+            stored = yaml.safe_load(path.read_bytes())
+            if stored["architecture"] and stored["model"][key] == value:
+                return True
+    return False

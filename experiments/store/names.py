@@ -21,8 +21,10 @@ UNNAMED = [
     "trainer.checkpoint_seconds",
     "trainer.keep_checkpoints",
 ]
-DERIVED = ("derived_dim", "derived_ff_dim")
-"""With `model.parameters`, the stored `model` section also holds the two widths that it led to."""
+DERIVED = ("model.derived_dim", "model.derived_ff_dim", "trainer.timed_steps")
+"""These follow from `model.parameters` and from `compare.equal=time`."""
+VARIANT = ("ordering.", "norm.")
+"""How the keys of a run's variant start. All others belong to its setting."""
 NAME = re.compile(r"[\w-]*-[0-9a-f]{16}")
 
 
@@ -39,6 +41,13 @@ def run_name(settings: dict[str, Any]) -> str:
 def tuning_name(settings: dict[str, Any]) -> str:
     """Shared by the runs that differ in nothing but seed and rate."""
     return run_name(settings | {"seed": None, "optim": settings["optim"] | {"lr": None}})
+
+
+def place_of(settings: dict[str, Any]) -> dict[str, Any]:
+    """What a run records of its place in a sweep, beside its stage."""
+    flat = flattened(settings)
+    variant = {key: flat.pop(key) for key in list(flat) if key.startswith(VARIANT)}
+    return {"variant": variant, "setting": flat, "tuning": tuning_name(settings)}
 
 
 def filled(settings: dict[str, Any]) -> dict[str, Any]:

@@ -50,6 +50,8 @@ class _List(BaseModel):
 
 def check_run_folder(folder: Path, name: str, config: dict[str, Any]) -> None:
     """Refuse a folder in which this run would overwrite what another run, or the user, put there."""
+    if config["task"] not in TASK_FILES:
+        return
     owner = _owner(folder, name, config)
     if owner == name:
         if config["task"] != "train":  # The others run again.
@@ -64,7 +66,7 @@ def check_run_folder(folder: Path, name: str, config: dict[str, Any]) -> None:
 
 
 def claim_run_folder(folder: Path, name: str, config: dict[str, Any]) -> None:
-    check_run_folder(folder, name, config)
+    """After `check_run_folder`."""
     for file in *RUN_FILES, *TASK_FILES[config["task"]]:
         for leftover in folder.glob(f".{file}.*.partial"):
             leftover.unlink()
@@ -83,7 +85,10 @@ def check_damaged_json(path: Path) -> None:
 
 
 def write_listed(folder: Path, contents: dict[str, bytes], patterns: Iterable[str] = ()) -> None:
-    """Write these files, and list their checksums. Unlisted files of these names or patterns first move aside."""
+    """Write these files, and list their checksums.
+
+    Of the earlier files of these names or patterns, the unlisted ones move aside, and ours are replaced or removed.
+    """
     with FileLock(folder / ".addnorm.lock"):
         listed, found = _listed(folder), _checksums(folder, patterns or contents)
         if unknown := [name for name, checksum in found.items() if checksum not in listed.get(name, [])]:
@@ -93,6 +98,9 @@ def write_listed(folder: Path, contents: dict[str, bytes], patterns: Iterable[st
                 (folder / name).rename(aside / name)
                 del found[name]
             print(f"You may have edited the files that were here before, so they are now in {aside}.")
+        for name in found.keys() - contents.keys():
+            (folder / name).unlink()
+            del listed[name]
         for name, content in contents.items():  # The list comes first and holds both versions, in case of a kill.
             listed[name] = [_checksum(content), *([found[name]] if name in found else [])]
         files.write_json(folder / CHECKSUMS, {"sha256": listed})

@@ -1,7 +1,7 @@
 """`sweep.json`: what the commands run in a folder set out to do."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Self
 
 from filelock import FileLock
 from pydantic import BaseModel
@@ -9,8 +9,6 @@ from pydantic import BaseModel
 from ..errors import Damaged
 from . import files
 from .migrations import upgraded_plan
-
-Stage = Literal["pilot", "test"]
 
 
 class TextFacts(BaseModel):
@@ -52,8 +50,32 @@ class Plan(BaseModel):
     """By `names.tuning_name`."""
     chosen: dict[str, str] = {}
     """By search, the tuning that it chose."""
-    stages: dict[str, Stage] = {}
-    """By the run's name."""
+    timings: dict[str, tuple[float, int]] = {}
+    """Under `compare.equal=time`, a variant's seconds and the steps that fit into them, by its untimed tuning."""
+    older_stages: dict[str, Any] = {}
+    """See `migrations.older_stage`."""
+
+    def then(self, later: Self) -> Self:
+        """This plan with a later command's added to it."""
+        tunings = dict(self.tunings)
+        for name, new in later.tunings.items():
+            old = tunings.get(name, new)
+            kept = {"lr": new.lr or old.lr, "one_block": new.one_block or old.one_block}
+            tunings[name] = new.model_copy(update=kept | {"yardstick": new.yardstick and old.yardstick})
+        merged = {
+            "commands": list(dict.fromkeys(self.commands + later.commands)),
+            "runs": sorted({*self.runs, *later.runs}),
+            "variants": list(dict.fromkeys(self.variants + later.variants)),
+            "baselines": later.baselines or self.baselines,
+            "margin": later.margin or self.margin,
+            "across": self.across if later.across is None else later.across,
+            "first_values": later.first_values | self.first_values,
+            "texts": self.texts | later.texts,
+            "tunings": tunings,
+            "chosen": self.chosen | later.chosen,
+            "timings": later.timings | self.timings,
+        }
+        return self.model_copy(update=merged)
 
     def searches(self) -> dict[str, dict[str, Tuning]]:
         """The tunings of each search that has tuned keys, by name."""
@@ -77,22 +99,10 @@ def read_plan(out: Path) -> Plan:
 
 def add_to_plan(out: Path, own: Plan) -> None:
     """Under a lock, because other commands may be adding to the same folder. A damaged plan is written anew."""
+    out.mkdir(parents=True, exist_ok=True)
     with FileLock(out / ".addnorm.lock"):
         try:
             plan = read_plan(out)
         except Damaged:
             plan = Plan()
-        plan.commands = list(dict.fromkeys([*plan.commands, *own.commands]))
-        plan.runs = sorted({*plan.runs, *own.runs})
-        plan.variants = list(dict.fromkeys([*plan.variants, *own.variants]))
-        plan.baselines, plan.margin = own.baselines or plan.baselines, own.margin or plan.margin
-        plan.across = plan.across if own.across is None else own.across
-        plan.first_values = own.first_values | plan.first_values
-        plan.chosen |= own.chosen
-        plan.texts |= own.texts
-        plan.stages |= own.stages
-        for name, new in own.tunings.items():
-            old = plan.tunings.get(name, new)
-            kept = {"lr": new.lr or old.lr, "one_block": new.one_block or old.one_block}
-            plan.tunings[name] = new.model_copy(update=kept | {"yardstick": new.yardstick and old.yardstick})
-        files.write_json(out / "sweep.json", plan.model_dump(mode="json"))
+        files.write_json(out / "sweep.json", plan.then(own).model_dump(mode="json"))

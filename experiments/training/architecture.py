@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from blocks.rewiring.stand_ins import left_as_it_was
+
 from ..errors import SeesLaterTokens, UserError
 
 CUTS, TOLERANCE = 4, 1e-4
@@ -38,7 +40,11 @@ def _check_causal(model: nn.Module, vocabulary_size: int, context: int, device: 
 
 def _logits(model: nn.Module, ids: Tensor, vocabulary_size: int) -> Tensor:
     torch.manual_seed(0)  # The same dropout each time.
-    logits = model(ids)
+    tensors = {tensor: tensor.clone() for tensor in (*model.parameters(), *model.buffers())}
+    with left_as_it_was(model):  # A causal model may learn from a call, as one that balances its experts does.
+        logits = model(ids)
+    for tensor, values in tensors.items():
+        tensor.data = values
     if not isinstance(logits, Tensor):
         raise UserError(f"it must return a tensor of logits, got {type(logits).__name__}.")
     if logits.shape[:-1] != ids.shape or logits.shape[-1] < vocabulary_size:

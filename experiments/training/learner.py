@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 import lightning as L
@@ -22,6 +23,7 @@ from .options import Optim, Trainer
 
 FIRST_UPDATES = (1, 2, 4, 8)
 LOGGED_POINTS, MONITORED_POINTS, EVALUATED_TOKENS = 50, 4, 2048
+UNTIMED_STEPS = 10  # They load, compile and fill caches.
 MOST_SKIPPED = 12  # Each takes a pass through the whole model.
 
 
@@ -45,15 +47,22 @@ class Learner(L.LightningModule):
         self._optimizer_state: dict[str, Any] | None = None
         self._monitor: BlockMonitor | None = None
         self._training_loss: Callable[[nn.Module, Tensor], Tensor] = mean_loss
+        self._step_started, self._step_times = 0.0, list[float]()
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         self.load_state_dict(checkpoint["state_dict"])
         self.history, self._optimizer_state = checkpoint["history"], checkpoint["optimizer_states"][0]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        corpus = self.batches.corpus
+        corpus, self.history["step_seconds"] = self.batches.corpus, self.step_seconds()
         checkpoint.update(history=self.history, global_step=self.history["step"])
         checkpoint.update(alphabet=corpus.alphabet, vocabulary_size=corpus.vocabulary_size)
+
+    def step_seconds(self) -> float | None:
+        """The median time of a training step, which leaves out the few that are compiled or measured."""
+        if settled := self._step_times[UNTIMED_STEPS:]:
+            return statistics.median(settled)
+        return self.history.get("step_seconds") or min(self._step_times, default=None)
 
     def remaining_steps(self) -> range:
         if self.history["diverged"]:
@@ -89,6 +98,7 @@ class Learner(L.LightningModule):
             self._record(0, {"val_loss": self.validation_loss()})
             if self.options.diagnostics:
                 self.history["initial_output"] = self._probe_output().cpu()
+        self._step_started = perf_counter()
 
     def training_step(self, windows: Tensor) -> Tensor:
         step = self.history["step"]
@@ -134,6 +144,7 @@ class Learner(L.LightningModule):
         history, options = self.history, self.options
         step = history["step"] = history["step"] + 1
         loss = float(self.trainer.strategy.reduce(outputs["loss"]))
+        self._step_times.append(perf_counter() - self._step_started)  # Reading the loss has waited for a GPU.
         history["losses"].append(loss)
         row = {}
         if options.diagnostics and step in FIRST_UPDATES:
@@ -148,6 +159,7 @@ class Learner(L.LightningModule):
             history["losses"] = []
         if row:
             self._record(step, row)
+        self._step_started = perf_counter()
 
     def _record(self, step: int, row: dict[str, float]) -> None:
         self.history["metrics"].append({"step": step, **row})

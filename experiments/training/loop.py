@@ -79,6 +79,7 @@ def outcome(learner: Learner) -> dict[str, Any]:
         "initial_loss": history["metrics"][0]["val_loss"],
         "frequency_loss": frequency_loss,
         "steps": history["step"],
+        "seconds": (seconds := learner.step_seconds()) and seconds * history["step"],
         "parameters": sum(parameter.numel() for parameter in learner.parameters()),
         "muon_share": history.get("muon_share"),
     }

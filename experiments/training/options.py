@@ -55,3 +55,6 @@ class Trainer(Section):
     threads: Annotated[int, Field(ge=1, le=1024)] | None
     checkpoint_seconds: NonNegative
     keep_checkpoints: bool
+    time_budget: PositiveFloat | None = None
+    timed_steps: PositiveInt | None = None
+    """`compare.equal=time` sets these two: the seconds that a run may train, and the steps that fit into them."""

@@ -31,7 +31,7 @@ import blocks
 from blocks import AttentionResiduals, SublayerWrapper, TransformerStack, final_norm
 
 DIM = 16
-Interpolate = runpy.run_path(str(ROOT / "docs/interpolate/interpolate.py"))["Interpolate"]
+Interpolate = runpy.run_path(str(ROOT / "tests/blocks/interpolate/interpolate.py"))["Interpolate"]
 Shortcut = runpy.run_path(str(ROOT / "docs/shortcut/shortcut.py"))["Shortcut"]
 both_backends = pytest.mark.parametrize("backend", ["auto", "reference"])
 
@@ -314,7 +314,9 @@ def test_mistakes_are_named(call, message):
 @pytest.mark.slow
 def test_the_lab_sweeps_the_options_and_a_users_design(addnorm):
     choices = ["ordering=mhc,attnres,interpolate", "ordering.streams=2,4", "ordering.group=2", "ordering.start=0.5"]
-    addnorm("--config-dir", ROOT / "docs/interpolate", *HERE, *choices, "trainer.keep_checkpoints=true").succeeded()
+    addnorm(
+        "--config-dir", ROOT / "tests/blocks/interpolate", *HERE, *choices, "trainer.keep_checkpoints=true"
+    ).succeeded()
     runs = pd.read_csv("sweep/runs.csv").set_index("variant")
     assert list(runs.index) == ["attnres/layer", "interpolate/layer", "mhc/layer[streams=2]", "mhc/layer[streams=4]"]
     attnres, own, two, _ = (load_model(f"sweep/{run}")[0].stack.blocks[0].attention_residual.design for run in runs.run)

@@ -83,7 +83,7 @@ def tensors(module):
 
 
 def rewired_gemma(**options):
-    from blocks.experiments.benchmark.families import tiny
+    from surveys.families import tiny
 
     return blocks.rewire(tiny("gemma2"), "pre", **options)
 
@@ -103,7 +103,7 @@ def test_a_larger_model_keeps_what_we_hold(kind, was_on_meta):
 @from_transformers
 @pytest.mark.parametrize("ordering, norm", [("pre", "rms"), ("sandwich", None), ("mhc", nn.RMSNorm)])
 def test_a_larger_model_keeps_what_rewire_added(ordering, norm):
-    from blocks.experiments.benchmark.families import tiny
+    from surveys.families import tiny
 
     rewired = disturb(blocks.rewire(tiny("llama").model, ordering, norm=norm))
     before = copy.deepcopy(rewired.state_dict())

@@ -3,9 +3,9 @@ import pickle
 
 import pytest
 import torch
-from blocks.experiments.benchmark.counting import Count
 from blocks.experiments.benchmark.model_costs import saved_bytes
 from helpers import DTYPES, dtype_under_cuda_autocast, every_dtype, randomize, runs_on_the_kernel, with_gradients
+from surveys.counting import Count
 from torch import nn
 from torch.testing import assert_close
 

@@ -5,8 +5,8 @@ import pickle
 
 import pytest
 import torch
-from blocks.experiments.benchmark.converting import norm_classes
 from helpers import dtype_under_cuda_autocast, runs_on_the_kernel, with_gradients
+from surveys.families import norm_classes
 from torch.testing import assert_close
 
 import blocks
@@ -19,6 +19,7 @@ pytestmark = pytest.mark.slow
 )
 def test_nearly_every_class_runs_on_the_kernel_and_stays_what_it_was(files, classes, left_alone):
     every_norm = norm_classes(files)
+    print(f"{len(every_norm)} norm classes build from a width.")
     x, left = torch.randn(2, 32, 32, requires_grad=True), []
     for original in every_norm:
         converted, name = blocks.convert(copy.deepcopy(original)), type(original).__name__

@@ -7,11 +7,11 @@ import pickle
 
 import pytest
 import torch
-from blocks.experiments.benchmark import rewiring
-from blocks.experiments.benchmark.families import tiny
 from conversion.test_rewire_pretraining import Derf, Encoder, pre
 from conversion.test_rewire_transformers import IDS, logits
 from helpers import ROOT, disturb, on_ranks, run_python, sampled
+from surveys import pretrained
+from surveys.families import tiny
 from torch.testing import assert_close
 
 import blocks
@@ -421,10 +421,10 @@ assert "Paris" in generator("The capital of France is", max_new_tokens=3, do_sam
 
 @pytest.mark.rare
 @pytest.mark.pretrained
-@pytest.mark.parametrize("design", rewiring.DESIGNS)
+@pytest.mark.parametrize("design", ["hc", "mhc", "attnres"])
 def test_smollm2_keeps_its_loss_trains_and_loads_in_a_new_process(design, tmp_path):
-    model = transformers.AutoModelForCausalLM.from_pretrained(rewiring.PRETRAINED, dtype=torch.float32)
-    ids = rewiring.pretrained_batch()[:1, :64]
+    model = transformers.AutoModelForCausalLM.from_pretrained(pretrained.NAME, dtype=torch.float32)
+    ids = pretrained.batch()[:1, :64]
     before = model(ids, labels=ids).loss.item()
     optimizer, losses = torch.optim.AdamW(blocks.rewire(model, design).parameters(), 1e-5), []
     for _ in range(3):
@@ -435,7 +435,7 @@ def test_smollm2_keeps_its_loss_trains_and_loads_in_a_new_process(design, tmp_pa
     assert losses[0] == pytest.approx(before, abs=0.01)
     assert losses[2] < losses[1] < losses[0]
     model.save_pretrained(tmp_path)
-    transformers.AutoTokenizer.from_pretrained(rewiring.PRETRAINED).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(pretrained.NAME).save_pretrained(tmp_path)
     torch.save((ids, model(ids).logits.detach()), tmp_path / "expected.pt")
     run_python(LOAD, tmp_path, torch.get_num_threads())
 

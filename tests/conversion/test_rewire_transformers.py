@@ -5,9 +5,9 @@ import pickle
 
 import pytest
 import torch
-from blocks.experiments.benchmark.families import tiny
 from blocks.experiments.huggingface import Logits
 from helpers import disturb, sampled, with_gradients
+from surveys.families import tiny
 from torch.nn import functional as F
 from torch.testing import assert_close
 

@@ -67,7 +67,7 @@ def test_commands_pass_every_check(command, addnorm, tmp_path, monkeypatch):
         np.arange(1000, dtype="<u2").tofile(name)
     for module in cli.TASK_MODULES.values():
         monkeypatch.setattr(importlib.import_module(module, "blocks.experiments"), "run", stop)
-    monkeypatch.setattr(Launching, "launch", lambda self, jobs, title: jobs and stop())
+    monkeypatch.setattr(Launching, "launch", lambda self, jobs, *_: jobs and stop())
     with pytest.raises(Checked):
         addnorm(*shlex.split(command, comments=True)[1:]).succeeded()
 

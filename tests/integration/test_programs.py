@@ -122,7 +122,7 @@ def test_the_sharded_script_has_the_losses_of_one_process_and_resumes(backend, t
 @pytest.mark.slow
 def test_the_pages_trainer_decays_none_of_our_parameters(tmp_path):
     transformers, names = pytest.importorskip("transformers"), {}
-    from blocks.experiments.benchmark.families import tiny
+    from surveys.families import tiny
 
     exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
     model = blocks.rewire(tiny("llama"), blocks.Ordering(norm_in=True, gate=1.0, layer_scale=0.5, final_norm=True))

@@ -53,31 +53,31 @@ def assert_same(model, alone, x=IDS, given=None, run=None):
 
 
 def block_of(style):
-    import llama
+    import titan
 
-    class Branch(llama.Block):
+    class Branch(titan.Block):
         def forward(self, x):
             x = x + self.attention_norm(self.attention(x))
             return x + self.ffn_norm(self.feed_forward(x))
 
-    class Post(llama.Block):
+    class Post(titan.Block):
         def forward(self, x):
             x = self.attention_norm(x + self.attention(x))
             return self.ffn_norm(x + self.feed_forward(x))
 
-    class Functions(llama.Block):
+    class Functions(titan.Block):
         def forward(self, x):
             x = 0.9 * x
             x = x + self.attention(F.rms_norm(x, x.shape[-1:]))
             return x + self.feed_forward(F.rms_norm(x, x.shape[-1:]))
 
-    return {"pre": llama.Block, "branch": Branch, "post": Post, "functions": Functions}[style]
+    return {"pre": titan.Block, "branch": Branch, "post": Post, "functions": Functions}[style]
 
 
 def plan_for(stream, style="pre"):
-    import llama
+    import titan
 
-    plan = llama.plan(use_local_output=stream == "local")
+    plan = titan.plan(use_local_output=stream == "local")
     if stream == "whole":
         columns = {key: own for key, own in plan.items() if "[" in key}
         return columns | {"layers.*.*.w[o2]": RowwiseParallel()}
@@ -87,9 +87,9 @@ def plan_for(stream, style="pre"):
 
 
 def pair(mesh, stream, ordering, style="pre", plan=None, is_told=True, **options):
-    import llama
+    import titan
 
-    model = seeded(llama.Llama, block_of(style), depth=3)
+    model = seeded(titan.Llama, block_of(style), depth=3)
     model = seeded(disturb, blocks.rewire(model, ordering, example=(IDS,), scaled_weights=[], **options), 0.1)
     alone = copy.deepcopy(model)
     parallelize_module(model, mesh, plan or plan_for(stream, style))
@@ -106,18 +106,20 @@ def on_a_mesh(folder, check, *shape):
     on_ranks(4 if shape else 2, folder, run)
 
 
-@pytest.mark.parametrize("stream", STREAMS)
+@pytest.mark.parametrize("stream", sampled(STREAMS, "DTensor"))
 def test_a_rewired_model_under_every_ordering(stream, tmp_path):
     def check(mesh):
         for ordering in *ORDERINGS, *DESIGNS, GROUPS, EVERY_TERM:
             assert_same(*pair(mesh, stream, ordering))
         for ordering in "pre", "post", "hc":
             assert_same(*pair(mesh, stream, ordering, norm="dyt"))
+        model, alone = pair(mesh, stream, "sandwich", norm="layer")
+        assert_same(blocks.revert(model), alone)
 
     on_a_mesh(tmp_path, check)
 
 
-@pytest.mark.parametrize("stream", STREAMS[1:])
+@pytest.mark.parametrize("stream", sampled(STREAMS[1:], "local"))
 def test_models_that_have_their_norms_elsewhere(stream, tmp_path):
     def check(mesh):
         for style in "branch", "post", "functions":
@@ -195,6 +197,24 @@ def test_a_stack_of_our_wrappers(stream, tmp_path):
     on_a_mesh(tmp_path, check)
 
 
+def test_ranks_with_different_seeds_share_their_initial_values_and_drop_the_same_samples(tmp_path):
+    def assert_agreed(tensor):
+        torch.distributed.broadcast(first := tensor.clone(), 0)
+        assert torch.equal(tensor, first)
+
+    def check(mesh):
+        torch.manual_seed(mesh.get_rank())
+        for ordering in "gated", InFront:
+            stack = blocks.Stack(8, [{"a": nn.Tanh()}], ordering, device="meta")
+            for parameter in blocks.parallelize(stack, mesh, Shard(1)).to_empty(device="cpu").parameters():
+                assert_agreed(parameter.to_local().detach())
+        wrapper = blocks.parallelize(blocks.SublayerWrapper(8, blocks.Ordering(), drop_path=0.5), mesh, Shard(1))
+        for run in wrapper, torch.compile(wrapper, backend="aot_eager"):
+            assert_agreed(run(torch.ones(64, 1, 8), nn.Identity()))
+
+    on_a_mesh(tmp_path, check)
+
+
 def test_a_step_keeps_its_kernels_and_needs_no_communication(tmp_path):
     def operators(stack, x):
         with torch.profiler.profile() as profile:
@@ -248,7 +268,7 @@ def test_without_the_call_or_with_a_wrong_one_an_error_says_what_to_do(tmp_path)
     on_a_mesh(tmp_path, check)
 
 
-@pytest.mark.parametrize("stream", sampled(STREAMS, "DTensor"))
+@pytest.mark.parametrize("stream", sampled(STREAMS, "local"))
 def test_with_fsdp2_on_a_mesh_of_two_by_two(stream, tmp_path):
     def check(mesh):
         for ordering in *ORDERINGS, *DESIGNS:
@@ -256,6 +276,12 @@ def test_with_fsdp2_on_a_mesh_of_two_by_two(stream, tmp_path):
             for module in *model.layers, model:
                 fully_shard(module, mesh=mesh["dp"])
             assert_same(model, alone)
+        model, _, _, given, run = own_stack(mesh["tp"], stream, "pre", is_told=False)
+        for block in model.blocks:
+            fully_shard(block.a, mesh=mesh["dp"])
+            fully_shard(block.b, mesh=mesh["dp"])
+        with pytest.raises(RuntimeError, match=STEP):
+            run(given)
 
     on_a_mesh(tmp_path, check, 2, 2)
 

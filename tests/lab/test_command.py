@@ -175,7 +175,6 @@ def test_benchmark(addnorm, monkeypatch):
     assert "forward+backward, memory_efficient" in {row["direction"] for row in result["means"]}
     assert [row["rival"] for row in result["rivals"]] == ["nn.TransformerEncoder", "transformers' Llama"]
     assert [row["entrant"] for row in result["designs"]] == ["ours", "pre"]
-    assert [row["launches"] for row in result["counts"] if row["design"] == "pre"] == [2]
     assert max(row["ours"] for row in result["accuracy"]) <= 8
     assert result["models"][0]["ours"] <= result["models"][0]["pytorch"]
 

@@ -49,7 +49,7 @@ def trained(monkeypatch):
             loss = 3.3 + rate
         result = {"status": "learned" if loss < 3.1 else "collapsed", "val_loss": loss, "initial_loss": 5.0}
         history = {"metrics": [{"step": 1, "train_loss": loss}], "blocks": []}
-        return result | {"frequency_loss": 3.3, "steps": 1, "parameters": 1000 * depth}, history
+        return result | {"frequency_loss": 3.3, "steps": 1, "seconds": 1.0, "parameters": 1000 * depth}, history
 
     log = Log()
     log.stops = {}
@@ -124,7 +124,7 @@ def test_a_comparison_cut_or_failed_anywhere_resumes_to_the_same_numbers(addnorm
         len(whole) - 1: KeyboardInterrupt,
     }
     assert addnorm(*PAIR).status == 130
-    assert "3 of 3 pilots are unfinished" in addnorm("experiment=report", "out=lab").succeeded()
+    assert "This sweep is unfinished" in addnorm("experiment=report", "out=lab").succeeded()
     while addnorm(*PAIR).status:
         assert "unfinished" in addnorm("experiment=report", "out=lab").succeeded()
     assert not trained.stops
@@ -210,18 +210,18 @@ def test_without_its_plan_a_comparison_still_tests_no_pilot_seed(addnorm, traine
     addnorm(*PAIR).succeeded()
     before = pd.read_csv("lab/summary.csv")
     (tmp_path / "lab/sweep.json").unlink()
-    assert "no record of this comparison's pilots" in addnorm("experiment=report", "out=lab").succeeded()
+    addnorm("experiment=report", "out=lab").succeeded()
     after = pd.read_csv("lab/summary.csv").query("`model.depth` == 4")
     assert after[["lr", "runs", "loss"]].to_numpy().tolist() == before[["lr", "runs", "loss"]].to_numpy().tolist()
 
 
 def test_two_commands_add_to_one_plan(tmp_path):
-    first = Plan(runs=["a"], tunings={"a": Tuning(), "both": Tuning(lr=0.1)}, stages={"a": "pilot"})
-    second = Plan(runs=["b"], tunings={"both": Tuning(yardstick=True)}, stages={"b": "test"})
+    first = Plan(runs=["a"], tunings={"a": Tuning(), "both": Tuning(lr=0.1)})
+    second = Plan(runs=["b"], tunings={"both": Tuning(yardstick=True)})
     for plan in first, second, Plan(tunings={"a": Tuning(lr=0.2)}), second:
         add_to_plan(tmp_path, plan)
     tunings = {"a": Tuning(lr=0.2), "both": Tuning(lr=0.1)}
-    assert read_plan(tmp_path) == Plan(runs=["a", "b"], tunings=tunings, stages={"a": "pilot", "b": "test"})
+    assert read_plan(tmp_path) == Plan(runs=["a", "b"], tunings=tunings)
 
 
 @pytest.mark.slow

@@ -1,17 +1,19 @@
 """With 3 seeds Student's t has 2 degrees of freedom and closed forms, so these expectations need no SciPy."""
 
 import math
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 from blocks.experiments.analysis import summary as summaries
-from blocks.experiments.analysis.records import RunRecord
-from blocks.experiments.analysis.statistics import conclusion, paired_test, seeds_needed, summarize
-from blocks.experiments.analysis.study import Study
-from blocks.experiments.report.cautions import about_flips, about_the_rates
+from blocks.experiments.analysis.statistics import paired_test
+from blocks.experiments.analysis.study import Study, table_of
+from blocks.experiments.report.cautions import for_setting
 from scipy import stats
+
+
+def summarize(table, baseline):
+    return summaries.summarize(Study(table_of(table.to_dict("records")), [baseline]), {}, 0.02)
 
 
 def runs(losses, setting="xavier"):
@@ -22,8 +24,6 @@ def runs(losses, setting="xavier"):
             "variant": variant,
             "lr": lr,
             "seed": seed,
-            "role": "test",
-            "chosen_lr": math.nan,
             "val_loss": math.nan if loss is None else loss,
             "initial_loss": 5.0,
             "status": "diverged" if loss is None else "collapsed" if loss > 3 else "learned",
@@ -61,7 +61,8 @@ def test_a_case_worked_by_hand():
     base, good, noisy, shaky = (summary.loc[name] for name in ("base", "good", "noisy", "shaky"))
     assert list(summary.index) == ["good", "base", "noisy", "shaky"]
     assert (base.lr, base.loss, base.spread) == pytest.approx((2, 2.1, 0.1))
-    assert base.sensitivity == pytest.approx((0.5 + 0 + (5 + 3.3 + 5) / 3 - 2.1) / 3)
+    assert good.sensitivity == pytest.approx(0.3 / 2)
+    assert math.isnan(base.sensitivity)  # It diverged at one rate.
 
     p_good, p_noisy = 1 - math.sqrt(300 / 302), 1 - math.sqrt(12 / 14)  # p = 1 - t / sqrt(t^2 + 2)
     assert (good.difference, good.p) == pytest.approx((-0.1, p_good))
@@ -79,8 +80,8 @@ def test_a_case_worked_by_hand():
     # Power = 1 - level * exp(-shift^2 / (critical^2 + 2)).
     assert good.detectable == pytest.approx(error * math.sqrt((critical**2 + 2) * math.log(level / 0.2)))
 
-    assert (shaky.learned, shaky.runs, shaky.loss) == pytest.approx((2, 3, 7 / 3))
-    assert math.isnan(shaky.low)
+    assert (shaky.learned, shaky.runs) == (2, 3)
+    assert shaky[["loss", "spread", "difference", "low"]].isna().all()
     assert shaky.why_untested == "not every run learned"
 
 
@@ -89,16 +90,14 @@ def test_the_seeds_that_would_settle_an_undecided_case(differences, needed):
     """By the tables of power, 80% takes 10 pairs to show one spread, and 265 for equality within a fifth of it."""
     summary = summarize(runs({("a", 1): [2.0] * 3, ("b", 1): 2 + np.array(differences)}), "a")
     (row,) = summary[summary.variant == "b"].itertuples()
-    assert conclusion(row, 0.02) == "undecided"
-    assert seeds_needed(row, 1, 0.02) == needed
+    assert (row.conclusion, row.seeds_needed) == ("undecided", needed)
 
 
 @pytest.mark.parametrize("difference", [0, 0.004, 0.01, 0.016, -0.03])
 @pytest.mark.parametrize("comparisons", [1, 12])
 def test_that_many_seeds_settle_four_cases_in_five(difference, comparisons):
     spread = 0.05
-    test = paired_test(difference + spread * np.array([-1, 0, 1]), comparisons)
-    seeds = seeds_needed(SimpleNamespace(pairs=3, difference=difference, **test), comparisons, 0.02)
+    seeds = paired_test(difference, spread, 3, comparisons, 0.02).seeds_needed
     samples = np.random.default_rng(0).normal(abs(difference), spread, (4000, seeds))
     low, high = stats.ttest_1samp(samples, 0, axis=1).confidence_interval(1 - 0.05 / comparisons)
     is_rightly_settled = ((low > 0) & (difference != 0)) | ((low >= -0.02) & (high <= 0.02))
@@ -108,11 +107,11 @@ def test_that_many_seeds_settle_four_cases_in_five(difference, comparisons):
 def test_a_conclusion_never_contradicts_its_interval():
     losses = {("a", 1): [2.0] * 3, ("far", 1): [2.5, 2.51, 2.49], ("near", 1): [1.9, 1.87, 1.93]}
     (row,) = summarize(runs(losses), "a").query("variant == 'near'").itertuples()
-    assert (row.p < 0.05, row.high > 0, conclusion(row, 0.02)) == (True, True, "undecided")
+    assert (row.p < 0.05, row.high > 0, row.conclusion) == (True, True, "undecided")
 
 
 def conclusions(table, baseline):
-    return {row.variant: conclusion(row, 0.02) for row in summarize(table, baseline).itertuples()}
+    return {row.variant: row.conclusion for row in summarize(table, baseline).itertuples()}
 
 
 def test_identical_variants_are_equal():
@@ -127,25 +126,13 @@ def test_equal_variants_rarely_look_different():
     assert false_alarms <= 7  # 3 are expected, and 19 without the correction.
 
 
-def summarized(table, baseline):
-    records = [RunRecord(**row, setting_values={"model.init": row["setting"]}) for row in table.to_dict("records")]
-    return (study := Study(records, baseline)), summaries.summarize(study, {}, 0.02)
+def test_a_loss_above_the_initial_one_is_published_as_it_is():
+    summary = summarize(runs({("a", 1): [2.0, 2.0], ("b", 1): [9.0, 7.0]}), "a").set_index("variant")
+    assert (summary.loss["b"], summary.difference["b"]) == (8, 6)
 
 
 def test_a_best_rate_at_the_edge_is_named():
-    caution = next(about_the_rates(summarized(runs(CASE), "base")[1]))
-    assert caution.endswith("grid's edge for good (1). Give the sweep more rates: optim.lr=0.333,1,3")
-
-
-@pytest.mark.parametrize("baseline", ["base", "other"])
-@pytest.mark.parametrize("losses, flipped", [([2.41, 2.4, 2.39], True), ([2.9, 2.4, 1.9], False)])
-def test_a_ranking_flips_only_when_both_gaps_are_distinguishable(baseline, losses, flipped):
-    first = {("base", 2): [2.0, 2.1, 2.2], ("good", 2): [1.901, 2.0, 2.099], ("other", 2): [2.2, 2.9, 2.0]}
-    second = {("base", 2): [2.0] * 3, ("good", 2): losses, ("other", 2): [2.2, 2.9, 2.0]}
-    table = pd.concat([runs(first), runs(second, "normal")], ignore_index=True)
-    expected = (
-        "The ranking flips with model.init for 1 of 3 pairs. "
-        "Most of all, good leads base by 0.100 with xavier, and trails it by 0.400 with normal. "
-        "To test the combinations against each other: 'report.across=[model.init]'"
-    )
-    assert list(about_flips(*summarized(table, baseline))) == [expected] * flipped
+    table = runs({key: own for key, own in CASE.items() if key[0] in ("base", "good")})
+    study, rows = Study(table_of(table.to_dict("records")), ["base"]), list(summarize(table, "base").itertuples())
+    (caution,) = for_setting(study, list(study.runs.itertuples()), rows, {}, 0.02)
+    assert str(caution).endswith("were tried for good (1). Give the sweep more rates: optim.lr=0.333,1,3")

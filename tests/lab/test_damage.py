@@ -208,5 +208,5 @@ def test_a_text_that_repeats_itself_gets_a_caution(addnorm, tmp_path, command):
 
     (tmp_path / "twice").write_text(2 * default_text()[:20001], encoding="utf-8")
     output = addnorm(*command, "data.path=twice").succeeded()
-    assert "About 100% of the held-out part of twice repeats its training part" in output
-    assert "repeats its" not in addnorm(*command, "out=default").succeeded()
+    assert "About 100% of the held-out data repeats the training data" in output
+    assert "data repeats" not in addnorm(*command, "out=default").succeeded()

@@ -89,7 +89,7 @@ def test_a_run_and_its_report_under_chdir(addnorm, tmp_path):
     addnorm(*SINGLE, "hydra.job.chdir=True", "data.path=book.txt").succeeded()
     assert read_result("run")["data_path"] == "book.txt"
     output = addnorm("experiment=report", "out=run", "hydra.job.chdir=True", "hydra.run.dir=elsewhere").succeeded()
-    assert "book.txt repeats" in output
+    assert "held-out data repeats" in output
 
 
 def test_one_folder_for_two_runs_is_refused(addnorm, tmp_path):

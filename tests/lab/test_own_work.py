@@ -213,3 +213,11 @@ def test_each_job_ends_its_loggers_run(addnorm, mine, tmp_path):
         "    experiment = type('Run', (), {'finish': lambda self: print('finished')})()\n"
     )
     assert addnorm(*mine, *HERE, "seed=0,1", "+logger._target_=boards.Board").succeeded().count("finished\n") == 2
+
+
+@pytest.mark.slow
+def test_the_value_residual_trains_under_any_ordering_and_changes_the_loss(addnorm):
+    choices = ["architecture=values", "architecture.residual=false,true", "ordering=pre,deepnorm,ihc"]
+    addnorm("--config-dir", ROOT / "docs/values", *HERE, *choices, "report.across=architecture").succeeded()
+    runs = pd.read_csv("sweep/runs.csv")
+    assert (runs.val_loss.nunique(), runs.setting.nunique()) == (6, 1)

@@ -5,12 +5,12 @@ import json
 import re
 import shutil
 import subprocess
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
 import pytest
-from blocks.experiments.analysis.records import RunRecord
 from blocks.experiments.report import curves, markup, publish
 from blocks.experiments.report.canvas import styles_for
 from helpers import STORED, read_result
@@ -126,7 +126,7 @@ def test_the_axis_of_parameters_spans_their_differences(addnorm, tmp_path, monke
 def test_the_validation_loss_has_its_range_over_the_seeds(steps):
     def run(seed, loss):
         metrics = np.array([[0, np.nan, 5, 0, 0], *([step, 1, loss - step / 100, 0, 0] for step in steps)])
-        return RunRecord(variant="pre", seed=seed, status="learned", val_loss=loss, tables={"metrics.csv": metrics})
+        return SimpleNamespace(variant="pre", tables={"metrics.csv": metrics})
 
     panel = curves.training([run(0, 2.1), run(1, 2.2), run(2, 2.6)], styles_for(["pre"])).axes[0]
     assert list(panel.lines[0].get_ydata()) == pytest.approx([2.3 - step / 100 for step in steps])

@@ -1,14 +1,13 @@
-"""The search for a rate, and the verdicts that follow it, on simulated losses."""
+"""The search for a rate, on simulated losses."""
 
 import math
 
 import numpy as np
 import pytest
 from blocks.experiments.analysis import pilot
-from blocks.experiments.benchmark import verdicts
-from helpers import read_result
 from hypothesis import example, given
 from hypothesis import strategies as st
+from surveys import verdicts
 
 
 def tune(loss_at, start=(0.01,)):
@@ -70,24 +69,6 @@ def test_seeds_go_where_the_choice_is_close_or_beside_a_cliff(losses, seeds, cli
     assert pilot.beside_a_cliff(trials, 0.01) == cliff
 
 
-@pytest.mark.rare
-def test_about_five_percent_of_sweeps_give_a_false_verdict():
-    assert 0.01 < verdicts.false_share(verdicts.simulate(400, [0, 0, 0, 0])) <= 0.065  # One standard error is 0.011.
-
-
-@pytest.mark.rare
-def test_a_second_baseline_does_not_make_false_verdicts_likelier():
-    sweeps = verdicts.simulate(400, [0, 0, 0, 0], baselines=2)
-    assert {len(outcomes) for outcomes in sweeps} == {5}
-    assert 0.01 < verdicts.false_share(sweeps) <= 0.065
-
-
-@pytest.mark.rare
-@pytest.mark.parametrize("role", verdicts.ROLES)
-def test_no_role_of_a_swept_key_makes_false_verdicts_likelier(role):
-    assert 0.01 < verdicts.false_share(verdicts.simulate(400, *verdicts.ROLES[role])) <= 0.065
-
-
 @pytest.mark.parametrize("gap, seeds", [(0.03, [2, 2]), (0.1, [1, 1])])
 def test_close_choices_get_more_seeds(gap, seeds):
     by_choice = {"a": {}, "b": {}}
@@ -97,24 +78,3 @@ def test_close_choices_get_more_seeds(gap, seeds):
             by_choice[name].setdefault(rate, []).append(pilot.Trial(loss, True))
     assert pilot.best_choice(by_choice) == "b"
     assert [len(by_choice["a"][0.01]), len(by_choice["b"][0.02])] == seeds
-
-
-@pytest.mark.slow
-def test_true_differences_are_found():
-    sweeps = verdicts.simulate(60, [0, 0.08, -0.08, 0.021])
-    large = [conclusion for outcomes in sweeps for conclusion, difference in outcomes if abs(difference) > 0.07]
-    assert verdicts.false_share(sweeps) <= 0.05
-    assert np.isin(large, ["better", "worse"]).mean() > 0.85
-
-
-@pytest.mark.slow
-def test_a_second_pilot_seed_separates_equal_variants_less_often():
-    assert verdicts.separated_share(0.0084, 2, 1000) < verdicts.separated_share(0.0084, 1, 1000)
-
-
-def test_the_benchmark_of_verdicts(addnorm, monkeypatch):
-    monkeypatch.setattr(verdicts, "SWEEPS", 2)
-    monkeypatch.setattr(verdicts, "PAIRS", 10)
-    assert "Of 2 sweeps" in addnorm("experiment=benchmark", "benchmark=verdicts", "out=table").succeeded()
-    shares = read_result("table")["verdicts"]["separated_shares"]
-    assert shares["1"] == [verdicts.separated_share(start, 1, 10) for start in verdicts.STARTS]

@@ -18,9 +18,8 @@ def test_an_older_sweep_is_set_beside_the_counts(addnorm, lab):
     assert losses["frequencies"] == pytest.approx(pd.read_csv("sweep/runs.csv").frequency_loss[0])
     assert f"pre/layer (2.283) against pairs ({losses['pairs']:.3f}) and triples" in output
     assert (lab / "sweep/blocks_1.svg").exists()
-    assert "skipping" not in (lab / "sweep/report.html").read_text()  # Format 1 did not measure that.
     (lab / "book.txt").unlink()
-    assert "could not be counted" in addnorm("experiment=report", "out=sweep").succeeded()
+    assert "these losses: frequencies " in addnorm("experiment=report", "out=sweep").succeeded()
 
 
 @pytest.mark.slow
@@ -79,9 +78,8 @@ def test_a_large_sweeps_report_stays_small(tmp_path):
     write_large_sweep(tmp_path / "sweep")
     output = run_addnorm("experiment=report", "out=sweep", cwd=tmp_path).succeeded()
     assert (tmp_path / "sweep/report.html").stat().st_size < 5e6
-    assert 2 <= output.count("Caution:") <= 6
-    assert "flips with model.dim for 4 of 6 pairs" in output
-    assert max(len(line) for line in output.splitlines() if line.startswith("Caution")) < 500
+    assert 12 <= output.count("Caution:") <= 36  # For the twelve settings that are printed.
+    assert max(len(line) for line in output.splitlines() if "Caution" in line) < 500
     assert len(pd.read_csv(tmp_path / "sweep/summary.csv")) == 400
     assert (tmp_path / "sweep/report.html").read_text().count("<h3>") == 100
 

@@ -26,7 +26,14 @@ def trained(monkeypatch):
         loss += 0.2 * ((model.embed_std < 1) == is_mhc) + 0.1 * (settings.ordering.arguments.get("streams") == 3)
         loss += 0.08 * math.log2(settings.optim.lr / 0.01) ** 2
         loss += np.random.default_rng(int(folder.name[-8:], 16)).normal(0, 0.001)
-        result = {"status": "learned", "val_loss": loss, "initial_loss": 5.0, "frequency_loss": 3.3, "steps": 1}
+        result = {
+            "status": "learned",
+            "val_loss": loss,
+            "initial_loss": 5.0,
+            "frequency_loss": 3.3,
+            "steps": 1,
+            "seconds": 1.0,
+        }
         size = model.parameters or 1000 * model.depth * (2 if is_mhc else 1)
         return result | {"parameters": size}, {"metrics": [{"step": 1, "train_loss": loss}], "blocks": []}
 
@@ -183,9 +190,11 @@ def test_a_mistaken_role_stops_it_before_any_run(addnorm, tmp_path, options, mes
     assert not (tmp_path / "lab").exists()
 
 
-def test_a_weak_baseline_is_told_to_train_for_longer(addnorm, trained):
+def test_a_weak_baseline_is_told_to_train_for_longer(addnorm, trained, tmp_path):
     output = addnorm(*COMPARE, "ordering=pre", "model.depth=1").succeeded()
-    assert "Run the sweep with more steps: trainer.max_steps=800\n" in output
+    assert "Run the sweep with more steps: trainer.max_steps=800\n" in output.partition("The answer")[2]
+    for name in "table.md", "table.tex":
+        assert "does not beat a table of counts" in (tmp_path / "lab" / name).read_text().partition("Against")[2]
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import sys
+from collections import Counter
 from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,12 +15,12 @@ import pytest
 import torch
 from blocks.experiments.command import grid
 from blocks.experiments.command.assembly import build_learner, build_model
-from blocks.experiments.command.launching import Launching
 from blocks.experiments.errors import UserError
 from blocks.experiments.store import files
 from blocks.experiments.training.learner import Learner
 from blocks.experiments.training.memory import least_training_bytes
 from helpers import HERE, TINY, read_result, run_name, settings_for
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 
 SINGLE = ["experiment=train", *TINY, "out=run"]
 
@@ -163,14 +164,17 @@ def test_the_bound_on_memory_counts_a_designs_weights(ordering):
     assert 0.8 * 16 * weights < least_training_bytes(settings, 50) < 1.1 * 16 * weights
 
 
-@pytest.mark.parametrize("follows, reads", [([], 1), (["optim.warmup_steps=${seed}"], 40)], ids=["plain", "follows"])
-def test_hydra_composes_one_job_for_many_seeds_unless_a_key_follows_them(addnorm, monkeypatch, follows, reads):
-    launched, read, read_settings = [], [], grid.read_settings
-    monkeypatch.setattr(grid, "read_settings", lambda config: read.append(1) or read_settings(config))
-    monkeypatch.setattr(Launching, "launch", lambda self, jobs, title: launched.extend(jobs))
-    options = ["ordering=mhc", "ordering.streams=2", *follows]
-    expected = run_name("experiment=train", *TINY, *options, "seed=19", "optim.lr=3e-3")
-    addnorm(*HERE, *options, "seed=range(20)", "optim.lr=1e-3,3e-3")
-    assert len(read) == reads
-    assert launched[-1].name == expected
-    assert len({job.name for job in launched}) == 40
+@pytest.mark.parametrize("follows", [[], ["optim.warmup_steps=${seed}"]], ids=["plain", "follows"])
+def test_each_variant_is_composed_once_and_each_run_checked_once(addnorm, monkeypatch, tmp_path, follows):
+    calls = Counter()
+
+    def counted(name, function):
+        return lambda *arguments: calls.update([name]) or function(*arguments)
+
+    monkeypatch.setattr(grid, "read_settings", counted("checked", grid.read_settings))
+    monkeypatch.setattr(ConfigLoaderImpl, "load_sweep_config", counted("composed", ConfigLoaderImpl.load_sweep_config))
+    addnorm(*HERE, "ordering=pre,post", *follows, "seed=0,1", "optim.lr=1e-3,3e-3").succeeded()
+    assert calls == {"composed": 2, "checked": 8}
+    result = read_result(tmp_path / "sweep" / run_name("experiment=train", *TINY, *follows, "seed=1", "optim.lr=3e-3"))
+    assert (result["variant"], result["stage"]) == ({"ordering.name": "post", "norm.name": "layer"}, "test")
+    assert result["setting"]["optim.warmup_steps"] == len(follows)

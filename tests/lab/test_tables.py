@@ -1,12 +1,12 @@
 """`report.runs=`: our statistics for a user's table of runs."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
 from blocks.experiments.analysis import from_table
-from blocks.experiments.analysis.records import frame
 from blocks.experiments.errors import UserError
-from blocks.experiments.report.cautions import cautions
 from helpers import contents
 from scipy import stats
 
@@ -28,7 +28,7 @@ def read(tmp_path, content):
 
 
 def notes(study):
-    return cautions(study, [], {}, 0.02)
+    return list(map(str, study.doubts))
 
 
 @pytest.mark.figures
@@ -53,7 +53,7 @@ def test_each_variant_is_taken_at_its_best_rate(addnorm):
     pd.concat([TABLE.assign(lr=0.001), high]).assign(note="x").to_csv("my runs (1).csv", index=False, na_rep="nan")
     output = addnorm(*REPORT, "report.baseline=pre").succeeded()
     assert list(pd.read_csv("stats/summary.csv").sort_values("variant").lr) == [0.01, 0.01, 0.001]
-    assert "1 of 24 runs have no finite loss (line 14)" in output
+    assert "diverged (3 of 4)" in output
     assert "pooled: note." in output
 
 
@@ -80,19 +80,18 @@ def test_small_losses(addnorm):
 def test_the_baseline_is_pre_in_any_case_or_else_named(tmp_path):
     clean = TABLE.to_csv(index=False)
     study = read(tmp_path, clean.replace("pre", "Pre"))
-    assert (study.baseline, notes(study)) == ("Pre", [])
-    (note,) = notes(read(tmp_path, clean.replace("pre", "usual")))
-    assert note.startswith("The baseline is =odd<b>")
+    assert (study.baselines, notes(study)) == (["Pre"], [])
+    assert read(tmp_path, clean.replace("pre", "usual")).baselines == ["=odd<b>"]
 
 
 def test_names_that_split_a_variant(tmp_path):
     clean = TABLE.to_csv(index=False)
-    assert frame(read(tmp_path, clean.replace("ü", "u\u0308", 1)).runs).variant.nunique() == 3
+    assert read(tmp_path, clean.replace("ü", "u\u0308", 1)).runs.variant.nunique() == 3
     assert notes(read(tmp_path, clean)) == []
     (note,) = notes(read(tmp_path, clean.replace("pre", "PRE", 1) + "Total,18,24.8\n"))
-    assert "have one run" in note and "PRE, Total" in note
+    assert "have one run" in note and "PRE, Total, pre" in note
     (note,) = notes(read(tmp_path, clean.replace("pre", "Pre", 2)))
-    assert "nearly the same" in note and "Pre and pre" in note
+    assert "nearly the name" in note and "Pre, pre" in note
 
 
 def test_the_table_is_never_replaced_by_its_report(addnorm, tmp_path):
@@ -123,7 +122,7 @@ def test_the_table_is_never_replaced_by_its_report(addnorm, tmp_path):
     ids=range(13),
 )
 def test_a_file_as_a_spreadsheet_saves_it(tmp_path, content):
-    runs = frame(read(tmp_path, content).runs)
+    runs = read(tmp_path, content).runs
     assert runs.groupby("variant").val_loss.agg(list).to_dict() == LOSSES
     assert list(runs.seed) == [0, 1, 2, 3] * 3
 
@@ -199,14 +198,18 @@ def test_a_table_beyond_a_limit_is_refused(tmp_path, monkeypatch, limit, most, m
 @pytest.mark.parametrize("missing", ["nan", "NaN", "inf", "Infinity", "-inf"])
 def test_the_usual_spellings_of_a_diverged_loss_and_a_whole_seed(tmp_path, missing):
     runs = read(tmp_path, f"variant,seed,val_loss\nNone,1e3,{missing}\nNone,3.000,2\nNone,{2**60 + 1},2\n").runs
-    assert [(run.seed, run.status) for run in runs] == [(3, "learned"), (1000, "diverged"), (2**60 + 1, "learned")]
-    assert {run.variant for run in runs} == {"None"}
+    assert [(run.seed, run.status) for run in runs.itertuples()] == [
+        (3, "learned"),
+        (1000, "diverged"),
+        (2**60 + 1, "learned"),
+    ]
+    assert set(runs.variant) == {"None"}
 
 
 @pytest.mark.parametrize("rate", [1e-3, 3e-4, 0.0123456, 7e-6])
 def test_a_rate_that_went_through_float32_is_the_same_rate(tmp_path, rate):
     runs = read(tmp_path, f"variant,seed,val_loss,lr\na,0,2,{rate}\na,1,2,{float(np.float32(rate))}\n").runs
-    assert [run.lr for run in runs] == [rate, rate]
+    assert list(runs.lr) == [rate, rate]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
@@ -228,3 +231,43 @@ def test_a_table_as_mlflow_exports_it(addnorm, encoding):
 def test_any_name_can_be_the_baseline(addnorm, name):
     table_of({"a": LOSSES["pre"], name: LOSSES["=odd<b>"]}).to_csv("my runs (1).csv", index=False, encoding="utf-8-sig")
     assert f"Against {name}" in addnorm(*REPORT, f"report.baseline={name}", "report.encoding=utf-8").succeeded()
+
+
+@pytest.mark.parametrize(
+    "column, finished, unfinished",
+    [("status", "FINISHED", "FAILED"), ("State", "finished", "running"), ("attributes.status", "", "KILLED")],
+)
+@pytest.mark.parametrize("loss", ["4.41", ""])
+def test_a_run_that_has_not_finished_is_named_by_its_line(tmp_path, column, finished, unfinished, loss):
+    clean = TABLE.assign(**{column: finished}).to_csv(index=False)
+    study = read(tmp_path, clean)
+    assert (len(study.runs), study.doubts) == (12, [])
+    with pytest.raises(UserError, match=rf"not final: line 14 \({unfinished}\)"):
+        read(tmp_path, f"{clean}pre,9,{loss},{unfinished}\n")
+
+
+@pytest.mark.figures
+def test_no_published_number_holds_a_stand_in_for_a_diverged_loss(addnorm, tmp_path):
+    table = table_of({"pre": [np.nan, 2.0, 2.01], "post": [2.1, 2.1, 2.11]}).assign(lr=0.01)
+    table.to_csv("my runs (1).csv", index=False, na_rep="nan")
+    output = addnorm(*REPORT).succeeded()
+    summary = pd.read_csv("stats/summary.csv").set_index("variant")
+    assert summary.loss.to_dict() == pytest.approx({"post": 6.31 / 3, "pre": np.nan}, nan_ok=True)
+    assert summary[["difference", "low"]].isna().all(axis=None)
+    assert set(re.findall(r"\d\.\d{3}", output + (tmp_path / "stats/table.md").read_text())) == {
+        "2.103",
+        "0.006",
+        "0.003",
+    }
+
+
+@pytest.mark.figures
+def test_a_second_report_leaves_nothing_of_the_first(addnorm, tmp_path):
+    TABLE.assign(lr=0.01).to_csv("my runs (1).csv", index=False)
+    addnorm(*REPORT).succeeded()
+    (tmp_path / "stats/notes.txt").write_text("mine")
+    assert (tmp_path / "stats/loss_vs_lr.svg").exists()
+    for out in "stats", "fresh":
+        answer_for(addnorm, LOSSES, f"out={out}")
+    found, fresh = ({path.name for path in (tmp_path / out).iterdir()} for out in ("stats", "fresh"))
+    assert found == fresh | {"notes.txt"}

@@ -15,7 +15,7 @@ from blocks.experiments.data.counts import count_losses
 from blocks.experiments.data.options import Data
 from blocks.experiments.errors import UserError
 from blocks.experiments.trained import load_model
-from helpers import HERE, TINY, read_result, run_python
+from helpers import HERE, run_python
 
 IDS = np.random.default_rng(0).zipf(1.5, 3000) % 300
 
@@ -89,10 +89,12 @@ def test_ids_that_look_like_text_are_ids_once_their_dtype_is_given(tmp_path):
     assert load_corpus(data(tmp_path / "a.bin", dtype="uint8")).train[:4].tolist() == [97, 98, 13, 10]
 
 
-@pytest.mark.parametrize("name", ["a.bin", "a.npy", "a.gz"])
-def test_valid_utf8_is_text_under_any_name(tmp_path, name):
-    (tmp_path / name).write_bytes("ça va\n".encode() * 50)
-    assert load_corpus(data(tmp_path / name, dtype=None)).alphabet == "\n avç"
+def test_the_name_and_not_the_content_tells_ids_from_text(tmp_path):
+    for name in "a.gz", "a.bin":
+        (tmp_path / name).write_bytes("ça va\n".encode() * 50)  # Small ids in uint8 are valid UTF-8 too.
+    assert load_corpus(data(tmp_path / "a.gz", dtype=None)).alphabet == "\n avç"
+    with pytest.raises(UserError, match=r"set data.dtype.*If it is text, rename it"):
+        load_corpus(data(tmp_path / "a.bin", dtype=None))
 
 
 def test_ids_that_change_under_a_run_stop_it(tmp_path):
@@ -130,7 +132,7 @@ def test_a_sweep_on_ids_with_held_out_files(addnorm, tmp_path):
         "data.dtype=uint16",
         "trainer.keep_checkpoints=true",
     ]
-    assert "About 100% of the held-out part of train.bin with leak.bin repeats" in addnorm(*HERE, *options).succeeded()
+    assert "About 100% of the held-out data repeats" in addnorm(*HERE, *options).succeeded()
     runs = pd.read_csv("sweep/runs.csv")
     assert [label.partition("@")[0] for label in runs.held_out] == ["leak.bin", "val.bin"]
     model, alphabet = load_model(f"sweep/{runs.run[1]}")
@@ -138,14 +140,6 @@ def test_a_sweep_on_ids_with_held_out_files(addnorm, tmp_path):
     (tmp_path / "val.bin").rename("renamed.bin")
     addnorm("-m", *HERE, "data.path=train.bin", "data.val_path=renamed.bin", "data.dtype=uint16").succeeded()
     assert len(pd.read_csv("sweep/runs.csv")) == 2
-
-
-def test_json_lines_train_with_a_caution(addnorm, tmp_path):
-    (tmp_path / "a.jsonl").write_text("".join(f'{{"text": "{id}"}}\n' for id in IDS))
-    assert (
-        "a.jsonl is read as plain text" in addnorm("experiment=train", *TINY, "data.path=a.jsonl", "out=r").succeeded()
-    )
-    assert read_result("r")["steps"] == 6
 
 
 @pytest.mark.parametrize("spread, names", [(1, 3), (170, 3), (8000, 2)], ids=["small", "gpt2", "huge"])

@@ -93,7 +93,7 @@ def test_a_runs_folder_is_never_taken_by_another(addnorm, tmp_path):
     addnorm("experiment=train", *TINY, "out=run").succeeded()
     before = {path: path.read_bytes() for path in (tmp_path / "run").iterdir()}
     result = read_result("run")
-    assert (result["format"], len(result["data_sha256"]), result["versions"]["torch"]) == (4, 64, torch.__version__)
+    assert (result["format"], len(result["data_sha256"]), result["versions"]["torch"]) == (5, 64, torch.__version__)
     assert pd.read_csv("run/metrics.csv").val_loss.iloc[-1] == pytest.approx(result["val_loss"])
     addnorm("experiment=train", *TINY, "out=run").succeeded()
     for other in ["experiment=train", *TINY, "seed=1"], ["experiment=toy"]:

@@ -1,11 +1,17 @@
 """What the user types takes effect, or gets a message."""
 
+import shutil
+
 import pandas as pd
 import pytest
+import torch
 from blocks.experiments.command import job
 from blocks.experiments.command.assembly import build_learner
 from blocks.experiments.command.launching import Launching
+from blocks.experiments.errors import SeesLaterTokens
+from blocks.experiments.training import architecture
 from helpers import HERE, ROOT, TINY, run_name, sampled, settings_for
+from torch import nn
 
 LLAMA = ["--config-dir", ROOT / "docs/llama", "architecture=llama"]
 OWN = """
@@ -55,6 +61,49 @@ def test_a_design_or_norm_that_sees_later_tokens_is_refused(addnorm, tmp_path, g
 def test_a_key_that_cannot_reach_the_architecture_is_refused(addnorm, tmp_path, typed, key):
     assert f"model.{key} does not reach architecture=llama" in addnorm(*LLAMA, *HERE, typed).refused()
     assert not list(tmp_path.rglob("config.yaml"))
+
+
+@pytest.mark.parametrize("sweeps", [False, True])
+@pytest.mark.parametrize("start", ["train", "compare"])
+def test_so_is_a_key_in_a_users_file(addnorm, tmp_path, start, sweeps):
+    (tmp_path / "mine/experiment").mkdir(parents=True)
+    shutil.copytree(ROOT / "docs/llama", tmp_path / "mine", dirs_exist_ok=True)
+    for name, model in ("mine", "{activation: gelu}"), ("harmless", "{depth: 1}"):
+        (tmp_path / f"mine/experiment/{name}.yaml").write_text(
+            f"# @package _global_\ndefaults: [{start}, _self_]\nmodel: {model}"
+        )
+    command = [*["-m"] * sweeps, "--config-dir", "mine", "architecture=llama", *HERE[1:]]
+    assert "model.activation does not reach architecture=llama" in addnorm(*command, "experiment=mine").refused()
+    assert "data.path: absent" in addnorm(*command, "experiment=harmless", "data.path=absent").refused()
+
+
+@pytest.mark.parametrize("kind", ["Balancing", "Counting", "spectral"])
+def test_a_causal_model_may_change_as_it_runs(kind):
+    class Balancing(nn.Linear):
+        def __init__(self, *sizes):
+            super().__init__(*sizes)
+            self.load = nn.Buffer(torch.zeros(sizes[1]))
+
+        def forward(self, x):
+            y = super().forward(x) - self.load
+            self.load += y.mean((0, 1))
+            return y
+
+    class Counting(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x) * self.calls
+
+    class Leaking(Balancing):
+        def forward(self, x):
+            return super().forward(x) + self.load
+
+    head = locals().get(kind, lambda *sizes: nn.utils.parametrizations.spectral_norm(nn.Linear(*sizes)))(8, 9)
+    architecture.check(nn.Sequential(nn.Embedding(9, 8), head), 9, 6, torch.device("cpu"))
+    with pytest.raises(SeesLaterTokens):
+        architecture.check(nn.Sequential(nn.Embedding(9, 8), Leaking(8, 9)), 9, 6, torch.device("cpu"))
 
 
 def test_a_key_that_the_architecture_passes_on_is_taken(addnorm):
@@ -116,12 +165,12 @@ class Checked(BaseException):
     pass
 
 
-@pytest.mark.parametrize("key", sampled(KEYS, "ordering"))
+@pytest.mark.parametrize("key", sampled(KEYS, "ordering", "+logger._target_"))
 def test_a_value_of_the_wrong_type_never_ends_in_a_traceback(addnorm, monkeypatch, key):
     def stop(*_):
         raise Checked
 
-    monkeypatch.setattr(Launching, "launch", lambda self, jobs, title: jobs and stop())
+    monkeypatch.setattr(Launching, "launch", lambda self, jobs, *_: jobs and stop())
     monkeypatch.setattr(job, "_attempt", stop)
     for value in VALUES:
         try:

@@ -123,3 +123,19 @@ def test_a_distributed_checkpoint():
     model.load_state_dict(state)
     expected = torch.load(SECOND / "scripts.pt", weights_only=False)["post"]["output"]
     assert_close(model(IDS), expected, rtol=0, atol=OUTPUT_TOLERANCE)
+
+
+@pytest.mark.slow
+def test_an_adapter_whose_design_moved_the_norms_loads_onto_a_base_with_those_rules(tmp_path):
+    import peft
+    from transformers import AutoModel
+
+    config = peft.LoraConfig(r=1, target_modules=["v_proj"], modules_to_save=["rewiring"], init_lora_weights=False)
+    older = blocks.from_pretrained(AutoModel, SECOND / "olmo2-ihc")
+    weights = {key: own.clone() for key, own in older.state_dict().items() if ".rewiring." not in key}
+    (adapted := peft.get_peft_model(older, config)).save_pretrained(tmp_path, save_embedding_layers=False)
+    with pytest.raises(RuntimeError, match="rewire_as_in_0_3"):
+        peft.PeftModel.from_pretrained(rewired("olmo2-ihc")[0], tmp_path)
+    (base := plain("olmo2-ihc")[0]).load_state_dict(weights)
+    blocks.legacy.rewire_as_in_0_3(base, CASES["olmo2-ihc"][2])
+    assert_close(outputs(peft.PeftModel.from_pretrained(base, tmp_path), IDS), outputs(adapted, IDS))

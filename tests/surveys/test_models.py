@@ -1,4 +1,4 @@
-"""The benchmark's survey of other libraries' models, and the shapes of model that it found."""
+"""Surveys of other libraries' models, and the shapes of model that they found. `pytest -s` shows their figures."""
 
 import ast
 import copy
@@ -7,8 +7,9 @@ from collections import OrderedDict
 
 import pytest
 import torch
-from blocks.experiments.benchmark import families, other_models
-from blocks.experiments.benchmark.survey import WORKS, survey, survey_others
+from surveys import families, other_models
+from surveys.pretrained import losses
+from surveys.survey import WORKS, survey, survey_others
 from torch import nn
 
 import blocks
@@ -48,6 +49,9 @@ def test_a_sample_of_families_rewires_trains_generates_and_reloads():
 def test_every_family_rewires_or_is_refused_unchanged():
     outcomes = survey(families.every_family())
     others = {family: outcome for family, outcome in outcomes.items() if not outcome.startswith(WORKS)}
+    for outcome in dict.fromkeys(outcomes.values()):
+        names = [family for family, own in outcomes.items() if own == outcome]
+        print(f"{len(names)} of {len(outcomes)} families: {outcome}", "" if outcome == WORKS else names)
     assert {family: outcome for family, outcome in others.items() if not outcome.startswith("refused")} == {}
     assert others.keys() <= set(REFUSED_FAMILIES.split())
     assert len(outcomes) - len(others) >= 141
@@ -64,6 +68,7 @@ def test_every_family_rewires_or_is_refused_unchanged():
 def test_another_model_is_right_or_is_refused_for_its_true_obstacle(name):
     pytest.importorskip(other_models.MODELS[name].library)
     outcome = survey_others([name])[name]
+    print(f"{name}: {outcome}")
     if name in OBSTACLES:
         assert outcome.startswith(f"refused under hc: {OBSTACLES[name]}")
     else:
@@ -93,6 +98,17 @@ def test_the_survey_notices_weights_that_are_lost_in_loading(monkeypatch):
 
     monkeypatch.setattr(blocks, "from_pretrained", forgetting)
     assert survey(["llama"])["llama"].startswith("WRONG under mhc: saved and loaded")
+
+
+@pytest.mark.rare
+@pytest.mark.pretrained
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_pretrained_model_keeps_its_loss_under_a_design_only(dtype):
+    found = losses(dtype, ["hc", "mhc", "ihc", "attnres", "post"])
+    print(dtype, ", ".join(f"{name} {loss:.3f}" for name, loss in found.items()))
+    plain, post = found.pop("as it is"), found.pop("post")
+    assert list(found.values()) == pytest.approx([plain] * 4, abs=0.01)
+    assert post > 2 * plain
 
 
 class Block(nn.Module):

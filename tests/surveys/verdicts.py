@@ -1,52 +1,22 @@
 """How often a comparison's verdict is false, on simulated losses that go through the real pilot and statistics."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
-
-from ..analysis import pilot, statistics, summary
-from ..analysis.records import RunRecord, every_comparison
-from ..analysis.study import Study
-from ..display import print_table, progress
-from ..settings import Benchmark
+from blocks.experiments.analysis import pilot, statistics, summary
+from blocks.experiments.analysis.study import Study, table_of
 
 # Like post-LN with four blocks: the mean loss and its spread over seeds, by rate. It collapses above the last.
 CURVE = {0.003: (1.845, 0.022), 0.005: (1.806, 0.020), 0.01: (2.075, 0.18)}
 STARTS = 0.01, 0.0084, 0.0071, 0.0059  # Where the pilot's rates fall on the curve matters.
-SWEEPS, PAIRS = 400, 2000
+SWEEPS = 400
 SEEDS, MARGIN, LEARNED_BELOW = 5, 0.02, 3.1
 # Four equal variants with a key of two values, as the offsets, settings and choices of `simulate`.
 ROLES = {"setting": ([0.0] * 4, 2, 1), "compared": ([0.0] * 8, 1, 1), "tuned": ([0.0] * 4, 1, 2)}
 Outcome = tuple[str, float]
 """The report's conclusion on a variant, and its true difference from the baseline."""
-
-
-def run(grid: Benchmark) -> dict[str, Any]:
-    by_role = {role: false_share(simulate(SWEEPS, *arguments)) for role, arguments in ROLES.items()}
-    share = false_share(simulate(SWEEPS, [0.0] * 4))
-    with_two = false_share(simulate(SWEEPS, [0.0] * 4, baselines=2))
-    separated = {
-        seeds: [separated_share(start, seeds, PAIRS) for start in STARTS] for seeds in progress("Pilots", (1, 2, 3))
-    }
-    rows = [[seeds, *(f"{own:.1%}" for own in shares)] for seeds, shares in separated.items()]
-    title = f"How often two equal variants test as different, in {PAIRS:,} sweeps from each starting rate"
-    print_table(title, ["compare.pilot_seeds", *map(str, STARTS)], rows)
-    print(f"Of {SWEEPS} sweeps of four equal variants, {share:.1%} gave a false verdict about the chosen rates.")
-    print(f"With two of them as baselines: {with_two:.1%}")
-    print(
-        "With a swept key of two equally good values:", ", ".join(f"{role} {own:.1%}" for role, own in by_role.items())
-    )
-    return {
-        "false_share": share,
-        "false_share_with_two_baselines": with_two,
-        "false_shares_by_role": by_role,
-        "starts": list(STARTS),
-        "separated_shares": separated,
-    }
 
 
 def loss_and_spread(rate: float) -> tuple[float, float]:
@@ -98,18 +68,22 @@ def _sweep(
         best = pilot.best_choice(by_choice)
         chosen = pilot.best_rate(by_choice[best])
         truth[setting, str(variant)] = loss_and_spread(chosen)[0] + offset
-        record = functools.partial(
-            RunRecord, setting=setting, variant=str(variant), chosen_lr=chosen, initial_loss=5.0, status="learned"
-        )
+        run = {
+            "setting": setting,
+            "variant": str(variant),
+            "chosen_lr": chosen,
+            "initial_loss": 5.0,
+            "status": "learned",
+        }
         for name, trials in by_choice.items():
+            tried = run | {"stage": "pilot", "is_passed_over": name != best}
             for rate, own in trials.items():
                 runs += [
-                    record(role="pilot", lr=rate, seed=seed, val_loss=trial.loss, is_passed_over=name != best)
-                    for seed, trial in zip(pilot.SEEDS, own, strict=False)
+                    tried | {"lr": rate, "seed": pilot.SEEDS[n], "val_loss": trial.loss} for n, trial in enumerate(own)
                 ]
-        runs += [record(lr=chosen, seed=seed, val_loss=draw(chosen)) for seed in range(SEEDS)]
-    study = Study(runs, "0", [str(variant) for variant in range(1, baselines)])
-    rows = [row for row in every_comparison(summary.summarize(study, {}, MARGIN)) if row.variant != row.baseline]
+        runs += [run | {"lr": chosen, "seed": seed, "val_loss": draw(chosen)} for seed in range(SEEDS)]
+    table = summary.summarize(Study(table_of(runs), list(map(str, range(baselines)))), {}, MARGIN)
+    rows = [row for row in table.itertuples() if row.variant != row.baseline]
     return [(row.conclusion, truth[row.setting, row.variant] - truth[row.setting, row.baseline]) for row in rows]
 
 
@@ -133,5 +107,7 @@ def separated_share(start: float, most_seeds: int, sweeps: int) -> float:
     for _ in range(sweeps):
         first, second = (pilot.best_rate(tune(draw, [start], most_seeds)) for _ in range(2))
         differences = np.array([draw(first) - draw(second) for _ in range(SEEDS)])
-        separated += bool(statistics.paired_test(differences, 1)["p"] < 0.05)
+        separated += bool(
+            statistics.paired_test(differences.mean(), differences.std(ddof=1), SEEDS, 1, MARGIN).p < 0.05
+        )
     return separated / sweeps

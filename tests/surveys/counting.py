@@ -6,14 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from blocks import AttentionResiduals, SublayerWrapper
+from blocks import SublayerWrapper
 from blocks.private import DispatchMode
 
-from ..display import print_table
-
 SHAPE, DEPTH, STEP = (2, 16, 256), 12, 13
-ORDERINGS: dict[str, Any] = {name: name for name in ("pre", "hc", "mhc", "ihc", "attnres")}
-ORDERINGS |= {"attnres, group=6": AttentionResiduals(group=6), "gated": "gated"}
 FREE = {"empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view", "detach", "lift_fresh", "scalar_tensor"}
 
 
@@ -35,14 +31,6 @@ def _bytes(values: Any) -> list[int]:
     if isinstance(values, Tensor):
         return [min(values.nbytes, values.untyped_storage().nbytes())]
     return [size for value in values for size in _bytes(value)] if isinstance(values, (tuple, list)) else []
-
-
-def run() -> list[dict[str, Any]]:
-    rows = [{"design": name} | in_tensor_operations(ordering) for name, ordering in ORDERINGS.items()]
-    table = [[row["design"], str(row["launches"]), f"{row['traffic']:.0f}", f"{row['largest']:.0f}"] for row in rows]
-    title = f"Step {STEP} of {2 * DEPTH} in tensor operations, forward and backward; sizes are in those of its input"
-    print_table(title, ["design", "launches", "traffic", "largest result"], table)
-    return rows
 
 
 def in_tensor_operations(ordering: Any, step: int = STEP) -> dict[str, Any]:

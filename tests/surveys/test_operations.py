@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from blocks.experiments.benchmark.counting import in_tensor_operations
 from helpers import disturb, tf32, with_gradients
+from surveys.counting import in_tensor_operations
 from torch.testing import assert_close
 
 import blocks
@@ -63,3 +63,11 @@ def test_a_step_builds_nothing_much_larger_than_its_streams(ordering, most):
 @pytest.mark.parametrize("step", range(13, 19))
 def test_attnres_computes_only_on_its_sources(step):
     assert step < in_tensor_operations(blocks.AttentionResiduals(group=6), step)["traffic"] <= 140
+
+
+def test_the_table_of_launches_and_traffic():
+    orderings = ["pre", "hc", "mhc", "ihc", "attnres", blocks.AttentionResiduals(group=6), "gated"]
+    counts = {str(ordering): in_tensor_operations(ordering) for ordering in orderings}
+    for name, own in counts.items():
+        print(f"{name}: {own['launches']} launches, traffic {own['traffic']:.0f}, largest result {own['largest']:.0f}")
+    assert counts["pre"]["launches"] == 2

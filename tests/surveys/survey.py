@@ -12,12 +12,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from surveys import families, other_models
 from torch import Tensor
 
 import blocks
 from blocks.rewiring.example import tensors_in
-
-from . import families, other_models
 
 WORKS = "rewired"
 SAME_START = 1e-3

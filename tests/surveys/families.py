@@ -1,9 +1,13 @@
 """Tiny random models of transformers' families of causal language models."""
 
+import importlib
+import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 WIDTH, DEPTH, VOCABULARY, MOST_PARAMETERS = 32, 4, 128, 3e6
 # The value for each of the keys under which configs hold a size.
@@ -63,3 +67,21 @@ def those_that_shrink(families: Iterable[str]) -> Iterator[tuple[str, Any]]:
             continue
         if runs:
             yield family, model
+
+
+def norm_classes(files: str = "*") -> list[nn.Module]:
+    """One of each class with RMSNorm or LayerNorm in its name that builds from a width and runs on [2, 32, 32]."""
+    import transformers
+
+    norms = []
+    for path in sorted(Path(transformers.__file__).parent.glob(f"models/{files}/modeling_*.py")):
+        for name in re.findall(r"^class (\w*(?:RMSNorm|LayerNorm)\w*)\(", path.read_text("utf-8"), re.MULTILINE):
+            try:
+                norm = getattr(importlib.import_module(f"transformers.models.{path.parent.name}.{path.stem}"), name)(32)
+                for parameter in norm.parameters():
+                    nn.init.normal_(parameter)
+                norm(torch.randn(2, 32, 32))
+            except Exception:  # It needs a config, another input or another package.
+                continue
+            norms.append(norm)
+    return norms

@@ -6,8 +6,7 @@ import importlib.util
 from typing import Any, NamedTuple
 
 import torch
-
-from .families import disturbed
+from surveys.families import disturbed
 
 
 class Entry(NamedTuple):

@@ -1,5 +1,0 @@
-defaults:
-  - quick
-  - _self_
-
-tables: [verdicts]

@@ -1,0 +1,3 @@
+_target_: values.Model
+heads: ${model.heads}
+residual: true

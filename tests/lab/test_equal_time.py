@@ -1,0 +1,126 @@
+"""`compare.equal=time`, and how a run's time is counted. A clock of the test's own stands in for the machine's."""
+
+import json
+import math
+
+import pandas as pd
+import pytest
+from blocks.experiments.command import equal_time, job
+from blocks.experiments.training import learner
+from helpers import HERE, TINY, read_result
+
+COMPARE = ["experiment=compare", "hydra/launcher=basic", "optim.lr=0.01", "norm=rms", "compare.seeds=3", "out=lab"]
+COMPARE += ["compare.equal=time"]
+MILLISECONDS = {"pre": 10, "ihc": 16, "post": 8}
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """What it has trained and timed. All orderings learn alike in a step, and a step's time grows with the depth."""
+    log = {"trained": [], "timed": []}
+
+    def formula(settings, folder, known, alone):
+        log["trained"].append(settings)
+        steps = settings.trainer.timed_steps or settings.trainer.max_steps
+        loss = 1 + 100 / steps + 0.08 * math.log2(settings.optim.lr / 0.01) ** 2 + 0.001 * (settings.seed * steps % 7)
+        result = {"status": "learned", "val_loss": loss + 0.1 / settings.model.depth, "initial_loss": 5.0, "steps": 1}
+        return result | {"parameters": 1000}, {"metrics": [{"step": 1, "train_loss": loss}], "blocks": []}
+
+    def step_seconds(others, first):
+        every = [own.training for own in (first, *others)]
+        log["timed"].append([own.ordering.name for own in every])
+        slowness = len(log["timed"])  # Each later measurement finds the machine busier.
+        return [[slowness * MILLISECONDS[own.ordering.name] * own.model.depth / 4000] * 3 for own in every]
+
+    monkeypatch.setattr(job, "_train", formula)
+    monkeypatch.setattr(equal_time, "_step_seconds", step_seconds)
+    return log
+
+
+def steps(out="lab"):
+    tested = pd.read_csv(f"{out}/runs.csv").query("stage == 'test'")
+    return dict(zip(tested.variant, tested.timed_steps, strict=True))
+
+
+def test_a_slower_variant_gets_fewer_steps_and_the_answer_says_so(addnorm, machine, tmp_path):
+    output = addnorm(*COMPARE, "ordering=ihc,pre").succeeded()
+    assert steps() == {"pre/rms": 400, "ihc/rms": 250}
+    summary = pd.read_csv("lab/summary.csv").set_index("variant")
+    assert (summary.conclusion["ihc/rms"], summary.difference["ihc/rms"]) == ("worse", pytest.approx(0.15, abs=0.005))
+    sentence = "same 4 seconds to train, which gave pre/rms 400 steps of 10.0 ms and ihc/rms 250 steps of 16.0 ms."
+    assert sentence in output.partition("The answer")[2]
+    assert sentence in (tmp_path / "lab/table.md").read_text()
+    assert "the baseline with one block 1.35" in output
+
+
+@pytest.mark.slow
+def test_the_steps_are_measured_once_and_a_later_variant_gets_the_same_time(addnorm, machine, tmp_path):
+    addnorm(*COMPARE, "ordering=pre,ihc").succeeded()
+    machine["trained"].clear()
+    addnorm(*COMPARE, "ordering=pre,ihc").succeeded()
+    (tmp_path / "lab/sweep.json").unlink()
+    addnorm(*COMPARE, "ordering=pre,ihc").succeeded()
+    assert machine == {"trained": [], "timed": [["pre", "ihc"]]}
+    assert "sweep pre/rms too" in addnorm(*COMPARE, "ordering=post").refused()
+    addnorm(*COMPARE, "ordering=post,ihc").succeeded()
+    assert steps() == {"pre/rms": 400, "ihc/rms": 250, "post/rms": 500}
+    assert pd.read_csv("lab/summary.csv").setting.nunique() == 1
+
+
+@pytest.mark.slow
+def test_each_setting_has_its_own_time_and_equal_steps_stay_apart(addnorm, machine):
+    addnorm(*COMPARE, "ordering=pre,ihc", "model.depth=4,8").succeeded()
+    addnorm(*COMPARE[:-1], "ordering=pre,ihc").succeeded()
+    summary = pd.read_csv("lab/summary.csv").query("ordering == 'ihc'")
+    assert sorted(summary["trainer.time_budget"].fillna(0)) == [0, 4, 16]
+    assert list(summary.sort_values("trainer.time_budget").conclusion) == ["worse", "worse", "equal"]
+
+
+@pytest.mark.slow
+def test_compared_keys_and_equal_sizes_share_one_time(addnorm, machine):
+    sizes = ["model.depth=2,8", "report.across=model.depth", "model.parameters=30000"]
+    addnorm(*COMPARE, "ordering=pre", *sizes).succeeded()
+    assert steps() == {"pre/rms[depth=2]": 400, "pre/rms[depth=8]": 100}
+    assert pd.read_csv("lab/runs.csv").query("stage == 'test'").derived_dim.nunique() == 2
+    swept = "trainer.max_steps=100,200", "report.across=trainer.max_steps", "out=other"
+    assert "can only be a setting" in addnorm(*COMPARE, "ordering=pre", *swept).refused()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A step takes 1 second, and 2 under `post`. The first two also compile, and a validation takes long too."""
+    now, training_step, validation_loss = [0.0], learner.Learner.training_step, learner.Learner.validation_loss
+
+    def step(self, windows):
+        now[0] += (
+            1 + (self.model.stack.blocks[0].attention_residual.norm_out is not None) + 70 * (self.history["step"] < 2)
+        )
+        return training_step(self, windows)
+
+    def validate(self):
+        now[0] += 50
+        return validation_loss(self)
+
+    monkeypatch.setattr(learner, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(learner.Learner, "training_step", step)
+    monkeypatch.setattr(learner.Learner, "validation_loss", validate)
+
+
+@pytest.mark.parametrize("count", [6, 15])
+def test_seconds_count_the_training_steps_alone(addnorm, clock, count):
+    addnorm(*HERE, "ordering=pre", f"trainer.max_steps={count}", f"trainer.evaluations={count}").succeeded()
+    assert read_result("sweep")["seconds"] == count
+
+
+@pytest.mark.slow
+def test_real_runs_take_the_steps_that_were_measured(addnorm, clock, monkeypatch, tmp_path):
+    monkeypatch.setattr(equal_time, "TURNS", 2)
+    monkeypatch.setattr(
+        "blocks.experiments.analysis.pilot.next_rates", lambda trials, start, _: [] if trials else start
+    )
+    addnorm(*COMPARE, *TINY, "trainer.max_steps=14", "model.depth=1", "compare.seeds=2").succeeded()
+    results = [json.loads(path.read_text()) for path in tmp_path.glob("lab/*/result.json")]
+    assert {(own["variant"]["ordering.name"], own["steps"], own["seconds"]) for own in results} == {
+        ("pre", 14, 14),
+        ("post", 7, 14),
+    }
