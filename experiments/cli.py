@@ -1,6 +1,7 @@
 """The `addnorm` command: one Hydra app whose `task` key picks the experiment."""
 
 import importlib
+import io
 import os
 import shlex
 import sys
@@ -36,6 +37,8 @@ def run_task(config: DictConfig) -> None:
 
 def main() -> None:
     invocation.arguments, invocation.out = sys.argv[1:], None
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may lack a letter of a name.
     try:
         _run()
     except BrokenPipeError:  # The reader has gone, as `head` does. Python would complain again as it exits.

@@ -132,6 +132,12 @@ def _runs(table: Table, places: dict[str, int], name: str) -> list[Values]:
                 f"{name}, lines {first} and {line}: {run['variant']} has seed {run['seed']} twice at one rate. "
                 "Keep one final loss for each run, and give different settings different variant names."
             )
+    total = math.fsum(run["val_loss"] for run in runs)
+    for run, line in zip(runs, first_lines.values(), strict=True):
+        if len(runs) > 4 and math.isclose(2 * run["val_loss"], total, rel_tol=1e-3):
+            raise UserError(
+                f"{name}, line {line}: its val_loss is the sum of all the others. Delete the row of totals."
+            )
     return runs
 
 

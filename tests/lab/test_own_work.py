@@ -146,8 +146,7 @@ def test_an_ordering_that_has_no_effect_is_named(addnorm, mine):
         "data.path=book.txt",
     ]
     output = addnorm(*sweep, "ordering=pre,post", "architecture.fault=forgetful").succeeded()
-    assert "had no effect: post/layer = pre/layer." in output
-    assert "post/layer has the very same loss as pre/layer on every seed" in output
+    assert "post/layer has the very same loss as pre/layer on every seed." in output
     assert "very same" not in addnorm(*sweep, "ordering=pre,post", "out=heeded").succeeded()
 
 

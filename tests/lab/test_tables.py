@@ -1,5 +1,6 @@
 """`report.runs=`: our statistics for a user's table of runs."""
 
+import io
 import re
 
 import numpy as np
@@ -88,7 +89,7 @@ def test_names_that_split_a_variant(tmp_path):
     clean = TABLE.to_csv(index=False)
     assert read(tmp_path, clean.replace("ü", "u\u0308", 1)).runs.variant.nunique() == 3
     assert notes(read(tmp_path, clean)) == []
-    (note,) = notes(read(tmp_path, clean.replace("pre", "PRE", 1) + "Total,18,24.8\n"))
+    (note,) = notes(read(tmp_path, clean.replace("pre", "PRE", 1) + "Total,18,2.07\n"))
     assert "have one run" in note and "PRE, Total, pre" in note
     (note,) = notes(read(tmp_path, clean.replace("pre", "Pre", 2)))
     assert "nearly the name" in note and "Pre, pre" in note
@@ -155,8 +156,9 @@ def test_a_file_as_a_spreadsheet_saves_it(tmp_path, content):
         ("a,0,2.1\nvariant,seed,val_loss\na,1,2.2\n", "line 1: a run stands above the header"),
         ('variant,seed,val_loss,"notes\na,0,2.1,5"\na,1,2.2,\n', "line 1: a quote opens"),
         ('variant,seed,val_loss,notes\na,0,2.1,"' + "x" * 200_000, "line 2: .*quote"),
+        (TABLE.to_csv(index=False) + "Total,18,24.82\n", "line 14: .*row of totals"),
     ],
-    ids=range(25),
+    ids=range(26),
 )
 def test_a_bad_table_is_named(tmp_path, content, message):
     with pytest.raises(UserError, match=f"mine.csv.*{message}"):
@@ -271,3 +273,9 @@ def test_a_second_report_leaves_nothing_of_the_first(addnorm, tmp_path):
         answer_for(addnorm, LOSSES, f"out={out}")
     found, fresh = ({path.name for path in (tmp_path / out).iterdir()} for out in ("stats", "fresh"))
     assert found == fresh | {"notes.txt"}
+
+
+def test_a_terminal_that_lacks_a_letter_still_gets_the_answer(addnorm, monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    answer_for(addnorm, LOSSES)
+    assert rb"Fr\xfch, fr\xfch is better than pre" in terminal.buffer.getvalue()
