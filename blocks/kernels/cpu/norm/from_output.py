@@ -14,12 +14,11 @@ from ..simd.llvm import inline
 from ..simd.rows import features_at, prefetch, present, span, spill, tokens_at
 from ..simd.vectors import deal, fold, full, join
 from . import passes
-from .passes import CACHED, GROUP, NEARBY, Kernel
+from .passes import CACHED, GROUP, GROUP_LANES, NEARBY, Kernel
 
 MOST_BIAS = 4.0  # In multiples of its weight.
 LEAST_WEIGHT, MOST_WEIGHT = 2.0**-40, 2.0**40  # Between them, no output overflows or loses digits to underflow.
-TOKEN_LANES = 2 * 8
-GROUP_SUMS, GROUP_LANES = GROUP * 2, GROUP * TOKEN_LANES
+GROUP_SUMS = GROUP * 2
 
 
 @inline
@@ -119,8 +118,7 @@ def backward_from_output(token: str, weight: str, bias: str, grad_sum: str, weig
             for first in range(block * args.block_size, last, group):
                 tokens = min(group, last - first)
                 for index in range(tokens):
-                    own = sum_token((first + index) * width, width, 1.0, 0.0, inputs)
-                    sums[span(index * TOKEN_LANES, TOKEN_LANES)] = own
+                    sums[span(index * 8, 8)] = sum_token((first + index) * width, width, 1.0, 0.0, inputs)
                 totals = deal(fold(sums[span(0, GROUP_LANES)], GROUP_SUMS, GROUP_SUMS), 2)
                 along_ones = spill(y, totals[0] * (1 / width) if args.center else full(GROUP, 0.0))
                 along_unit = spill(y, totals[1] * (1 / width))

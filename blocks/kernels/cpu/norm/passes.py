@@ -5,7 +5,8 @@ measures the token again, which costs two more sums and leaves no statistics to 
 tokens shares the horizontal sums and the root, one token to a lane. No token's numbers depend on its neighbours.
 
 A token is read as `deviation = z * scale - shift`, starting from scale 1 and shift 0. Only a token whose squares
-overflow, or whose mean is large beside its spread, is summed again with a better scale or shift.
+overflow, or whose mean is large beside its spread, is summed again with a better scale or shift. The others are
+*plain*. A group of them runs copies of the loops that leave out the scale and shift, and give the same bits.
 
 A kernel is built for the names of its tensors' dtypes. The code of an absent one, such as `no_float32`, is
 compiled out.
@@ -22,6 +23,7 @@ from ..simd.vectors import deal, fma, fold, full, join, lowest_bit, sqrt, where
 
 Kernel = Callable[[int, int, Any], None]
 GROUP = 8  # The most tokens that are measured together.
+GROUP_LANES = GROUP * 8  # The length of their sums.
 CACHED = 4096  # The most numbers in a group of several tokens, so that it stays in a near cache.
 RUN = 16  # Longer sums drift, so each run of this many vectors is added to a compensated total.
 ATTEMPTS = 5  # One to find an overflow, three to find the float nearest the mean, one to measure from there.
@@ -81,6 +83,12 @@ def group_size(width: int) -> int:
 
 
 @inline
+def plain_reading(token: Any) -> Any:
+    """Scale 1 and shift 0 in the token's precision, so that Numba compiles a loop once and LLVM specializes it."""
+    return spill(token, full(1, 1.0))[0], spill(token, full(1, 0.0))[0]
+
+
+@inline
 def add_compensated(total: Any, lost: Any, term: Any) -> Any:
     """Kahan's summation: what rounding lost from the total is added to the next term."""
     term = term + lost
@@ -103,8 +111,22 @@ def each_column(step: Any) -> Any:
     return inline(sweep)
 
 
+def writing(step: Any) -> Any:
+    """`each_column` for `step(at, (scale, shift), arguments)`, with a loop of its own for plain tokens."""
+    sweep = each_column(step)
+
+    def write(token: Any, start: int, width: int, is_plain: bool, reading: Any, arguments: Any) -> None:
+        if is_plain:
+            sweep(token, start, width, (plain_reading(token), arguments))
+        else:
+            sweep(token, start, width, (reading, arguments))
+
+    write.__qualname__ = f"writing_{step.__name__}"
+    return inline(write)
+
+
 def summing(terms: Any, count: int) -> Any:
-    """Turn `terms(at, scale, shift, z, ...)`, which joins `count` vectors, into a token's sums, 8 lanes for each."""
+    """Turn `terms(at, scale, shift, z, ...)`, which joins `count` vectors, into a token's sums, in 8 lanes."""
     token_lanes = count * 8
 
     def sum_token(start: int, width: int, scale: float, shift: float, inputs: Any) -> Any:
@@ -116,11 +138,15 @@ def summing(terms: Any, count: int) -> Any:
             while column + lanes <= end:
                 sums = sums + terms(rows.whole(z, start, column), scale, shift, *inputs)
                 column += lanes
-            total, lost = add_compensated(total, lost, fold(sums, count, token_lanes))
+            run = fold(sums, count, token_lanes)
+            if column <= RUN * lanes:  # The first run has nothing to compensate, and a narrow token has no other.
+                total = run
+            else:
+                total, lost = add_compensated(total, lost, run)
         if column < width:
             tail = terms(rows.partial(z, start, column, width - column), scale, shift, *inputs)
             total = total + fold(tail, count, token_lanes)
-        return total
+        return fold(total, count, 8)  # With more lanes, a group's sums would not fit into the registers.
 
     sum_token.__qualname__ = f"summing_{terms.__name__}"
     return inline(sum_token)
@@ -128,22 +154,24 @@ def summing(terms: Any, count: int) -> Any:
 
 def measuring(terms: Any, count: int) -> Any:
     """Turn `terms`, which joins the deviation, its square and more, into the statistics of a group of tokens."""
-    sum_token, token_lanes = summing(terms, count), count * 8
-    group_sums, group_lanes = GROUP * count, GROUP * token_lanes
+    sum_token, group_sums = summing(terms, count), GROUP * count
 
     def measure(first: int, tokens: int, args: Any, inputs: Any) -> Any:
         z, width = inputs[0], args.width
-        sums = spill(z, rows.zeros(z, group_lanes))
+        sums = spill(z, rows.zeros(z, GROUP_LANES))
         scale, shift = full(GROUP, 1.0), full(GROUP, 0.0)
-        unsettled = (1 << tokens) - 1
+        (one, zero), unsettled = plain_reading(z), (1 << tokens) - 1
         for attempt in range(ATTEMPTS):
             scales, shifts, waiting = spill(z, scale), spill(z, shift), unsettled
             while waiting:
                 token = lowest_bit(waiting)
                 waiting &= waiting - 1
-                total = sum_token((first + token) * width, width, scales[token], shifts[token], inputs)
-                sums[span(token * token_lanes, token_lanes)] = total
-            totals = deal(fold(sums[span(0, group_lanes)], group_sums, group_sums), count)
+                start, own = (first + token) * width, span(token * 8, 8)
+                if attempt == 0:
+                    sums[own] = sum_token(start, width, one, zero, inputs)
+                else:
+                    sums[own] = sum_token(start, width, scales[token], shifts[token], inputs)
+            totals = deal(fold(sums[span(0, GROUP_LANES)], group_sums, group_sums), count)
             offset = totals[0] * (1 / width) if args.center else full(GROUP, 0.0)
             variance = totals[1] * (1 / width) - offset * offset
             nearer = rows.rounded_like(z, shift + offset)
@@ -160,7 +188,7 @@ def measuring(terms: Any, count: int) -> Any:
             shift = where(constant, shift / scale, shift)
             scale, variance = where(constant, 1.0, scale), where(constant, 0.0, variance)
         rstd = full(GROUP, 1.0) / sqrt(variance + scale * args.eps * scale)
-        return scale, shift, offset, rstd, totals
+        return attempt == 0, scale, shift, offset, rstd, totals
 
     measure.__qualname__ = f"measuring_{terms.__name__}"
     return inline(measure)
@@ -176,8 +204,8 @@ def moments(at: Any, scale: float, shift: float, z: Any, x: Any, s: Any, ahead: 
 
 
 @inline
-def write_output(at: Any, statistics: Any, inputs: Any, parameters: Any, y: Any) -> None:
-    (scale, shift, rstd, intercept), (z, _, s, ahead), (weight, bias) = statistics, inputs, parameters
+def write_output(at: Any, reading: Any, arguments: Any) -> None:
+    (scale, shift), ((rstd, intercept), (z, _, s, ahead), (weight, bias), y) = reading, arguments
     if ahead:
         prefetch(s, at, CACHED)
     unit = fma(fma(z[at], scale, -shift), rstd, -intercept)
@@ -197,8 +225,8 @@ def gradient_moments(at: Any, scale: float, shift: float, z: Any, grad_y: Any, w
 
 
 @inline
-def write_gradients(at: Any, statistics: Any, along: Any, inputs: Any, grad_sum: Any, outputs: Any) -> None:
-    (scale, shift, rstd, intercept), (z, grad_y, weight, ahead) = statistics, inputs
+def write_gradients(at: Any, reading: Any, arguments: Any) -> None:
+    (scale, shift), ((rstd, intercept), along, (z, grad_y, weight, ahead), grad_sum, outputs) = reading, arguments
     if ahead:
         prefetch(grad_y, at, CACHED)
     unit = fma(fma(z[at], scale, -shift), rstd, -intercept)
@@ -230,7 +258,7 @@ def cleared(sums: Any, width: int) -> Any:
 
 
 measure_tokens, measure_token_gradients = measuring(moments, 2), measuring(gradient_moments, 4)
-write_token, write_token_gradients = each_column(write_output), each_column(write_gradients)
+write_token, write_token_gradients = writing(write_output), writing(write_gradients)
 
 
 def forward(token: str, residual: str, weight: str, bias: str) -> Kernel:
@@ -246,12 +274,12 @@ def forward(token: str, residual: str, weight: str, bias: str) -> Kernel:
         group = group_size(width)
         for first in range(begin, end, group):
             tokens = min(group, end - first)
-            scale, shift, offset, rstd, _ = measure_tokens(first, tokens, args, inputs)
+            is_plain, scale, shift, offset, rstd, _ = measure_tokens(first, tokens, args, inputs)
             scales, shifts = spill(z, scale), spill(z, shift)
             rstds, intercepts = spill(z, rstd), spill(z, offset * rstd)
             for index in range(tokens):
-                statistics = scales[index], shifts[index], rstds[index], intercepts[index]
-                write_token(z, (first + index) * width, width, (statistics, inputs, parameters, y))
+                step = (rstds[index], intercepts[index]), inputs, parameters, y
+                write_token(z, (first + index) * width, width, is_plain, (scales[index], shifts[index]), step)
             if args.rstd:
                 kept, unscaled = tokens_at(number, args.rstd, first), spill(z, rstd * (scale * RSTD_FACTOR))
                 for index in range(tokens):
@@ -278,16 +306,15 @@ def backward(token: str, weight: str, grad_sum: str, weight_sums: str, bias_sums
             last = min((block + 1) * args.block_size, args.tokens)
             for first in range(block * args.block_size, last, group):
                 tokens = min(group, last - first)
-                scale, shift, offset, rstd, totals = measure_token_gradients(first, tokens, args, inputs)
+                is_plain, scale, shift, offset, rstd, totals = measure_token_gradients(first, tokens, args, inputs)
                 scales, shifts = spill(z, scale), spill(z, shift)
                 rstds, intercepts = spill(z, rstd), spill(z, offset * rstd)
                 along_ones = spill(z, totals[2] * (1 / width) if args.center else full(GROUP, 0.0))
                 along_unit = spill(z, (totals[3] - offset * totals[2]) * (1 / width) * rstd)
                 for index in range(tokens):
-                    statistics = scales[index], shifts[index], rstds[index], intercepts[index]
-                    along = along_ones[index], along_unit[index]
-                    step = statistics, along, inputs, carried, outputs
-                    write_token_gradients(z, (first + index) * width, width, step)
+                    reading, along = (scales[index], shifts[index]), (along_ones[index], along_unit[index])
+                    step = (rstds[index], intercepts[index]), along, inputs, carried, outputs
+                    write_token_gradients(z, (first + index) * width, width, is_plain, reading, step)
 
     return kernel
 
