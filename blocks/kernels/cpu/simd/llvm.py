@@ -57,5 +57,13 @@ def opaque(_: Any, count: Any) -> Any:
     return types.int64(types.int64), emit
 
 
+@intrinsic(prefer_literal=True)
+def with_field(_: Any, record: Any, name: Any, count: Any) -> Any:
+    """A named tuple with another integer in one field."""
+    place = record.fields.index(name.literal_value)
+    signature = record(record, name, types.int64)
+    return signature, lambda context, builder, _, args: builder.insert_value(args[0], args[2], place)
+
+
 def last_argument(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
     return args[-1]

@@ -12,8 +12,6 @@ from ..simd.rows import after
 from ..simd.vectors import fma, sigmoid, sqrt, total
 from .tokens import BLOCK, dot, lanes, softmax, through_softmax
 
-USUAL_STREAMS = 4  # Given as a constant, it lets the compiler unroll Sinkhorn's short loops.
-
 
 class Layout(NamedTuple):
     """pre_i is entry i * step, post_i is entry post + i * step, and mix_ij is entry mix + i * row + j."""
@@ -115,20 +113,13 @@ def ihc_backward(args: Any, block: Block, scale: Any, bias_sums: Any, scale_sums
 def mhc_forward(args: Any, block: Block, streams: Any, tokens: int, bias: Any, scale: Any, entries: int) -> None:
     ihc_forward(args, block, streams, tokens, bias, scale, entries)
     n, (_, values, _, kept) = args.entries, block
-    if n == USUAL_STREAMS:
-        sinkhorn(args, USUAL_STREAMS, after(values, 2 * n * BLOCK), after(kept, BLOCK))
-    else:
-        sinkhorn(args, n, after(values, 2 * n * BLOCK), after(kept, BLOCK))
+    sinkhorn(args, n, after(values, 2 * n * BLOCK), after(kept, BLOCK))
 
 
 @inline
 def mhc_backward(args: Any, block: Block, scale: Any, bias_sums: Any, scale_sums: Any, entries: int) -> Any:
     n, (_, values, grad, kept) = args.entries, block
-    matrices = after(values, 2 * n * BLOCK), after(grad, 2 * n * BLOCK), after(kept, BLOCK)
-    if n == USUAL_STREAMS:
-        through_sinkhorn(args, USUAL_STREAMS, *matrices)
-    else:
-        through_sinkhorn(args, n, *matrices)
+    through_sinkhorn(args, n, after(values, 2 * n * BLOCK), after(grad, 2 * n * BLOCK), after(kept, BLOCK))
     return ihc_backward(args, block, scale, bias_sums, scale_sums, entries)
 
 

@@ -4,12 +4,13 @@ from typing import Any
 
 from ..norm.passes import Kernel, cleared, each_column, padded
 from ..simd import rows
-from ..simd.llvm import inline
+from ..simd.llvm import inline, with_field
 from ..simd.rows import after, prefetch, spill, tokens_at
 from ..simd.vectors import fma
 from . import coefficients
 from .tokens import BLOCK, dot, lanes
 
+USUAL_STREAMS = 4
 DESIGNS = {
     "hc": (coefficients.hc_layout, coefficients.hc_forward, coefficients.hc_backward),
     "mhc": (coefficients.mhc_layout, coefficients.mhc_forward, coefficients.mhc_backward),
@@ -89,12 +90,25 @@ def loaded(scratch: Any, z: Any, tokens: int, entries: int) -> Any:
     return coefficients.Block(scratch, after(scratch, size), after(scratch, 2 * size), after(scratch, 3 * size))
 
 
+def unrolling(run: Any, *names: str) -> Kernel:
+    """A kernel with a copy of `run` for the usual number of streams, whose short loops LLVM unrolls."""
+    run.__qualname__ = "_".join(names)
+    inline(run)
+
+    def kernel(begin: int, end: int, arguments: Any) -> None:
+        if arguments[0].entries == USUAL_STREAMS:
+            run(begin, end, with_field(arguments[0], "entries", USUAL_STREAMS))
+        else:
+            run(begin, end, arguments[0])
+
+    return kernel
+
+
 def read(token: str, number: str, design: str) -> Kernel:
     layout_for, forward, _ = DESIGNS[design]
     each_token = read_token if design == "ihc" else mix_token
 
-    def kernel(begin: int, end: int, arguments: Any) -> None:
-        args = arguments[0]
+    def run(begin: int, end: int, args: Any) -> None:
         n, width, layout = args.entries, args.width, layout_for(args.entries)
         entries, scratch = layout.entries, tokens_at(number, args.scratch, begin * args.scratch_size)
         bias, scale, post = (
@@ -113,7 +127,7 @@ def read(token: str, number: str, design: str) -> Kernel:
                 for i in range(n):
                     post[place * n + i] = values[(layout.post + i * layout.step) * BLOCK]
 
-    return kernel
+    return unrolling(run, "read", token, number, design)
 
 
 @inline
@@ -138,8 +152,7 @@ def read_backward(token: str, number: str, design: str) -> Kernel:
     layout_for, forward, backward = DESIGNS[design]
     each_token = unread_token if design == "ihc" else unmix_token
 
-    def kernel(begin: int, end: int, arguments: Any) -> None:
-        args = arguments[0]
+    def run(begin: int, end: int, args: Any) -> None:
         n, width, layout = args.entries, args.width, layout_for(args.entries)
         entries, scratch = layout.entries, tokens_at(number, args.scratch, begin * args.scratch_size)
         bias, scale = tokens_at(number, args.bias, 0), tokens_at(number, args.scale, 0)
@@ -166,12 +179,11 @@ def read_backward(token: str, number: str, design: str) -> Kernel:
                 for entry in range(entries):
                     grad_z[place * entries + entry] = block.grad[entry * BLOCK + lane]
 
-    return kernel
+    return unrolling(run, "read_backward", token, number, design)
 
 
 def write(token: str, number: str) -> Kernel:
-    def kernel(begin: int, end: int, arguments: Any) -> None:
-        args = arguments[0]
+    def run(begin: int, end: int, args: Any) -> None:
         n, width, post = args.entries, args.width, tokens_at(number, args.post, 0)
         for place in range(begin * BLOCK, min(end * BLOCK, args.tokens)):
             branch = tokens_at(token, args.branch, place * width)
@@ -179,12 +191,11 @@ def write(token: str, number: str) -> Kernel:
                 stream, written = tokens_at(token, args.mixed, j * width), tokens_at(token, args.streams, j * width)
                 write_stream(branch, 0, width, (written, stream, branch, post[j]))
 
-    return kernel
+    return unrolling(run, "write", token, number)
 
 
 def write_backward(token: str, number: str) -> Kernel:
-    def kernel(begin: int, end: int, arguments: Any) -> None:
-        args = arguments[0]
+    def run(begin: int, end: int, args: Any) -> None:
         n, width = args.entries, args.width
         for place in range(begin * BLOCK, min(end * BLOCK, args.tokens)):
             grad = tokens_at(token, args.grad_streams, place * n * width)
@@ -193,4 +204,4 @@ def write_backward(token: str, number: str) -> Kernel:
             for j in range(n):
                 grad_post[j] = dot(after(grad, j * width), tokens_at(token, args.branch, place * width), width)
 
-    return kernel
+    return unrolling(run, "write_backward", token, number)
