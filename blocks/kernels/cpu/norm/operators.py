@@ -32,6 +32,8 @@ from . import passes
 from .from_output import gives_the_input_back, outweigh_a_bias
 
 GRAIN = 4096  # Fewer numbers than this are not worth waking a thread for.
+BLOCKS_IN_A_SET = 16  # The backward pass cuts its tokens into whole sets of blocks, which threads can share evenly.
+LONGEST_BLOCK = 128  # In tokens. The sums of a longer one would drift.
 TABLE, CODES = "addnorm_kernels", len(DTYPES)
 KINDS = 4
 FORWARD, BACKWARD, FROM_OUTPUT, ADD_UP = range(KINDS)
@@ -151,9 +153,10 @@ def _run_backward(kernel: int, results: Any, inputs: Any, more: Any, eps: float,
     _, adding_dtypes = sum_dtypes(z.dtype, weight.dtype, wants[0], wants[1])
     _, number, parameter = adding_dtypes
 
-    # Blocks depend on the shape alone, so every thread count gives the same bits. Longer ones would drift.
+    # Blocks depend on the shape alone, so every thread count gives the same bits.
     tokens = z.numel // width
-    block_size = min(max(tokens // 128, 1) * 8, 128)
+    sets = max(-(-tokens // (BLOCKS_IN_A_SET * LONGEST_BLOCK)), 1)
+    block_size = max(-(-tokens // (BLOCKS_IN_A_SET * sets)), passes.GROUP)
     blocks = -(-tokens // block_size)
     length = blocks * passes.padded(width)
     grad_z = create(results, 0, z.dtype, z.dim, z.sizes)
