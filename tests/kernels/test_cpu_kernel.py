@@ -52,7 +52,7 @@ def two_threads():
 def test_every_thread_count_gives_the_same_bits(dtype, shape, two_threads):
     tensors = inputs(*shape, dtype=dtype)
     expected = results(tensors)
-    for threads in 1, 2, 5:
+    for threads in 1, 2, 6:  # Six get unequal shares of the 16 or 80 blocks.
         torch.set_num_threads(threads)
         with watched_threads() as (forward, backward):
             assert_close(results(tensors), expected, rtol=0, atol=0)
