@@ -20,7 +20,7 @@ from .table_rows import Table, plain
 from .variants import Variant
 
 NEEDED, OPTIONAL = ["variant", "seed", "val_loss"], ["lr"]
-STATUS = re.compile(r"(.*\W)?(run_)?(status|state)")
+STATUS = re.compile(r"(.*[\W_])?status|(.*\W)?((run|job|trial)_)?state")
 FINISHED = {"finished", "completed", "complete", "done", "succeeded", "success", "ok"}
 FINISHED |= {"learned", "collapsed", "diverged", ""}  # Those of our own runs.csv, and a cell that says nothing.
 RATE_DIGITS = 6  # A rate that went through float32 differs in its eighth.
@@ -40,11 +40,15 @@ def read(
     statuses = [
         place for place, own in enumerate(table.header) if STATUS.fullmatch(own) and place not in places.values()
     ]
-    for place in statuses:
-        _check_finished(table, place, name)
+    said = [_finished_statuses(table, place, name) for place in statuses]
     rows = _runs(table, places, name)
+    for row, *own in zip(rows, *said, strict=True):
+        if "diverged" in own:  # Whatever loss it had before that is not its result.
+            row |= {"status": "diverged", "val_loss": math.nan}
+        elif "collapsed" in own and row["status"] == "learned":
+            row["status"] = "collapsed"
     if not any(row["status"] == "learned" for row in rows):
-        raise UserError(f"{name} holds no run with a finite val_loss.")
+        raise UserError(f"{name} holds no run with a finite val_loss, or none that learned.")
     variants = {Variant.named(row["variant"]): row["variant"] for row in rows}
     if len(variants) > MOST_VARIANTS:
         raise UserError(f"{name} has {len(variants):,} variants, and the limit is {MOST_VARIANTS:,}.")
@@ -56,15 +60,16 @@ def read(
     return Study(runs, chosen, str(path), doubts=list(_doubts(runs, ignored, path)), elsewhere=True)
 
 
-def _check_finished(table: Table, place: int, name: str) -> None:
+def _finished_statuses(table: Table, place: int, name: str) -> list[str]:
     """A tracker's export also lists the runs that crashed or are still running, each with its latest loss."""
-    statuses = {row.line: row.cells[place] for row in table.rows if place < len(row.cells)}
+    statuses = {row.line: row.cells[place] if place < len(row.cells) else "" for row in table.rows}
     if lines := [f"line {line} ({own})" for line, own in statuses.items() if own.lower() not in FINISHED]:
         raise UserError(
             f"{name} has runs whose {table.header[place]} is not 'finished', so their loss is not final: "
-            f"{some(lines, shown=10)}. Delete those rows. If such a run diverged, write finished, and nan for its "
-            "loss. If that column means something else, rename it."
+            f"{some(lines, shown=10)}. Delete those rows. If such a run diverged, write diverged. "
+            "If that column means something else, rename it."
         )
+    return [own.lower() for own in statuses.values()]
 
 
 def _doubts(runs: pd.DataFrame, ignored: list[str], path: Path) -> Iterator[Caution]:

@@ -94,8 +94,13 @@ def searches_for(jobs: list[Job], composer: Composer) -> list[Search]:
     return searches
 
 
-def with_one_block(searches: list[Search], baseline: Variant, composer: Composer) -> list[Search]:
-    """The yardsticks: for each of the baseline's searches, the same with one block."""
+def with_one_block(searches: list[Search], baseline: Variant, plan: Plan, composer: Composer) -> list[Search]:
+    """The yardsticks: for each of the baseline's searches, the same with one block and as many steps."""
+
+    def shallow(job: Job) -> Job:
+        steps = {"trainer.max_steps": str(plan.timings[job.tuning][1])} if plan.timings else {}
+        return composer.job(changed(job.choices, {"model.depth": "1"} | steps))
+
     baseline, found = replace(baseline, compared=()), []
     for search in searches:
         if (
@@ -103,7 +108,7 @@ def with_one_block(searches: list[Search], baseline: Variant, composer: Composer
             and "model.depth" not in search.tuned_keys
         ):
             try:
-                jobs = [composer.job(changed(job.choices, {"model.depth": "1"})) for job in search.candidates.values()]
+                jobs = [shallow(job) for job in search.candidates.values()]
             except OutOfReach as error:
                 print(f"The yardstick with one block is left out: {error}", file=sys.stderr)
                 continue

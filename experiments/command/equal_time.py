@@ -33,6 +33,8 @@ def timings_of(results: Iterable[Result]) -> Timings:
 def add_timings(timings: Timings, rows: list[Row], baseline: str, launching: Launching) -> None:
     """For the planned runs of one setting. A new variant is timed beside one that has its steps already."""
     jobs = {row.tuning: row.job for row in sorted(rows, key=lambda row: row.variant != baseline)}
+    if len({timings[name][0] for name in jobs if name in timings}) > 1:
+        raise UserError(f"These variants were timed as different settings in {launching.out}. Choose another out=.")
     if not (new := [job for name, job in jobs.items() if name not in timings]):
         return
     if len({job.training.trainer.max_steps for job in jobs.values()}) > 1:

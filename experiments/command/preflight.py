@@ -17,6 +17,9 @@ def check_options(settings: TrainSettings, alone: bool) -> None:
         raise UserError(f"a sweep takes one device a job, got trainer.devices={trainer.devices}. Train that run alone.")
     if settings.data.batch_size % trainer.devices:
         raise UserError(f"trainer.devices={trainer.devices} must divide data.batch_size={settings.data.batch_size}.")
+    timing = trainer.time_budget, trainer.timed_steps
+    if any(timing) and not (alone and all(timing)):  # With both, a single run repeats one of such a comparison.
+        raise UserError("Leave out trainer.time_budget and trainer.timed_steps. compare.equal=time sets them.")
     hardware.check_slurm(trainer)
     if settings.logger is not None:
         from lightning.pytorch.loggers import Logger

@@ -91,13 +91,14 @@ class Sweep(Sweeper):
         plan.first_values = {key: _first_value(key, values) for key in roles.varying_keys(values)}
         plan.variants = list(dict.fromkeys(zip(planned.ordering, planned.norm, strict=True)))
         baseline = self._choose_baselines(options.baseline or [], table, stored)
-        shallow = compare.with_one_block(searches, baseline, self.composer)
         if searches and getattr(jobs[0].settings.compare, "equal", None) == "time":
             plan.timings = equal_time.timings_of(finished) | stored.timings
             label = dict(zip(table.identity, table.variant, strict=True)).get(baseline, baseline.name)
             for own in grouped(planned, "setting").values():
                 (name,) = baselines.in_setting([label], [row.variant for row in own])
                 equal_time.add_timings(plan.timings, own, name, self.launching)
+        shallow = compare.with_one_block(searches, baseline, plan, self.composer)
+        if plan.timings:
             searches = [
                 replace(search, jobs=[equal_time.timed(job, plan.timings, self.composer) for job in search.jobs])
                 for search in searches

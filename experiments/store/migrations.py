@@ -91,11 +91,12 @@ def older_stage(result: dict[str, Any], name: str, older: dict[str, Any]) -> str
     return "pilot" if result.get("in_comparison") and result["setting"]["seed"] in FIRST_PILOT_SEEDS else "test"
 
 
-def holds_a_run_with(out: Path, key: str, value: Any) -> bool:
+def holds_an_older_run(out: Path, target: str, key: str, value: Any) -> bool:
     """Before format 5, a `model` key could name a run without reaching its architecture. Resuming needs that key."""
     for path in out / "config.yaml", *out.glob("*/config.yaml"):
         with suppress(OSError, yaml.YAMLError, KeyError, TypeError):
             stored = yaml.safe_load(path.read_bytes())
-            if stored["architecture"] and stored["model"][key] == value:
+            is_older = "timed_steps" not in stored["trainer"]  # Format 5 writes that key for every run.
+            if is_older and stored["architecture"]["_target_"] == target and stored["model"][key] == value:
                 return True
     return False

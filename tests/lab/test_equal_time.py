@@ -86,6 +86,28 @@ def test_compared_keys_and_equal_sizes_share_one_time(addnorm, machine):
     assert "can only be a setting" in addnorm(*COMPARE, "ordering=pre", *swept).refused()
 
 
+@pytest.mark.slow
+def test_settings_that_were_timed_apart_cannot_become_variants(addnorm, machine):
+    command = *COMPARE, "ordering=pre", "model.depth=2,4"
+    addnorm(*command).succeeded()
+    assert "timed as different settings" in addnorm(*command, "report.across=model.depth").refused()
+
+
+@pytest.mark.slow
+def test_one_block_takes_the_steps_of_a_later_baseline(addnorm, machine):
+    addnorm(*COMPARE, "ordering=pre,ihc").succeeded()
+    machine["trained"].clear()
+    output = addnorm(*COMPARE, "ordering=pre,ihc", "report.baseline=ihc").succeeded()
+    assert {(own.model.depth, own.trainer.max_steps) for own in machine["trained"]} == {(1, 250)}
+    assert "the baseline with one block 1.50" in output
+
+
+@pytest.mark.parametrize("key", ["time_budget", "timed_steps"])
+@pytest.mark.parametrize("orderings", ["pre", "pre,post"])
+def test_the_timing_cannot_be_typed(addnorm, machine, key, orderings):
+    assert "compare.equal=time sets them" in addnorm(*HERE, f"ordering={orderings}", f"+trainer.{key}=5").refused()
+
+
 @pytest.fixture
 def clock(monkeypatch):
     """A step takes 1 second, and 2 under `post`. The first two also compile, and a validation takes long too."""

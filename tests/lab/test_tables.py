@@ -237,7 +237,12 @@ def test_any_name_can_be_the_baseline(addnorm, name):
 
 @pytest.mark.parametrize(
     "column, finished, unfinished",
-    [("status", "FINISHED", "FAILED"), ("State", "finished", "running"), ("attributes.status", "", "KILLED")],
+    [
+        ("status", "FINISHED", "FAILED"),
+        ("State", "finished", "running"),
+        ("attributes.status", "", "KILLED"),
+        ("job_status", "done", "crashed"),
+    ],
 )
 @pytest.mark.parametrize("loss", ["4.41", ""])
 def test_a_run_that_has_not_finished_is_named_by_its_line(tmp_path, column, finished, unfinished, loss):
@@ -248,6 +253,13 @@ def test_a_run_that_has_not_finished_is_named_by_its_line(tmp_path, column, fini
         read(tmp_path, f"{clean}pre,9,{loss},{unfinished}\n")
 
 
+@pytest.mark.parametrize("status, loss", [("Diverged", np.nan), ("collapsed", 3.1)])
+def test_a_run_that_did_not_learn_keeps_its_status(tmp_path, status, loss):
+    clean = TABLE.assign(status="finished").to_csv(index=False)
+    run = read(tmp_path, f"{clean}pre,9,3.1,{status}\n").runs.query("seed == 9").iloc[0]
+    assert (run.status, run.val_loss) == (status.lower(), pytest.approx(loss, nan_ok=True))
+
+
 @pytest.mark.figures
 def test_no_published_number_holds_a_stand_in_for_a_diverged_loss(addnorm, tmp_path):
     table = table_of({"pre": [np.nan, 2.0, 2.01], "post": [2.1, 2.1, 2.11]}).assign(lr=0.01)
@@ -256,6 +268,7 @@ def test_no_published_number_holds_a_stand_in_for_a_diverged_loss(addnorm, tmp_p
     summary = pd.read_csv("stats/summary.csv").set_index("variant")
     assert summary.loss.to_dict() == pytest.approx({"post": 6.31 / 3, "pre": np.nan}, nan_ok=True)
     assert summary[["difference", "low"]].isna().all(axis=None)
+    assert "post has the lowest mean loss of those that never diverged" in output
     assert set(re.findall(r"\d\.\d{3}", output + (tmp_path / "stats/table.md").read_text())) == {
         "2.103",
         "0.006",

@@ -9,6 +9,7 @@ from blocks.experiments.command import job
 from blocks.experiments.command.assembly import build_learner
 from blocks.experiments.command.launching import Launching
 from blocks.experiments.errors import SeesLaterTokens
+from blocks.experiments.store.migrations import holds_an_older_run
 from blocks.experiments.training import architecture
 from helpers import HERE, ROOT, TINY, run_name, sampled, settings_for
 from torch import nn
@@ -53,6 +54,7 @@ def test_a_design_or_norm_that_sees_later_tokens_is_refused(addnorm, tmp_path, g
     "typed, key",
     [
         ("model.dropout=0.5", "dropout"),
+        ("model.dropout=0.0", "dropout"),  # It is our default, but need not be the architecture's.
         ("model.qk_norm=false,true", "qk_norm"),
         ("+init=normal", "init"),
         ("model={eps:0.1}", "eps"),
@@ -68,13 +70,24 @@ def test_a_key_that_cannot_reach_the_architecture_is_refused(addnorm, tmp_path, 
 def test_so_is_a_key_in_a_users_file(addnorm, tmp_path, start, sweeps):
     (tmp_path / "mine/experiment").mkdir(parents=True)
     shutil.copytree(ROOT / "docs/llama", tmp_path / "mine", dirs_exist_ok=True)
-    for name, model in ("mine", "{activation: gelu}"), ("harmless", "{depth: 1}"):
+    for name, model in ("mine", "{activation: gelu}"), ("usual", "{dropout: 0.0}"), ("harmless", "{depth: 1}"):
         (tmp_path / f"mine/experiment/{name}.yaml").write_text(
             f"# @package _global_\ndefaults: [{start}, _self_]\nmodel: {model}"
         )
     command = [*["-m"] * sweeps, "--config-dir", "mine", "architecture=llama", *HERE[1:]]
     assert "model.activation does not reach architecture=llama" in addnorm(*command, "experiment=mine").refused()
+    assert "model.dropout does not reach architecture=llama" in addnorm(*command, "experiment=usual").refused()
     assert "data.path: absent" in addnorm(*command, "experiment=harmless", "data.path=absent").refused()
+
+
+@pytest.mark.parametrize(
+    "target, trainer, is_older",
+    [("a.Model", "{}", True), ("b.Model", "{}", False), ("a.Model", "{timed_steps: null}", False)],
+)
+def test_only_an_older_run_of_that_architecture_excuses_such_a_key(tmp_path, target, trainer, is_older):
+    stored = f"architecture: {{_target_: {target}}}\nmodel: {{dropout: 0.3}}\ntrainer: {trainer}"
+    (tmp_path / "config.yaml").write_text(stored)
+    assert holds_an_older_run(tmp_path, "a.Model", "dropout", 0.3) == is_older
 
 
 @pytest.mark.parametrize("kind", ["Balancing", "Counting", "spectral"])
