@@ -140,9 +140,9 @@ def state_of(carried: State) -> Tensor:
     if _was_changed(carried):
         raise RuntimeError(CHANGED)
     if carried.parts is None:
-        state = _Linked.apply(carried.memory, carried, True) if torch.compiler.is_dynamo_compiling() else held(carried)
+        state = _Linked.apply(carried.memory, carried, None) if torch.compiler.is_dynamo_compiling() else held(carried)
     elif carried.was_passed_on:  # FSDP waits for the backward pass to reach it, and then frees the block.
-        state = _Linked.apply(carried.parts[0], carried, False)
+        state = _Linked.apply(carried.parts[0], carried, carried.parts[1])
     elif carried.requires_grad and not carried.parts[0].requires_grad:
         raise RuntimeError(
             "Under a design, a block cannot run in a reentrant checkpoint if it is compiled, or follows arithmetic on "
@@ -157,13 +157,17 @@ class _Linked(torch.autograd.Function):
     """A plain state that depends on a `State` without an operation on it, which a compiled graph could not run."""
 
     @staticmethod
-    def forward(ctx: Any, state: Tensor, carried: State, holds_the_state: bool) -> Tensor:
-        ctx.holds_the_state = holds_the_state
+    def forward(ctx: Any, state: Tensor, carried: State, summary: Tensor | None) -> Tensor:
+        """`summary` is what `carried` holds, if that is not the state."""
+        ctx.summary = None if summary is None else (summary.shape, summary.dtype)
         return state.view_as(state)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return (None, gradient, None) if ctx.holds_the_state else (gradient, None, None)
+        if ctx.summary is None:
+            return None, gradient, None
+        shape, dtype = ctx.summary  # Zeros, because a compiled graph would detach an input that gets no gradient.
+        return gradient, gradient.new_zeros(shape, dtype=dtype), None
 
 
 def tokens_of(carried: State) -> Tensor:

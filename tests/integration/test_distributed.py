@@ -303,6 +303,7 @@ def check_pretraining(rank, folder, stage, backend, *cases):
     "backend, cases",
     [
         ("eager", ["Titan-ihc"]),
+        ("aot_eager", ["Chat-ihc"]),
         pytest.param("inductor", ["Titan-mhc", "Titan-ihc"], marks=pytest.mark.rare),
         pytest.param(
             "aot_eager", ["Chat-mhc", "Speedrun-ihc", "Speedrun-ihc-dyt", "Titan-pre-dyt"], marks=pytest.mark.rare
