@@ -249,3 +249,10 @@ def on_ranks(count, folder, function, *arguments):
 
 def run_python(code, *arguments, **environment):
     return finish(start_python(code, *arguments, **environment))
+
+
+def learned(loss, parameters=1000):
+    """What training returns for a run that reached this loss, for a formula that stands in for it."""
+    losses = {"val_loss": loss, "initial_loss": 5.0, "frequency_loss": 3.3}
+    result = {"status": "learned", **losses, "steps": 1, "seconds": 1.0, "parameters": parameters}
+    return result, {"metrics": [{"step": 1, "train_loss": loss}], "blocks": []}

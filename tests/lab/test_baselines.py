@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from blocks.experiments.command import job
 from blocks.experiments.store.plan import read_plan
-from helpers import HERE
+from helpers import HERE, learned
 from scipy import stats
 
 COMPARE = ["experiment=compare", "hydra/launcher=basic", "optim.lr=0.01", "compare.seeds=3", "out=lab"]
@@ -26,15 +26,7 @@ def trained(monkeypatch):
         loss = LOSSES[settings.ordering.name] + 0.01 * settings.ordering.arguments.get("group", 0)
         loss += 0.3 * (settings.model.depth == 1) + 0.08 * math.log2(settings.optim.lr / 0.01) ** 2
         loss += np.random.default_rng(int(folder.name[-8:], 16)).normal(0, 0.001)
-        result = {
-            "status": "learned",
-            "val_loss": loss,
-            "initial_loss": 5.0,
-            "frequency_loss": 3.3,
-            "steps": 1,
-            "seconds": 1.0,
-        }
-        return result | {"parameters": 1000}, {"metrics": [{"step": 1, "train_loss": loss}], "blocks": []}
+        return learned(loss)
 
     monkeypatch.setattr(job, "_train", formula)
     return log

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from blocks.experiments.command import job
 from blocks.experiments.report import publish
-from helpers import HERE, ROOT
+from helpers import HERE, ROOT, learned
 
 COMPARE = ["experiment=compare", "hydra/launcher=basic", "optim.lr=0.01", "norm=rms", "compare.seeds=3", "out=lab"]
 COMPARE += ["ordering=pre,mhc"]
@@ -26,16 +26,7 @@ def trained(monkeypatch):
         loss += 0.2 * ((model.embed_std < 1) == is_mhc) + 0.1 * (settings.ordering.arguments.get("streams") == 3)
         loss += 0.08 * math.log2(settings.optim.lr / 0.01) ** 2
         loss += np.random.default_rng(int(folder.name[-8:], 16)).normal(0, 0.001)
-        result = {
-            "status": "learned",
-            "val_loss": loss,
-            "initial_loss": 5.0,
-            "frequency_loss": 3.3,
-            "steps": 1,
-            "seconds": 1.0,
-        }
-        size = model.parameters or 1000 * model.depth * (2 if is_mhc else 1)
-        return result | {"parameters": size}, {"metrics": [{"step": 1, "train_loss": loss}], "blocks": []}
+        return learned(loss, model.parameters or 1000 * model.depth * (2 if is_mhc else 1))
 
     monkeypatch.setattr(job, "_train", formula)
     return log
