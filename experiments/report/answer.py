@@ -34,7 +34,7 @@ def verdicts(every: list[Row], margin: float) -> list[str]:
     if by_name:
         leader = next(iter(by_name.values()))
         sizes = _sizes(leader, by_name.get(leader.baseline))
-        among = " of those that never diverged" if any(pd.isna(row.loss) for row in rows) else ""
+        among = " of those that never diverged" if any(row.diverged for row in rows) else ""
         sentences.append(f"{leader.variant} has the lowest mean loss{among}, {leader.loss:.{places}f}{sizes}.")
         for name in against:
             if name in by_name and name != leader.variant:
