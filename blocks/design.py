@@ -125,9 +125,10 @@ def site_for(dim: int | Site, norm: NormLike, **keywords: Any) -> Site:
 
 
 class Design(Initialising):
-    """The base class for a residual step that has parameters or a state of its own. Pass your subclass as `ordering=`.
+    """The base class of a design: an ordering with its own rule for reading and writing the residual stream.
 
-    Each wrapper builds one instance, and computes the following with the norms and scales that `terms` names:
+    Pass your subclass as `ordering=`. Each wrapper builds one instance, and computes the following with the norms and
+    scales that `terms` names:
 
         x, kept = read(state)
         state = write(kept, norm_branch(F(norm_in(x))))
@@ -150,11 +151,11 @@ class Design(Initialising):
     terms = Ordering(norm_in=True, final_norm=True)
     """The norms and scales around the sublayer. It may not have `norm_out`, `residual_scale` or `parallel`."""
     carries: str | None = None
-    """A name for the state, such as "4 streams". A stack refuses to mix steps whose states have different names."""
+    """A name for the state, such as "4 streams". A stack refuses to mix designs whose names for it differ."""
     adds_axes_in_front = False
     """Whether the state's own axes come ahead of the tokens', and not after them. Sequence parallelism must know."""
     is_first: bool
-    """Whether this step is given the stack's input. Set it if your design has a state."""
+    """Whether this instance is given the stack's input. Set it if your design has a state."""
 
     def __init__(self, at: Site) -> None:
         super().__init__()

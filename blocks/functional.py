@@ -11,8 +11,8 @@
 - `"auto"` runs our CPU or CUDA kernel. Other devices get the reference, and keep only its input for the backward
   pass. `torch.compile` gets the CPU kernel for large inputs, and the reference otherwise. Exports, tracers and
   `torch.func` always get the reference.
-- `"fused"` runs the kernel, or raises an error that says why it cannot. That applies to the norms only: a design's own
-  steps, rotary positions and SwiGLU run as under `"auto"`.
+- `"fused"` runs the kernel, or raises an error that says why it cannot. That applies to the norms only: a design's
+  reads and writes, rotary positions and SwiGLU run as under `"auto"`.
 - `"reference"` runs the definition in plain tensor operations. It works on any device, for derivatives of any order.
 """
 

@@ -36,7 +36,7 @@ def check_parallelized(stream: Any, modules: Iterable[nn.Module]) -> None:
     """Refuse tensor parallelism that we were not told of. A shard of the stream looks just like the whole of it."""
     if is_dtensor(stream) or any(map(_is_on_a_mesh, modules)):
         raise RuntimeError(
-            "This model has tensor parallelism, but its plan does not cover our residual steps. After "
+            "This model has tensor parallelism, but its plan does not cover our wrappers. After "
             "parallelize_module, call blocks.parallelize(model, mesh, Shard(1)) if the stream is split over its "
             "tokens, or blocks.parallelize(model, mesh, Replicate()) if every rank has the whole stream."
         )

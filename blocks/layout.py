@@ -1,4 +1,4 @@
-"""Lays out a stack: a wrapper for each residual step, and the module that ends it."""
+"""Lays out a stack: a wrapper for each residual connection, and the module that ends it."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -126,6 +126,6 @@ def _check_one_state(steps: dict[tuple[int, int], Any]) -> None:
     if len(places) > 1:
         found = [f"sublayer {sublayer} of block {layer} carries {kind}" for kind, (layer, sublayer) in places.items()]
         raise ValueError(
-            f"Every step of a stack must carry the same kind of state, but {found[0]} and {found[1]}. "
+            f"Every wrapper of a stack must carry the same kind of state, but {found[0]} and {found[1]}. "
             "Build one stack for each kind, and call them in turn."
         )

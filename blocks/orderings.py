@@ -1,4 +1,4 @@
-"""Where the norm goes: the terms that a residual step can have, and the built-in orderings of one stream."""
+"""Where the norm goes: the terms that a residual connection can have, and the built-in orderings of one stream."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ ALL_THREE = "A wrapper knows its whole place if you give it all three, as in lay
 class Ordering:
     """Says which norms and scales surround a sublayer F. Pass one as `ordering=`.
 
-    Each step maps tokens x of shape `[..., dim]` to y of the same shape. Terms that you leave out change nothing.
+    Each wrapper maps tokens x of shape `[..., dim]` to y of the same shape. Terms that you leave out change nothing.
 
         y = norm_out(residual_scale * x + branch_scale * gate * layer_scale * norm_branch(F(input_scale * norm_in(x))))
 
@@ -129,12 +129,12 @@ class Position:
 
     @property
     def index(self) -> int:
-        """The number of this residual step in the whole stack, from 0."""
+        """The number of this residual connection in the whole stack, from 0."""
         return self._steps_before(self.layer) + (self.sublayer if self.sublayers > 1 else 0)
 
     @property
     def steps(self) -> int:
-        """The number of residual steps in the whole stack."""
+        """The number of residual connections in the whole stack."""
         return self._steps_before(self.depth)
 
     def _steps_before(self, layer: int) -> int:

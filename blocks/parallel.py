@@ -13,7 +13,7 @@ Model = TypeVar("Model", bound=nn.Module)
 def parallelize(model: Model, mesh: Any, stream: Any) -> Model:
     """Add our norms, gates and designs to a model's tensor or sequence parallelism, in place, and return the model.
 
-    Their parameters become DTensors that every rank holds whole. Each rank runs the residual steps on its own tokens,
+    Their parameters become DTensors that every rank holds whole. Each rank runs our wrappers on its own tokens,
     without communication, and the gradients are summed over the ranks. Call this after `parallelize_module`, and before
     you compile the model or call `fully_shard`.
 
@@ -39,7 +39,7 @@ def parallelize(model: Model, mesh: Any, stream: Any) -> Model:
         raise TypeError(f"parallelize takes a torch.nn.Module, got {type(model).__name__}.")
     wrappers = [module for module in model.modules() if isinstance(module, SublayerWrapper)]
     if not wrappers:
-        raise ValueError("This model has no residual step of ours. Call blocks.rewire first.")
+        raise ValueError("This model has no wrapper of ours. Call blocks.rewire first.")
     if any(wrapper.split is not None for wrapper in wrappers):
         raise ValueError("blocks.parallelize has been called on this model already.")
     if any(precision_policy(module) is not None for module in model.modules()):

@@ -1,4 +1,4 @@
-"""Tells the parameters of the residual steps from those of the sublayers, for an optimizer."""
+"""Tells the parameters of the residual connections from those of the sublayers, for an optimizer."""
 
 from collections.abc import Iterator
 

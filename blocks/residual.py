@@ -1,4 +1,4 @@
-"""The residual step around one sublayer, in two halves: read the sublayer's input, then write its output back."""
+"""One residual connection, in two halves: read the sublayer's input, then write its output back."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -141,7 +141,7 @@ class SublayerWrapper(Initialising):
             raise ValueError("A design writes to its own state, so it takes no residual_scale, norm_out or parallel.")
         if terms.parallel and at.sublayers != 1:
             raise ValueError(
-                "A parallel block is one residual step. Wrap the sum of its sublayers once, and pass sublayers=1."
+                "A parallel block has one wrapper. Wrap the sum of its sublayers once, and pass sublayers=1."
             )
         check_probability("drop_path", drop_path)
         if stream_dtype is not None and stream_dtype not in DTYPES:
@@ -162,7 +162,7 @@ class SublayerWrapper(Initialising):
         claim([self])
 
     def forward(self, x: Tensor, sublayer: Tensor | Callable[..., Any], *, gate: Tensor | None = None) -> Any:
-        """Run one residual step, and return the next state.
+        """Run the sublayer inside its residual connection, and return the next state.
 
         Args:
             x: The tokens `[..., dim]`, or the state that the previous wrapper of a design returned.
@@ -186,7 +186,7 @@ class SublayerWrapper(Initialising):
         check_parallelized(x, calls.modules_of(sublayer) if has_gradients else [])
 
     def read(self, state: Tensor, *, dtype_of: Any = None) -> tuple[Tensor, Kept]:
-        """Run the first half of a step. Return the sublayer's input `[..., dim]`, and an object to pass on to `write`.
+        """Run the first half of `forward`. Return the sublayer's input `[..., dim]`, and an object for `write`.
 
         Args:
             state: The tokens, or a design's state.
@@ -213,7 +213,7 @@ class SublayerWrapper(Initialising):
         return Kept(x, for_design)
 
     def write(self, kept: Kept, branch: Tensor, *, gate: Tensor | None = None) -> Tensor:
-        """Run the second half of a step. Add the sublayer's output, and return the next state.
+        """Run the second half of `forward`. Add the sublayer's output, and return the next state.
 
         Args:
             kept: The second result of `read`.
@@ -241,7 +241,7 @@ class SublayerWrapper(Initialising):
         return add_and_normalize(norm_out, x, branch)
 
     def each_stream(self, state: Tensor, function: Callable[..., Tensor], *earlier: Tensor) -> Tensor:
-        """Do arithmetic between two steps, such as `a * x + b * x0`, in a way that works under a design too.
+        """Do arithmetic between two wrappers, such as `a * x + b * x0`, in a way that works under a design too.
 
         Under an ordering with one stream this returns `function(state, *earlier)`. A design of parallel streams applies
         the function to each. `attnres` has none, and raises an error.

@@ -171,7 +171,7 @@ class StandsAside(nn.Module):
         if args and isinstance(stream := args[0], Stream):
             name = self._name_in_block
             if (tokens := stream.place.normalize(stream, name, next(iter(weights_of(self)), None))) is None:
-                what = "it called that norm in another step"
+                what = "it called that norm for another sublayer"
                 raise RuntimeError(OTHER_PATH.format(name=f"that holds {name}", what=what))
             return tokens
         if args and self._at_branch is not None and not hasattr(args[0], "is_from_a_wrapper"):

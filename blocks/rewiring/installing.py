@@ -26,7 +26,7 @@ from .norm_functions import Norm, NormFunction, parameter_names
 from .plan import Origin, Placed, Refusal, Step
 from .running import Rewiring
 from .state import return_tokens
-from .wiring import RULES
+from .wiring import KEEPS_BRANCH_NORMS
 
 NEW_NORM = "norm_rewiring"
 """The name of a new final norm. It ends so that PEFT's `modules_to_save=["rewiring"]` finds it."""
@@ -72,7 +72,7 @@ class Installation:
             steps = zip(placed.steps, rewiring.wrappers, strict=True)
             rewiring.steps = tuple(step if own.design is None else step.with_one_norm() for step, own in steps)
             rewiring.continues_a_state = placed.layer > 0 and _has_a_state(laid_out[placed.layer - 1])
-            if placed.format == RULES:
+            if placed.format >= KEEPS_BRANCH_NORMS:
                 for step, wrapper in zip(rewiring.steps, rewiring.wrappers, strict=True):
                     self._keep_places(step, wrapper, origin)
             else:

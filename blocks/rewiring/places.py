@@ -137,7 +137,7 @@ class Reading(Place):
     def clamp(self, stream: Stream, clamp: Callable[[Tensor], Tensor]) -> Tensor:
         if self.branches:
             raise RuntimeError(
-                f"{self.rewiring.name} clamps its stream between two parallel branches, which are one step."
+                f"{self.rewiring.name} clamps its stream between two parallel branches, which share one sum."
             )
         return Reading(self.rewiring, self.number, clamp(self.state)).stream(like=stream.plain)
 

@@ -171,7 +171,7 @@ def _initial_scales(model: nn.Module, plans: list[Plan], scaled_weights: Any) ->
         block = model.get_submodule(name)
         scales = {module.ordering.init_scale for module in block.modules() if isinstance(module, SublayerWrapper)}
         if len(scales) > 1:
-            raise Refusal(name, "scaled_weights needs one init_scale for all the steps of a block")
+            raise Refusal(name, "scaled_weights needs one init_scale for all the sublayers of a block")
         own = nn.ModuleDict({key: child for key, child in block.named_children() if key != "rewiring"})
         blocks.append(("block", own, scales.pop()))
     factors = row_factors(blocks, {"block": scaled_weights})
@@ -188,7 +188,8 @@ def _summarise(plans: list[Plan], installation: Installation, change: str, left:
     found = []
     for plan in plans:
         sources = " and ".join(dict.fromkeys(kinds[place] for step in plan.steps for place in step.norms))
-        found.append(f"{len(plan.steps)} {sources} steps in {len(plan.blocks)} blocks, starting at {plan.first_block}")
+        where = f"in {len(plan.blocks)} blocks, starting at {plan.first_block}"
+        found.append(f"{len(plan.steps)} {sources} residual connections {where}")
     norms = installation.norms
     sentences = [
         f"rewire found {', and '.join(found)}.",

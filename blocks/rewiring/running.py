@@ -79,7 +79,7 @@ class Rewiring(Residuals):
         result = run_block(entering(self, self.state_from(given), self.steps[0].arithmetic))
         last = first_of(result)
         if not (isinstance(last, Stream) and isinstance(last.place, Written)):
-            raise RuntimeError(OTHER_PATH.format(name=self.name, what="it did not return the sum of all its steps"))
+            raise RuntimeError(OTHER_PATH.format(name=self.name, what="it did not return the sum of all its branches"))
         state = last.place.state if self.end is None else self.end(last.place.state)
         state = state if self.end_scale == 1 else state * self.end_scale
         return self.marked(with_first(without_streams(result), state))

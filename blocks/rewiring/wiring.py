@@ -13,6 +13,8 @@ from ..state_dicts import computes, described
 
 RULES = 3
 """The version of the rules by which `rewire` wires a block. A stored block keeps the version that it had."""
+KEEPS_BRANCH_NORMS = 3
+"""From this version on, a design leaves a norm on a model's branch where it is."""
 KEY, SIZE = "wiring", 256
 """The tensor holds the bytes of a padded JSON text. They are floats, so that a state dict can be averaged."""
 

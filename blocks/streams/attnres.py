@@ -91,7 +91,7 @@ def row_counter(rows: int) -> Tensor:
 
 
 class SourceStep(Design):
-    carries = "a row for each earlier step"
+    carries = "a row for each earlier output"
     adds_axes_in_front = True
 
     def __init__(self, at: Site, group: int, rows: int) -> None:

@@ -3,6 +3,9 @@
 [pre_i, mix_i.] = A_i + s_a tanh(U_i W_a)        post_i = B_i + s_b tanh(U_i w_b)
 H'_j = sum_i mix_ij H_i + post_j F(Norm(sum_i pre_i H_i))
 output = FinalNorm(sum_i H_i)
+
+The paper also rescales the initial output projections by a factor that depends on n. We leave that out, so that one
+seed gives every ordering the same sublayers. The final norm removes the larger scale of the streams' sum.
 """
 
 from dataclasses import dataclass

@@ -70,7 +70,7 @@ def check_state(state: Tensor, axis: int, count: int) -> Tensor:
     if not torch.jit.is_tracing() and (state.dim() < 2 or state.shape[axis] != count):
         raise ValueError(
             f"Expected the previous wrapper's state, with {count} entries on axis {axis}, got {tuple(state.shape)}. "
-            "Only layer=0, sublayer=0 takes the input. Do layer, depth, sublayer and sublayers count every step?"
+            "Only layer=0, sublayer=0 takes the input. Do layer, depth, sublayer and sublayers count all wrappers?"
         )
     return state
 

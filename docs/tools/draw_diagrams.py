@@ -72,7 +72,7 @@ def draw_ordering(axes: Axes, name: str, layer: int = 3, note: str = "") -> None
 
 def orderings() -> Figure:
     key = (
-        "Each panel is one residual step. The thick line is the residual stream, and F is attention or feed-forward.\n"
+        "Each panel is one residual connection. The thick line is the stream, and F is attention or feed-forward.\n"
         "N is the number of blocks, and $l$ a block's number from 1. Grey factors are fixed, and $b$ is learned."
     )
     figure, axes = panels(5, 2, (10.5, 7.6), key)
@@ -108,7 +108,7 @@ def draw_streams(axes: Axes, title: str, read: str, branch: list[Box], mix: str 
 
 def draw_attention_residuals(axes: Axes) -> None:
     axes.set(xlim=(-0.3, 10), ylim=(-1.2, 3.9))
-    axes.set_title("attnres: attend to all earlier outputs (here, in step 3)", loc="left", fontsize=11)
+    axes.set_title("attnres: attend to all earlier outputs (at sublayer 3)", loc="left", fontsize=11)
     for place, (y, name) in enumerate([(-0.3, "input"), (0.3, "output 1"), (0.9, "output 2")]):
         taken = 1.7 + 0.3 * place
         axes.text(1.2, y, name, ha="right", va="center", fontsize=10)
@@ -123,7 +123,7 @@ def draw_attention_residuals(axes: Axes) -> None:
 
 def designs() -> Figure:
     key = (
-        "Each panel is one residual step for one token. Thick lines are vectors that pass from step to step, and F is\n"
+        "Each panel is one residual connection for one token. Thick lines are vectors that are passed on, and F is\n"
         "attention or feed-forward. The weights in the green boxes are learned, and depend on the token."
     )
     figure, axes = panels(3, 2, (11.5, 9.0), key)

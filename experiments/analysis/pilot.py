@@ -1,4 +1,8 @@
-"""The search for a variant's learning rate. Each step is a function of the results so far, so a cut search resumes."""
+"""The search for a variant's learning rate. Each round is a function of the results so far, so a cut search resumes.
+
+It widens until the best rate is neither the lowest nor the highest, refines until both neighbours of the best are
+within a factor of 2, and then gives more seeds to the contenders.
+"""
 
 import itertools
 import math

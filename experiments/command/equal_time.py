@@ -1,4 +1,8 @@
-"""`compare.equal=time`: gives each variant the steps that fit into the time that the baseline's take."""
+"""`compare.equal=time`: gives each variant the steps that fit into the time that the baseline's take.
+
+The steps are stored, so the sweep resumes and repeats exactly. The learning rate falls over a variant's own steps, and
+the warm-up keeps its length. The model with one block takes the baseline's steps.
+"""
 
 import math
 import statistics

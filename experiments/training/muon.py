@@ -2,6 +2,7 @@
 
 It computes what `torch.optim.Muon` does with `adjust_lr_fn="match_rms_adamw"`. That one takes one matrix at a time,
 iterates in bfloat16 even on a CPU without it, and cannot split a weight that packs several matrices.
+One rate and one weight decay drive both this and the AdamW of the other parameters, so that a pilot tunes one number.
 """
 
 import itertools

@@ -118,6 +118,6 @@ def test_a_site_refuses_what_it_would_ignore(option):
 def test_compiled_attention_residuals_miss_no_block():
     stack = blocks.TransformerStack(8, 2, 3, "attnres")
     del stack.blocks[1]
-    with pytest.raises(ValueError, match="count every step"):
+    with pytest.raises(ValueError, match="count all wrappers"):
         torch.compile(stack, backend="eager")(torch.randn(2, 5, 8))
     torch.compiler.reset()  # It would skip from now on the frames that raised.

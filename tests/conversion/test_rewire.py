@@ -252,7 +252,7 @@ def test_one_line_says_what_was_done(caplog):
     model = GPT()
     moved = (rewired(model, "post")(IDS) - model(IDS)).norm() / model(IDS).norm()
     assert caplog.messages == [
-        "rewire found 8 pre-LN steps in 4 blocks, starting at transformer.h.0. "
+        "rewire found 8 pre-LN residual connections in 4 blocks, starting at transformer.h.0. "
         "It kept 0 norms in place, moved 8, added 0, "
         f"and left 1 unused and frozen. On the example, the outputs changed by {moved:.2g} times their size."
     ]
@@ -447,8 +447,8 @@ def test_a_change_between_the_blocks_stays_under_an_ordering_of_one_stream():
 def test_another_path_than_on_the_example_raises():
     model = rewired(GPT(), "mhc")
     for wiring, message in (
-        (lambda block, x: x + block.attn(block.ln_1(x)), "did not return the sum of all its steps"),
-        (lambda block, x: x + block.mlp(block.ln_2(x)), "in another step"),
+        (lambda block, x: x + block.attn(block.ln_1(x)), "did not return the sum of all its branches"),
+        (lambda block, x: x + block.mlp(block.ln_2(x)), "for another sublayer"),
         (lambda block, x: pre(block, x) + torch.ones(DIM), "added more branches"),
         (lambda block, x: (x + torch.ones(DIM), pre(block, x))[1], "two sums of one stream"),
         (lambda block, x: pre(block, F.dropout(x)), "without the norm"),

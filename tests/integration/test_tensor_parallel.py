@@ -255,7 +255,7 @@ def test_without_the_call_or_with_a_wrong_one_an_error_says_what_to_do(tmp_path)
             assert_same(*own_stack(mesh, "DTensor", Unsaid))
         stack = functools.partial(blocks.TransformerStack, 8, 2, 1)
         for arguments, message in [
-            ((nn.Linear(2, 2), mesh, Shard(1)), "no residual step"),
+            ((nn.Linear(2, 2), mesh, Shard(1)), "no wrapper of ours"),
             ((stack(), init_device_mesh("cpu", (1, 2)), Shard(1)), "one dimension"),
             ((stack(), mesh, Shard(-1)), "a Shard of the tokens"),
             ((stack(), mesh, 1), "a Shard of the tokens"),

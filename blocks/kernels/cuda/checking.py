@@ -1,6 +1,7 @@
 """The check on first use: a compiled kernel has to agree with tensor operations on the CPU.
 
-A few tokens reach the loops that only a large batch would, so the check stays quick at any width.
+A few tokens reach the loops that only a large batch would, so the check stays quick at any width. No check can run
+while a CUDA graph is captured, so `auto` then captures tensor operations, and `fused` the unchecked kernel.
 """
 
 from typing import Any

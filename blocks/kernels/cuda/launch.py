@@ -1,4 +1,7 @@
-"""The CUDA kernels for one width and mix of dtypes. They run on the current device and stream, and nothing waits."""
+"""The CUDA kernels for one width and mix of dtypes. They run on the current device and stream, and nothing waits.
+
+The block sizes are untuned.
+"""
 
 import functools
 
