@@ -57,7 +57,7 @@ def equal_time(rows: list[Row]) -> Iterator[str]:
     if rows and (budget := rows[0].settings.get("trainer.time_budget")):
         steps = {row.variant: row.settings["trainer.timed_steps"] for row in rows}
         each = [f"{name} {count:,} steps of {1000 * budget / count:,.1f} ms" for name, count in steps.items()]
-        yield f"Each variant had the same {budget:g} seconds to train, which gave {listed(each)}."
+        yield f"A timing before the runs gave each variant the steps that fit into {budget:g} seconds: {listed(each)}."
 
 
 def simpler_models(yardsticks: dict[str, float], every: list[Row]) -> list[str]:
@@ -156,12 +156,13 @@ def _scope(rows: list[Row], detectable: list[float], places: int) -> str:
 
 
 def _facts(row: Row, has_pairs: bool) -> Iterator[str]:
+    beats = f"beats the counts of pairs{' in the pilot' if row.is_tuned else ''}"
     if has_pairs and pd.isna(row.lowest_lr):
-        yield "beats the counts of pairs at no learning rate tried"
+        yield f"{beats} at no learning rate tried"
     elif has_pairs and row.lowest_lr == row.highest_lr:
-        yield f"beats the counts of pairs at the learning rate {row.lowest_lr:g}{_untried(row)}"
+        yield f"{beats} at the learning rate {row.lowest_lr:g}{_untried(row)}"
     elif has_pairs:
-        yield f"beats the counts of pairs at learning rates from {row.lowest_lr:g} to {row.highest_lr:g}{_untried(row)}"
+        yield f"{beats} at learning rates from {row.lowest_lr:g} to {row.highest_lr:g}{_untried(row)}"
     if pd.notna(row.parameters):
         yield f"has {row.parameters:,.0f} parameters"
     if pd.notna(row.muon_share):

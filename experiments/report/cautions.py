@@ -10,6 +10,7 @@ from ..analysis.study import Caution, Row, Study
 from ..display import listed, some
 
 NOTABLE_REPEATS = 0.2
+NOTABLE_TIME_GAP = 0.2
 
 
 def for_setting(
@@ -23,6 +24,7 @@ def for_setting(
         *_about_the_yardsticks(firsts, simpler, runs),
         *_about_the_rates([row for row in firsts if row.lr], study.elsewhere),
         *_about_the_tuning(study, runs),
+        *_about_the_time(study, firsts),
         *_about_the_margin(rows, margin),
         *_about_the_versions(study, runs),
     ]
@@ -88,6 +90,16 @@ def _about_the_tuning(study: Study, runs: list[Row]) -> Iterator[Caution]:
             values = ",".join(sorted(map(str, set().union(*by_search.values()))))
             matter = f"The variants were tuned over different values of {key}, which may favour one of them."
             yield Caution(matter, f"Run the sweep for all of them with all the values: {_key(key, values)}")
+
+
+def _about_the_time(study: Study, rows: list[Row]) -> Iterator[Caution]:
+    """The steps come from one short timing, which other work on the machine can distort."""
+    timed = [row for row in rows if row.settings.get("trainer.time_budget") and row.seconds > 0]
+    timed.sort(key=lambda row: row.seconds)
+    if timed and timed[-1].seconds > (1 + NOTABLE_TIME_GAP) * timed[0].seconds:
+        times = " and ".join(f"{row.variant} for {row.seconds:.1f} seconds" for row in (timed[0], timed[-1]))
+        matter = f"The runs did not take equal time, so the timing may have been off: the sweep trained {times}."
+        yield Caution(matter, f"Repeat it on a quiet machine, in a new folder: {_key('out', f'{study.source}-new')}")
 
 
 def _about_the_margin(rows: list[Row], margin: float) -> Iterator[Caution]:

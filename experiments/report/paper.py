@@ -38,6 +38,7 @@ def _cells(row: Row, places: int) -> dict[str, str]:
     return {
         "Variant": row.variant,
         "Parameters": "" if pd.isna(row.parameters) else f"{row.parameters:,.0f}",
+        "Steps": f"{steps:,}" if (steps := row.settings.get("trainer.timed_steps")) else "",
         "Rate": f"{row.lr:g}" if row.lr else "",
         "Loss": number(row.loss, places) + spread,
         "Difference": number(row.difference, places, "+"),

@@ -24,6 +24,7 @@ def machine(monkeypatch):
         steps = settings.trainer.timed_steps or settings.trainer.max_steps
         loss = 1 + 100 / steps + 0.08 * math.log2(settings.optim.lr / 0.01) ** 2 + 0.001 * (settings.seed * steps % 7)
         result = {"status": "learned", "val_loss": loss + 0.1 / settings.model.depth, "initial_loss": 5.0, "steps": 1}
+        result["seconds"] = steps * MILLISECONDS[settings.ordering.name] * settings.model.depth / 4000
         return result | {"parameters": 1000}, {"metrics": [{"step": 1, "train_loss": loss}], "blocks": []}
 
     def step_seconds(others, first):
@@ -47,10 +48,19 @@ def test_a_slower_variant_gets_fewer_steps_and_the_answer_says_so(addnorm, machi
     assert steps() == {"pre/rms": 400, "ihc/rms": 250}
     summary = pd.read_csv("lab/summary.csv").set_index("variant")
     assert (summary.conclusion["ihc/rms"], summary.difference["ihc/rms"]) == ("worse", pytest.approx(0.15, abs=0.005))
-    sentence = "same 4 seconds to train, which gave pre/rms 400 steps of 10.0 ms and ihc/rms 250 steps of 16.0 ms."
+    sentence = "the steps that fit into 4 seconds: pre/rms 400 steps of 10.0 ms and ihc/rms 250 steps of 16.0 ms."
     assert sentence in output.partition("The answer")[2]
     assert sentence in (tmp_path / "lab/table.md").read_text()
+    assert "| ihc/rms | 1,000 | 250 | 0.01 |" in (tmp_path / "lab/table.md").read_text()
     assert "the baseline with one block 1.35" in output
+    assert "did not take equal time" not in output
+
+
+def test_a_timing_that_the_runs_belie_gets_a_caution(addnorm, machine, monkeypatch, tmp_path):
+    monkeypatch.setattr(equal_time, "_step_seconds", lambda others, first: [[0.01] * 3] * 2)
+    caution = "trained pre/rms for 4.0 seconds and ihc/rms for 6.4 seconds"
+    assert caution in addnorm(*COMPARE, "ordering=ihc,pre").succeeded()
+    assert caution in (tmp_path / "lab/table.md").read_text()
 
 
 @pytest.mark.slow
