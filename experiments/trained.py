@@ -21,7 +21,8 @@ def load_model(
     """Load the model that a run trained, on the CPU and in eval mode. Return it and its alphabet.
 
     The model maps ids `[batch, tokens]` to logits `[batch, tokens, vocabulary]`. The character `alphabet[i]` has the id
-    i. For a run on token ids, the alphabet is None. If the run used code of yours, that code is imported and run.
+    i. For a run on token ids, the alphabet is None. If the run used code of yours, that code is imported and run,
+    so load only folders that you trust.
 
     Args:
         folder: The run's folder, which holds its `result.json` and `last.ckpt`.

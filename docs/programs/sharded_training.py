@@ -31,7 +31,14 @@ def build(mesh: DeviceMesh) -> tuple[nn.Module, torch.optim.Optimizer]:
     model.to_empty(device="cpu")
     torch.manual_seed(distributed.get_rank())
     model.init_weights()
-    return model, torch.optim.AdamW(model.parameters(), lr=0.003, weight_decay=0)
+    return model, optimizer_for(model)
+
+
+def optimizer_for(model: nn.Module) -> torch.optim.Optimizer:
+    ours = dict(blocks.residual_parameters(model))
+    theirs = [own for name, own in model.named_parameters() if name not in ours]
+    groups = [{"params": theirs, "weight_decay": 0.1}, {"params": list(ours.values()), "weight_decay": 0}]
+    return torch.optim.AdamW(groups, lr=0.003)
 
 
 def step(model: nn.Module, optimizer: torch.optim.Optimizer, number: int, part: int = 0, parts: int = 1) -> float:

@@ -65,7 +65,7 @@ def yardsticks(study: Study) -> Yardsticks:
 
 
 def summarize(study: Study, yardsticks: Yardsticks, margin: float) -> pd.DataFrame:
-    """One row for each setting, variant and baseline, best first. docs/report.md gives each column's method."""
+    """One row for each setting, variant and baseline, best first. docs/experiments.md defines the columns."""
     runs = scored(study.compared)
     best = _at_best_rates(tested(runs))
     costs = best.groupby(KEYS).agg(parameters=("parameters", "first"), seconds=("seconds", "median")).reset_index()

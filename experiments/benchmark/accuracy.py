@@ -1,4 +1,4 @@
-"""Errors against exact arithmetic, in machine epsilons of the sizes that docs/accuracy.md names."""
+"""Errors against exact arithmetic, in machine epsilons of the sizes that docs/speed.md names."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""The report's CSV files. docs/report.md describes their columns."""
+"""The report's CSV files. docs/experiments.md describes their columns."""
 
 import pandas as pd
 

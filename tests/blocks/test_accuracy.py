@@ -1,4 +1,4 @@
-"""The promises of docs/accuracy.md."""
+"""The promises of docs/speed.md."""
 
 import functools
 import math

@@ -386,6 +386,20 @@ def test_a_record_that_cannot_be_used_is_named(change, message, tmp_path):
         blocks.from_pretrained(transformers.AutoModelForCausalLM, tmp_path)
 
 
+def test_the_manuals_export_runs_with_torch_alone(tmp_path, monkeypatch):
+    page = (ROOT / "docs/rewiring.md").read_text().partition("## Shipping without addnorm")[2]
+    monkeypatch.chdir(tmp_path)
+    model = disturb(blocks.rewire(tiny("llama"), "ihc")).eval()
+    exec(page.partition("```python")[2].partition("```")[0], {"model": model, "ids": IDS[:1], "torch": torch})
+    torch.save((IDS[:, :3], model(IDS[:, :3]).logits.detach()), "expected.pt")
+    run_python("""
+        import sys, torch
+        sys.modules["blocks"] = sys.modules["transformers"] = None
+        ids, expected = torch.load("expected.pt")
+        torch.testing.assert_close(torch.export.load("model.pt2").module()(ids), expected, atol=1e-4, rtol=1e-4)
+    """)
+
+
 @pytest.mark.parametrize("ordering", sampled(["mhc", "rezero", "sandwich"], "mhc"))
 def test_the_manuals_recipe_for_lora(ordering, tmp_path, monkeypatch):
     page = (ROOT / "docs/rewiring.md").read_text().partition("## LoRA")[2]

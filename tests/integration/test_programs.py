@@ -100,9 +100,8 @@ def test_the_sharded_script_has_the_losses_of_one_process_and_resumes(backend, t
         start = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
         assert_close({key: start[key] for key in ours}, ours)
         alone.load_state_dict(start)
-        adamw = torch.optim.AdamW(
-            alone.parameters(), **{key: optimizer.defaults[key] for key in ("lr", "weight_decay")}
-        )
+        adamw = names["optimizer_for"](alone)
+        assert [len(group["params"]) for group in optimizer.param_groups if not group["weight_decay"]] == [len(ours)]
         expected = [names["step"](alone, adamw, number) for number in range(8)]
 
         with torch.compiler.set_stance(force_backend=backend):

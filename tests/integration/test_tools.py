@@ -1,4 +1,4 @@
-"""Each row of the table of other tools in docs/modules.md: what goes wrong, and the remedy."""
+"""Each row of the table of other tools in docs/norms.md: what goes wrong, and the remedy."""
 
 import copy
 import itertools
