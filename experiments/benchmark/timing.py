@@ -1,8 +1,8 @@
 """Times competing calls in turns, so that a busy moment on the machine costs them all alike."""
 
 import statistics
-import time
 from collections.abc import Callable
+from time import perf_counter
 
 import torch
 
@@ -21,17 +21,18 @@ def median_seconds(
     for turn in range(rounds):
         for name, call in calls.items():
             if turn < FEWEST_ROUNDS or sum(samples[name]) * repeats[name] < seconds_each:
-                call()  # The previous entrant left the caches and the heap in its own state.
+                # The previous entrant left the caches and the heap in its own state, which takes many calls to fade.
+                _seconds(call, repeats[name], device)
                 samples[name].append(_seconds(call, repeats[name], device))
     return {name: statistics.median(values) for name, values in samples.items()}
 
 
 def _seconds(call: Callable[[], object], repeats: int, device: torch.device) -> float:
     if device.type == "cpu":
-        started = time.perf_counter()
+        started = perf_counter()
         for _ in range(repeats):
             call()
-        return (time.perf_counter() - started) / repeats
+        return (perf_counter() - started) / repeats
     stream = torch.cuda.current_stream(device)
     stream.synchronize()
     start = stream.record_event(torch.cuda.Event(enable_timing=True))

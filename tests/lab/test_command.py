@@ -2,10 +2,12 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from collections import deque
 
 import pandas as pd
 import pytest
 import torch
+from blocks.experiments.benchmark import timing
 from blocks.experiments.benchmark.speed import verify
 from blocks.experiments.errors import UserError
 from helpers import DESIGNS, ORDERINGS, ROOT, TINY, read_result, run_addnorm, settings_for
@@ -153,6 +155,19 @@ def test_papers_reports_a_claim_that_does_not_reproduce(addnorm):
     gains = pd.read_csv("papers/papers.csv").query("source == 'mHC'").measured.str.split().str[1].astype(float)
     assert list(gains) == pytest.approx([1, 1], abs=0.1)  # Nor do the mixes move far.
     assert "not reproduced" in output
+
+
+def test_an_entrants_time_does_not_depend_on_the_one_before_it(monkeypatch):
+    """On this clock a call takes 0.1 ms, and up to ten times that until twenty calls have warmed its caches."""
+    now, recent = [0.0], deque(["cold"] * 20, maxlen=20)
+
+    def call(kind):
+        now[0] += 1e-4 * (1 + 9 * (1 - recent.count(kind) / 20) ** 8)
+        recent.append(kind)
+
+    monkeypatch.setattr(timing, "perf_counter", lambda: now[0])
+    calls = {"after another": lambda: call("a"), "after its like": lambda: call("a"), "other": lambda: call("b")}
+    assert timing.median_seconds(calls, 5, torch.device("cpu")) == pytest.approx(dict.fromkeys(calls, 1e-4), rel=0.01)
 
 
 @pytest.mark.rare
