@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 import re
 import shutil
@@ -12,6 +13,8 @@ import torch
 from helpers import STORED, Backend, Finished
 from hypothesis import HealthCheck, settings
 from rerouting import through_triton, without_a_kernel
+
+HAS_THE_HUB = importlib.util.find_spec("huggingface_hub") is not None
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -53,6 +56,14 @@ def short_sinkhorn(monkeypatch):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def offline(request, monkeypatch):
+    """Only a `pretrained` test may ask Hugging Face, where PEFT would otherwise look for a local folder's name."""
+    if HAS_THE_HUB and not request.node.get_closest_marker("pretrained"):
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # First, since its import reads the next.
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 
 @pytest.fixture
