@@ -34,6 +34,10 @@ def _key(key: str, value: object) -> str:
     return shlex.quote(f"{key}={value}")
 
 
+def _new_folder(study: Study) -> str:
+    return _key("out", f"{study.source}-new")
+
+
 def about_repeats(share: float) -> Iterator[Caution]:
     if share >= NOTABLE_REPEATS:
         matter = f"About {share:.0%} of the held-out data repeats the training data, so a low loss may be memory."
@@ -99,7 +103,7 @@ def _about_the_time(study: Study, rows: list[Row]) -> Iterator[Caution]:
     if timed and timed[-1].seconds > (1 + NOTABLE_TIME_GAP) * timed[0].seconds:
         times = " and ".join(f"{row.variant} for {row.seconds:.1f} seconds" for row in (timed[0], timed[-1]))
         matter = f"The runs did not take equal time, so the timing may have been off: the sweep trained {times}."
-        yield Caution(matter, f"Repeat it on a quiet machine, in a new folder: {_key('out', f'{study.source}-new')}")
+        yield Caution(matter, f"Repeat it on a quiet machine, in a new folder: {_new_folder(study)}")
 
 
 def _about_the_margin(rows: list[Row], margin: float) -> Iterator[Caution]:
@@ -117,6 +121,4 @@ def _about_the_versions(study: Study, runs: list[Row]) -> Iterator[Caution]:
             mixed.append(f"{library} {some([f'{version} ({count})' for version, count in counts.most_common()])}")
     if mixed:
         matter = f"These runs were made with different library versions, and are pooled: {'; '.join(mixed)}."
-        yield Caution(
-            matter, f"To train them all with today's, give the sweep a new folder: {_key('out', f'{study.source}-new')}"
-        )
+        yield Caution(matter, f"To train them all with today's, give the sweep a new folder: {_new_folder(study)}")

@@ -13,6 +13,8 @@ from ..analysis.study import Row, Study, grouped
 from ..display import listed
 from .canvas import AT_THE_EDGE, Style, Styles, grid_of_panels, legend, mark, title, wrapped
 
+BUDGETS = {"model.parameters": "size", "trainer.time_budget": "time"}
+
 
 def differences(study: Study, summary: list[Row], styles: Styles, margin: float, most: int) -> Figure:
     """One panel for each baseline in each of the first `most` settings, sorted and on one scale."""
@@ -39,7 +41,9 @@ def differences(study: Study, summary: list[Row], styles: Styles, margin: float,
         title(panel, ", ".join(filter(None, [roles.spelt_out(study.settings[rows[0].setting]), against])))
     varying = list(map(roles.short, roles.varying_keys([row.variant_values for row in shown])))
     baseline = "each baseline" if len(study.baselines) > 1 else study.baselines[0]
-    title(figure, f"Validation loss minus that of {baseline}, by {listed(varying or ['variant'])}")
+    equal = [word for key, word in BUDGETS.items() if all(_share(rows, key) for rows in by_panel)]
+    budget = f" at equal {listed(equal)}" if equal else ""
+    title(figure, f"Validation loss minus that of {baseline}{budget}, by {listed(varying or ['variant'])}")
     marks: dict[str, Artist] = {
         "mean over the seeds": mark("o"),
         "95% interval, for all comparisons at once": mark(linestyle="-", linewidth=2),
@@ -49,6 +53,11 @@ def differences(study: Study, summary: list[Row], styles: Styles, margin: float,
         marks["not tested"] = mark("o", markerfacecolor="white")
     legend(figure, {}, marks)
     return figure
+
+
+def _share(rows: list[Row], key: str) -> bool:
+    first = rows[0].settings.get(key)
+    return first is not None and all(row.settings.get(key) == first for row in rows)
 
 
 def _place(row: Row) -> float:

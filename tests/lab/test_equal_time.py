@@ -2,10 +2,12 @@
 
 import json
 import math
+import re
 
 import pandas as pd
 import pytest
 from blocks.experiments.command import equal_time, job
+from blocks.experiments.report import publish
 from blocks.experiments.training import learner
 from helpers import HERE, TINY, read_result
 
@@ -61,6 +63,26 @@ def test_a_timing_that_the_runs_belie_gets_a_caution(addnorm, machine, monkeypat
     caution = "trained pre/rms for 4.0 seconds and ihc/rms for 6.4 seconds"
     assert caution in addnorm(*COMPARE, "ordering=ihc,pre").succeeded()
     assert caution in (tmp_path / "lab/table.md").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.figures
+@pytest.mark.parametrize(
+    "keys, budget",
+    [
+        ([], ""),
+        (["compare.equal=time"], " at equal time"),
+        (["compare.equal=time", "model.parameters=30000"], " at equal size and time"),
+        (["model.parameters=30000,40000"], " at equal size"),
+        (["model.parameters=30000,40000", "report.across=model.parameters"], ""),
+    ],
+)
+def test_the_figure_of_differences_says_what_was_equal(addnorm, machine, monkeypatch, keys, budget):
+    figures = {}
+    monkeypatch.setattr(publish, "_render", lambda figure, name, _: figures.setdefault(name, figure) and "")
+    addnorm(*COMPARE[:-1], "ordering=pre,post", *keys).succeeded()
+    title = " ".join(figures["differences"].get_suptitle().split())
+    assert re.fullmatch(rf"Validation loss minus that of pre/rms\S*{budget}, by .*", title)
 
 
 @pytest.mark.slow
