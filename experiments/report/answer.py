@@ -57,7 +57,10 @@ def equal_time(rows: list[Row]) -> Iterator[str]:
     if rows and (budget := rows[0].settings.get("trainer.time_budget")):
         steps = {row.variant: row.settings["trainer.timed_steps"] for row in rows}
         each = [f"{name} {count:,} steps of {1000 * budget / count:,.1f} ms" for name, count in steps.items()]
-        yield f"A timing before the runs gave each variant the steps that fit into {budget:g} seconds: {listed(each)}."
+        yield (
+            f"A timing before the runs gave each variant the steps that fit into {budget:g} seconds: {listed(each)}. "
+            "The intervals do not cover an error in that timing."
+        )
 
 
 def simpler_models(yardsticks: dict[str, float], every: list[Row]) -> list[str]:

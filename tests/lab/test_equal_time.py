@@ -51,6 +51,7 @@ def test_a_slower_variant_gets_fewer_steps_and_the_answer_says_so(addnorm, machi
     summary = pd.read_csv("lab/summary.csv").set_index("variant")
     assert (summary.conclusion["ihc/rms"], summary.difference["ihc/rms"]) == ("worse", pytest.approx(0.15, abs=0.005))
     sentence = "the steps that fit into 4 seconds: pre/rms 400 steps of 10.0 ms and ihc/rms 250 steps of 16.0 ms."
+    sentence += " The intervals do not cover an error in that timing."
     assert sentence in output.partition("The answer")[2]
     assert sentence in (tmp_path / "lab/table.md").read_text()
     assert "| ihc/rms | 1,000 | 250 | 0.01 |" in (tmp_path / "lab/table.md").read_text()
