@@ -12,7 +12,7 @@ SAMPLE_SECONDS, FEWEST_ROUNDS = 0.01, 3
 def median_seconds(
     calls: dict[str, Callable[[], object]], rounds: int, device: torch.device, seconds_each: float = 1.5
 ) -> dict[str, float]:
-    """The median time of one call of each. A slow one leaves early, once it has had `seconds_each`."""
+    """The median time of one call of each. A slow one leaves early, once it has been timed for `seconds_each`."""
     repeats = {}
     for name, call in calls.items():
         _seconds(call, 2, device)  # Compiles, and fills caches.
