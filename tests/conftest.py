@@ -108,6 +108,19 @@ def addnorm(tmp_path, monkeypatch, capsys, request):
 
 
 @pytest.fixture
+def figures(monkeypatch):
+    """A report's figures by name, kept instead of rendered. The test also needs the mark `figures`."""
+    kept = {}
+
+    def keep(figure, name, contents):
+        kept.setdefault(name, figure)
+        return "image"
+
+    monkeypatch.setattr("blocks.experiments.report.publish._render", keep)
+    return kept
+
+
+@pytest.fixture
 def lab(tmp_path):
     """The `addnorm` fixture's folder, holding what the first release wrote."""
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)

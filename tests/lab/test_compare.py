@@ -101,8 +101,8 @@ def test_the_answer(addnorm, trained, tmp_path):
     ):
         assert sentence in answer
         assert sentence in page.partition("<img")[0]
-    assert "post/layer beats the counts of pairs in the pilot at learning rates from 0.000625 to 0.0025, has" in answer
-    assert "to 0.0025, has 4,000 param" in answer
+    facts = "post/layer beats the counts of pairs in the pilot at learning rates from 0.000625 to 0.0025, has 4,000"
+    assert f"{facts} param" in answer
     assert "A cliff lies beside the chosen rate of post/layer (0.0025)" in output
     assert "confirm" not in output
     addnorm("experiment=report", "out=lab", "report.margin=0.2").succeeded()

@@ -7,7 +7,6 @@ import re
 import pandas as pd
 import pytest
 from blocks.experiments.command import equal_time, job
-from blocks.experiments.report import publish
 from blocks.experiments.training import learner
 from helpers import HERE, TINY, read_result
 
@@ -78,9 +77,7 @@ def test_a_timing_that_the_runs_belie_gets_a_caution(addnorm, machine, monkeypat
         (["model.parameters=30000,40000", "report.across=model.parameters"], ""),
     ],
 )
-def test_the_figure_of_differences_says_what_was_equal(addnorm, machine, monkeypatch, keys, budget):
-    figures = {}
-    monkeypatch.setattr(publish, "_render", lambda figure, name, _: figures.setdefault(name, figure) and "")
+def test_the_figure_of_differences_says_what_was_equal(addnorm, machine, figures, keys, budget):
     addnorm(*COMPARE[:-1], "ordering=pre,post", *keys).succeeded()
     title = " ".join(figures["differences"].get_suptitle().split())
     assert re.fullmatch(rf"Validation loss minus that of pre/rms\S*{budget}, by .*", title)

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 import pytest
-from blocks.experiments.report import curves, markup, publish
+from blocks.experiments.report import curves, markup
 from blocks.experiments.report.canvas import styles_for
 from helpers import STORED, read_result
 from markdown_it import MarkdownIt
@@ -109,9 +109,8 @@ def test_the_recipe_of_a_stored_comparison(addnorm, tmp_path):
 
 
 @pytest.mark.figures
-def test_the_axis_of_parameters_spans_their_differences(addnorm, tmp_path, monkeypatch):
-    figures, result = {}, read_result(STORED / "single")
-    monkeypatch.setattr(publish, "_render", lambda figure, name, _: figures.setdefault(name, figure) and "")
+def test_the_axis_of_parameters_spans_their_differences(addnorm, tmp_path, figures):
+    result = read_result(STORED / "single")
     for ordering, size in ({"name": "pre"}, 106_016), ({"name": "attnres", "group": 3}, 106_080):
         (tmp_path / f"sweep/{size}").mkdir(parents=True)
         own = result | {"parameters": size, "settings": result["settings"] | {"ordering": ordering}}
@@ -135,9 +134,7 @@ def test_the_validation_loss_has_its_range_over_the_seeds(steps):
 
 
 @pytest.mark.figures
-def test_figures_show_the_baseline_and_the_leaders_of_many_variants(addnorm, tmp_path, monkeypatch):
-    figures = {}
-    monkeypatch.setattr(publish, "_render", lambda figure, name, _: figures.setdefault(name, figure) and "image")
+def test_figures_show_the_baseline_and_the_leaders_of_many_variants(addnorm, tmp_path, figures):
     report_on(addnorm, [f"v{number}" for number in range(40)], "report.baseline=v39")
     labels = [label.get_text() for label in figures["differences"].axes[0].get_yticklabels()]
     assert labels == [*(f"v{number}" for number in range(29)), "v39"]

@@ -6,7 +6,6 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from blocks.experiments.report import publish
 from helpers import HERE, STORED, read_result, run_addnorm
 
 
@@ -30,9 +29,8 @@ def test_the_loss_without_a_block_is_explained(addnorm, tmp_path):
 
 
 @pytest.mark.figures
-def test_panels_share_a_scale_that_spans_the_differences(addnorm, tmp_path, monkeypatch):
-    figures, result = {}, read_result(STORED / "single")
-    monkeypatch.setattr(publish, "_render", lambda figure, name, _: figures.setdefault(name, figure) and "")
+def test_panels_share_a_scale_that_spans_the_differences(addnorm, tmp_path, figures):
+    result = read_result(STORED / "single")
     grid = itertools.product([2, 4], [8, 16], ["pre", "post"], [0.01, 0.1], [0, 1])
     for index, (depth, dim, ordering, lr, seed) in enumerate(grid):
         result["settings"] |= {"ordering": {"name": ordering}, "seed": seed}

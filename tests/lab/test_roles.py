@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from blocks.experiments.command import job
-from blocks.experiments.report import publish
 from helpers import HERE, ROOT, learned
 
 COMPARE = ["experiment=compare", "hydra/launcher=basic", "optim.lr=0.01", "norm=rms", "compare.seeds=3", "out=lab"]
@@ -190,9 +189,7 @@ def test_a_weak_baseline_is_told_to_train_for_longer(addnorm, trained, tmp_path)
 
 @pytest.mark.slow
 @pytest.mark.figures
-def test_the_figures_name_what_varies_and_clip_nothing(addnorm, trained, monkeypatch):
-    figures = {}
-    monkeypatch.setattr(publish, "_render", lambda figure, name, _: figures.setdefault(name, figure) and "")
+def test_the_figures_name_what_varies_and_clip_nothing(addnorm, trained, figures):
     for depth, dim in (8, 16), (2, 32):  # Two keys that vary together.
         figures.clear()
         sizes = [f"model.depth={depth}", f"model.dim={dim}", "optim.name=muon,adamw", "model.rotary_base=12345.678"]
